@@ -1,0 +1,1 @@
+"""Train language models on the stock Lightning Trainer, straight from raw files."""

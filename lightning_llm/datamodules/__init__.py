@@ -1,0 +1,1 @@
+"""One LightningDataModule a task, on one base."""

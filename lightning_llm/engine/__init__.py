@@ -1,0 +1,1 @@
+"""From files to each rank's micro-batches. Knows no task and no Lightning."""

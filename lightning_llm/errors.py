@@ -1,0 +1,24 @@
+"""The one error that stands for a user's mistake."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A wrong setting or bad input. The message names the place, the cause and the way out.
+
+    The command line prints it without a traceback.
+    """
+
+
+def require_positive(**settings: float | None) -> None:
+    """Refuse, by name, a setting that is given and not above zero."""
+    for name, value in settings.items():
+        if value is not None and not value > 0:
+            raise UserError(f"{name} is {value}, but it must be above zero.")
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing when none is near."""
+    nearest = difflib.get_close_matches(wrong, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

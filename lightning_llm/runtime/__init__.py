@@ -1,0 +1,1 @@
+"""Callbacks and resume: everything that touches Lightning's internals."""

@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("LIGHTNING_LLM_TEST_DATA")
+    if not folder:
+        pytest.skip("LIGHTNING_LLM_TEST_DATA does not name a folder of real data")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("LIGHTNING_LLM_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
