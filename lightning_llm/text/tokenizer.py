@@ -72,7 +72,7 @@ def load_tokenizer(
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     """A hash of all that decides ids. The name, the chat template, truncation and padding have no part in it."""
     content: dict[str, Any] = {
-        "roles": {role: getattr(tokenizer, f"{role}_token_id") for role in tokenizer.SPECIAL_TOKENS_ATTRIBUTES},
+        "roles": {role: getattr(tokenizer, f"{role}_id") for role in tokenizer.SPECIAL_TOKENS_ATTRIBUTES},
         # A post-processor has several spellings, which loading exchanges, so its effect stands for it.
         "frame": [tokenizer.encode("a"), tokenizer.encode("a", "b")],
     }
