@@ -1,0 +1,178 @@
+"""Attention over each sequence of a packed row, as a transformers attention implementation.
+
+A model asks transformers for one mask for each kind of layer, and hands it to that layer's attention function.
+Ours is a `PackedMask`: a description and no tensor. So every layer gets the window that its own mask would have,
+and a model that computes with its mask fails the probe instead of training wrongly.
+"""
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from lightning_llm.modeling.segments import Segments
+
+IMPLEMENTATION = "lightning_llm_packed"
+
+# Queries under a sliding window go in blocks of at least this many, so that a tiny window is not a long loop.
+_SMALLEST_BLOCK = 256
+_HARMLESS_TENSORS = ("position_ids", "cache_position")
+
+# Query, key and value [T, heads, width], the segments, the scale and the window.
+Kernel = Callable[[Tensor, Tensor, Tensor, Segments, float, int | None], Tensor]
+
+
+class Unsupported(Exception):
+    """The model asks for something that the fast path does not compute."""
+
+
+class HeadShape(NamedTuple):
+    """All that decides whether a kernel can serve a layer, apart from the dtype."""
+
+    heads: int
+    key_heads: int
+    width: int
+    value_width: int
+    windowed: bool
+
+
+@dataclass(eq=False)
+class PackedMask:
+    """Stands where a model expects its attention mask. `seen` collects the layers' shapes for the probe."""
+
+    segments: Segments
+    kernels: Mapping[tuple[HeadShape, torch.dtype], Kernel] = field(default_factory=dict)
+    window: int | None = None
+    seen: set[HeadShape] = field(default_factory=set)
+
+
+class Scoring(NamedTuple):
+    """How one layer turns queries and keys into weights."""
+
+    scale: float
+    window: int | None = None
+    dropout: float = 0.0
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+
+current_mask: ContextVar[PackedMask] = ContextVar("current_mask")
+
+
+def describe_mask(
+    *, mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: Any
+) -> PackedMask:
+    """Recognise the causal, sliding or chunked mask that a model asks for."""
+
+    def sees(query: int, key: int) -> bool:
+        return bool(mask_function(*torch.tensor([0, 0, query, key])))
+
+    if use_vmap or sees(0, 1):
+        raise Unsupported("its attention mask is not causal, sliding or chunked")
+    mask = current_mask.get()
+    if local_size is None or local_size >= max(mask.segments.lengths):
+        return mask
+    if sees(local_size, local_size - 1):
+        return replace(mask, window=local_size)
+    return replace(mask, segments=mask.segments.chunked(local_size))
+
+
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, T, width] and returns [1, T, heads, width], as transformers' own functions do."""
+    mask = attention_mask
+    if not isinstance(mask, PackedMask):
+        raise Unsupported("it builds its own attention mask")
+    for name, extra in extras.items():
+        if isinstance(extra, Tensor) and name not in _HARMLESS_TENSORS:
+            raise Unsupported(f"its attention takes {name}")
+    device = query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    # squeeze, unlike indexing, has a backward pass without a copy.
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
+    shape = HeadShape(query.shape[1], key.shape[1], query.shape[2], value.shape[2], mask.window is not None)
+    scoring = Scoring(shape.width**-0.5 if scaling is None else scaling, mask.window, dropout, softcap, s_aux)
+    if not softcap and s_aux is None:
+        mask.seen.add(shape)
+        kernel = mask.kernels.get((shape, dtype))
+        if kernel is not None and not dropout:
+            return kernel(query, key, value, mask.segments, scoring.scale, mask.window)[None], None
+    return attend_by_segment(query, key, value, mask.segments, scoring)[None], None
+
+
+def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
+    """Attention on any device, from and to [T, heads, width], with one call for each run of equal lengths."""
+    sizes = [count * length for count, length in segments.runs]
+    # The backward pass of one split is one concatenation, while every slice would fill a whole row with zeros.
+    parts = [states.split(sizes) if len(sizes) > 1 else (states,) for states in (query, key, value)]
+    outputs = []
+    for run, *part in zip(segments.runs, *parts, strict=True):
+        queries, keys, values = (states.unflatten(0, run).transpose(1, 2) for states in part)
+        outputs.append(_attend_in_blocks(queries, keys, values, scoring).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
+
+
+def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    """Under a window, a block of queries needs only its own keys and the block before, so the cost is linear."""
+    block = max(scoring.window or query.shape[2], _SMALLEST_BLOCK)
+    if query.shape[2] <= block:
+        return _attend(query, key, value, scoring)
+    keys, values = key.split(block, 2), value.split(block, 2)
+    outputs = []
+    for index, queries in enumerate(query.split(block, 2)):
+        near = slice(max(index - 1, 0), index + 1)
+        outputs.append(_attend(queries, torch.cat(keys[near], 2), torch.cat(values[near], 2), scoring))
+    return torch.cat(outputs, 2)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    """Causal attention on [batch, heads, length, width], where the queries belong to the last keys."""
+    queries, keys = query.shape[2], key.shape[2]
+    by_hand = bool(scoring.softcap) or scoring.sinks is not None
+    visible = None
+    if by_hand or queries != keys or (scoring.window is not None and scoring.window < keys):
+        visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril_(keys - queries)
+        if scoring.window is not None:
+            visible.triu_(keys - queries - scoring.window + 1)
+    groups = query.shape[1] // key.shape[1]
+    # On a GPU only the half-precision, unmasked kernel shares keys; the rest would store the whole score matrix.
+    shares_keys = query.is_cpu or (visible is None and query.itemsize == 2 and key.shape[3] == value.shape[3] <= 256)
+    if groups > 1 and (by_hand or not shares_keys):
+        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+    if by_hand and visible is not None:
+        return _weights(query, key, visible, scoring).to(value.dtype) @ value
+    return functional.scaled_dot_product_attention(
+        query, key, value, visible, scoring.dropout, visible is None, scale=scoring.scale, enable_gqa=groups > 1
+    )
+
+
+def _weights(query: Tensor, key: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    """Attention weights written out, for the soft cap and the sinks that SDPA lacks."""
+    scores = query @ key.transpose(2, 3) * scoring.scale
+    if scoring.softcap:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if scoring.sinks is not None:
+        scores = torch.cat([scores, scoring.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], 3)
+    weights = scores.softmax(3, dtype=torch.promote_types(scores.dtype, torch.float32))
+    return functional.dropout(weights[..., : key.shape[2]], scoring.dropout)
+
+
+# Compiled code stops at attention, so that it never sees the lengths.
+AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(packed_attention))
+AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)

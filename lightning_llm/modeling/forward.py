@@ -1,0 +1,139 @@
+"""Run a model's own forward pass on a packed row or on padded batches, changing the model only while it runs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from lightning_llm.modeling.attention import IMPLEMENTATION, PackedMask, current_mask
+from lightning_llm.modeling.state import overridden
+
+# A padded batch holds at most this many places for each real token.
+_MOST_PADDING = 1.25
+
+
+class Runner:
+    """Switches a model to packed attention and compiled blocks for one call.
+
+    Nothing stays on the model, so it saves, copies and generates as if we had never touched it.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._modules = list(model.modules())
+        found = (getattr(module, "config", None) for module in self._modules)
+        self._configs = list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
+        self._compiled: dict[nn.Module, Callable[..., Any]] = {}
+
+    def compile(self) -> bool:
+        """Compile the blocks inside each layer, and say whether there are any.
+
+        They lie within a checkpoint, and all layers share their code. Experts stay as they are, because their shapes
+        depend on the data; so do single torch operations, which have nothing to fuse.
+        """
+        for layer in self._modules:
+            if isinstance(layer, GradientCheckpointingLayer):
+                for block in layer.children():
+                    routed = any("expert" in name for name, _ in block.named_modules())
+                    if not routed and not type(block).__module__.startswith("torch."):
+                        self._compiled[block] = torch.compile(block.forward, dynamic=True)
+        return bool(self._compiled)
+
+    def __call__(self, inputs: dict[str, Any], mask: PackedMask | None = None) -> Any:
+        """The model's output: with packed attention if `mask` is given, else with its own."""
+        if mask is None:
+            with self._switched(None):
+                return self.model(**inputs, use_cache=False, return_dict=True)
+        # With a padding mask transformers does not search the positions for sequences, which waits for the GPU.
+        everything = torch.ones_like(inputs["input_ids"])
+        token = current_mask.set(mask)
+        try:
+            with self._switched(IMPLEMENTATION):
+                return self.model(**inputs, attention_mask=everything, use_cache=False, return_dict=True)
+        finally:
+            current_mask.reset(token)
+
+    def attending(self, implementation: str | None) -> AbstractContextManager[None]:
+        """Use another attention implementation within the block; None keeps the model's."""
+        configs = self._configs if implementation else []
+        return overridden((config, "_attn_implementation_internal", implementation) for config in configs)
+
+    @contextmanager
+    def _switched(self, implementation: str | None) -> Iterator[None]:
+        name = "_gradient_checkpointing_func"
+        checkpoints = [
+            (module, name, partial(self._checkpoint, vars(module)[name], module, implementation))
+            for module in self._modules
+            if name in vars(module)
+        ]
+        blocks = [(block, "forward", compiled) for block, compiled in self._compiled.items()]
+        with self.attending(implementation), overridden([*checkpoints, *blocks]):
+            yield
+
+    def _checkpoint(
+        self,
+        checkpoint: Callable[..., Any],
+        layer: nn.Module,
+        implementation: str | None,
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """The backward pass runs a checkpointed layer again after our call has ended, so it switches for itself."""
+        blocks = [(block, "forward", self._compiled[block]) for block in layer.children() if block in self._compiled]
+
+        def switched(*args: Any, **kwargs: Any) -> Any:
+            with self.attending(implementation), overridden(blocks):
+                return function(*args, **kwargs)
+
+        return checkpoint(switched, *args, **kwargs)
+
+
+def padded_batches(
+    lengths: Sequence[int], device: torch.device, most_padding: float = _MOST_PADDING
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Group the sequences of a row by length. Yields indices into the row and which of them are real, both [B, L].
+
+    Padding goes on the right, where no causal layer can see it, and repeats the sequence's last token.
+    """
+    spans = sorted(zip(lengths, accumulate(lengths, initial=0), strict=False), reverse=True)
+    groups: list[list[tuple[int, int]]] = []
+    tokens = 0
+    for length, start in spans:
+        if not groups or groups[-1][0][0] * (len(groups[-1]) + 1) > most_padding * (tokens + length):
+            groups.append([])
+            tokens = 0
+        groups[-1].append((length, start))
+        tokens += length
+    for group in groups:
+        sizes, starts = torch.tensor(group, device=device).T[:, :, None]
+        places = torch.arange(group[0][0], device=device)
+        yield starts + torch.minimum(places, sizes - 1), places < sizes
+
+
+@contextmanager
+def feeding(head: nn.Module, choose: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
+    """Collect the hidden states that reach `head`, and let it see only what `choose` makes of them.
+
+    The model's whole forward pass still runs, so its balancing loss and any step before the head are its own.
+    """
+    collected: list[Tensor] = []
+
+    def intercept(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        collected.append(args[0])
+        return choose(args[0]), *args[1:]
+
+    with head.register_forward_pre_hook(intercept):
+        yield collected
+
+
+def at_rows(states: Tensor, rows: Tensor) -> Tensor:
+    """The chosen positions of [B, L, width], counted through all rows, as [N, width]."""
+    return states.flatten(0, 1).index_select(0, rows)

@@ -1,0 +1,84 @@
+"""Continue a prompt without disturbing the run that the model belongs to."""
+
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from lightning_llm.errors import UserError, require_positive
+from lightning_llm.modeling.loading import position_limit, stop_tokens
+from lightning_llm.modeling.state import evaluating, overridden, quiet, seeded
+
+
+def complete(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: str,
+    *,
+    max_new_tokens: int,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int = 0,
+) -> str:
+    """The text that follows `prompt`, without its stop token. Temperature 0 is greedy.
+
+    A model with a position limit stops there, and reads only the end of a prompt that would leave no room.
+    """
+    require_positive(max_new_tokens=max_new_tokens)
+    if not temperature >= 0:
+        raise UserError(f"temperature is {temperature}, but it must be zero (greedy) or above.")
+    if not 0 < top_p <= 1:
+        raise UserError(f"top_p is {top_p}, but it must be above 0 and at most 1.")
+    stops = stop_tokens(model, tokenizer)
+    with quiet():
+        ids = _encode(tokenizer, prompt, stops)
+    if (limit := position_limit(model)) is not None:
+        if len(ids) >= limit:
+            ids = ids[-(limit - min(max_new_tokens, limit // 2)) :]
+        max_new_tokens = min(max_new_tokens, limit - len(ids))
+    # A head may have more rows than the tokenizer has tokens, and those cannot be decoded.
+    spare = list(range(max(tokenizer.get_vocab().values()) + 1, model.config.get_text_config().vocab_size))
+    sampling = {"do_sample": True, "temperature": float(temperature), "top_p": top_p, "top_k": 0}
+    settings = GenerationConfig(
+        max_new_tokens=max_new_tokens,
+        eos_token_id=stops or None,
+        pad_token_id=stops[0] if stops else None,
+        suppress_tokens=spare or None,
+        use_cache=True,
+        **(sampling if temperature else {"do_sample": False}),
+    )
+    new = _generate(model, ids, settings, seed)
+    return _decode_after(tokenizer, ids, new[:-1] if new and new[-1] in stops else new)
+
+
+def _encode(tokenizer: PreTrainedTokenizerBase, prompt: str, stops: list[int]) -> list[int]:
+    ids: list[int] = tokenizer.encode(prompt)
+    # An EOS that the tokenizer appends would end the very text that is to be continued.
+    if ids[-1:] == [tokenizer.eos_token_id] and not prompt.endswith(str(tokenizer.eos_token)):
+        ids.pop()
+    if ids:
+        return ids
+    # In a packed corpus each document follows an EOS, so that serves where there is no BOS.
+    for start in (tokenizer.bos_token_id, tokenizer.eos_token_id, *stops):
+        if isinstance(start, int):
+            return [start]
+    raise UserError("The prompt is empty, and the tokenizer has no BOS or EOS token to start from. Give a prompt.")
+
+
+def _generate(model: Any, ids: list[int], settings: GenerationConfig, seed: int) -> list[int]:
+    inputs = torch.tensor([ids], device=model.device)
+    # transformers fills every unset option from the model's own generation config, such as a repetition penalty.
+    owners = [module for module in model.modules() if "generation_config" in vars(module)]
+    ours = overridden((owner, "generation_config", settings) for owner in owners)
+    with ours, evaluating(model), seeded(seed, model.device), quiet(), torch.no_grad():
+        output = model.generate(input_ids=inputs, attention_mask=torch.ones_like(inputs), generation_config=settings)
+    new: list[int] = output[0, len(ids) :].tolist()
+    return new
+
+
+def _decode_after(tokenizer: PreTrainedTokenizerBase, prompt: list[int], new: list[int]) -> str:
+    """Decoded alone, a continuation would lose its leading space under SentencePiece."""
+    before, whole, alone = (
+        str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)) for ids in (prompt, prompt + new, new)
+    )
+    return whole.removeprefix(before) if whole.startswith(before) else alone

@@ -1,0 +1,244 @@
+"""Get a transformers model from a name, a folder, an object or a config, and fit it to the tokenizer."""
+
+import copy
+import inspect
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from lightning_llm.errors import UserError, suggestion
+from lightning_llm.modeling.state import quiet, seeded
+
+# Settings that configs or models read without declaring them.
+_UNDECLARED = {"head_dim", "partial_rotary_factor", "rope_scaling", "rope_theta", "tie_word_embeddings", "torch_dtype"}
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "token", "subfolder", "local_files_only")
+
+
+def load_model(
+    auto_class: Any,
+    model: str | os.PathLike[str] | PreTrainedModel | None,
+    config: dict[str, Any] | None,
+    tokenizer: PreTrainedTokenizerBase | None,
+    kwargs: dict[str, Any],
+) -> PreTrainedModel:
+    """The model that `model` names, or a new one from `config`, in float32 unless `kwargs` has a dtype.
+
+    A model object is used in place, and keeps its dtype unless one is given.
+    """
+    if (model is None) == (config is None):
+        raise UserError("Set exactly one of model (to start from weights) and model_config (to start from scratch).")
+    options = dict(kwargs)
+    dtype = _dtype(options.pop("dtype", options.pop("torch_dtype", None)))
+    if config is not None:
+        loaded = _from_config(auto_class, config, tokenizer, options, dtype)
+    elif isinstance(model, str | os.PathLike):
+        loaded = _from_pretrained(auto_class, model, options | {"dtype": dtype or torch.float32})
+    else:
+        loaded = _from_object(auto_class, model, options, dtype)
+    if tokenizer is not None:
+        _grow_embeddings(loaded, _vocabulary_size(tokenizer))
+        _add_stop_token(loaded, tokenizer)
+    return loaded
+
+
+def position_limit(model: PreTrainedModel) -> int | None:
+    """The longest sequence that the model's table of positions allows, or None if it has no such table."""
+    config = model.config.get_text_config()
+    if getattr(config, "rope_parameters", None):
+        return None
+    if config.model_type == "mpt":  # Its ALiBi bias is built for a fixed length.
+        return int(config.max_seq_len)
+    declared = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
+    if not declared:
+        return None
+    tables = [(name, module.weight, module.padding_idx) for name, module in _embeddings(model)]
+    tables += [(name, buffer, None) for name, buffer in model.named_buffers() if buffer.ndim == 2]
+    for path, table, padding in tables:
+        name = path.rpartition(".")[2]
+        if (name == "wpe" or "pos" in name) and len(table) >= declared:
+            # RoBERTa's family counts positions from just after the padding index.
+            return int(min(declared, len(table) - (0 if padding is None else padding + 1)))
+    return None
+
+
+def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The model's own stop tokens, then the tokenizer's EOS."""
+    own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    tokens = [*(own if isinstance(own, list | tuple) else [own]), tokenizer.eos_token_id]
+    return [token for token in dict.fromkeys(tokens) if token is not None]
+
+
+def _embeddings(model: nn.Module) -> list[tuple[str, nn.Embedding]]:
+    return [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
+
+
+def _dtype(given: object) -> torch.dtype | str | None:
+    if given is None or given == "auto":
+        return None if given is None else "auto"
+    dtype = getattr(torch, given.removeprefix("torch."), None) if isinstance(given, str) else given
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise UserError(f'model_kwargs: dtype "{given}" is not one of float32, bfloat16, float16, float64, auto.')
+    return dtype
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+def _require_kind(auto_class: Any, config: PreTrainedConfig, place: str) -> None:
+    """Refuse another kind of model. transformers would put a causal head on BERT, which then sees its own labels."""
+    known = type(config) in auto_class._model_mapping or auto_class.__name__ in getattr(config, "auto_map", {})
+    if auto_class is not AutoModelForCausalLM:
+        if not known:
+            raise UserError(f"{place} is a {config.model_type} model, which {auto_class.__name__} cannot load.")
+    elif not known or _sees_ahead(config):
+        raise UserError(
+            f"{place} is a {config.model_type} model, not a causal language model. "
+            "Choose a decoder such as llama, qwen3 or gpt2."
+        )
+
+
+def _sees_ahead(config: PreTrainedConfig) -> bool:
+    decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    return config.is_encoder_decoder or (type(config) in MODEL_FOR_MASKED_LM_MAPPING and not decoder)
+
+
+def _from_object(auto_class: Any, model: Any, options: dict[str, Any], dtype: object) -> PreTrainedModel:
+    if not isinstance(model, nn.Module) or not isinstance(getattr(model, "config", None), PreTrainedConfig):
+        raise UserError(f"model is a {type(model).__name__}, but must be a name, a folder or a transformers model.")
+    given: Any = model
+    if auto_class is AutoModelForCausalLM and (not given.can_generate() or _sees_ahead(given.config)):
+        raise UserError(f"model is a {type(model).__name__}, not a causal language model with an output head.")
+    if isinstance(dtype, torch.dtype):
+        # model.to would also round the rotary frequencies, which from_pretrained keeps in float32.
+        for weight in model.parameters():
+            weight.data = weight.data.to(dtype) if weight.is_floating_point() else weight.data
+        given.config.dtype = dtype
+    if "attn_implementation" in options:
+        try:
+            given.set_attn_implementation(options["attn_implementation"])
+        except (ValueError, ImportError) as error:
+            raise UserError(f"model_kwargs: {_one_line(error)}") from error
+    ready: PreTrainedModel = given
+    return ready
+
+
+def _from_pretrained(auto_class: Any, model: str | os.PathLike[str], options: dict[str, Any]) -> PreTrainedModel:
+    name = os.path.expanduser(model)  # noqa: PTH111  (Path would drop the "./" that marks a folder.)
+    folder, place = Path(name), f'model "{model}"'
+    meant_as_folder = not isinstance(model, str) or name.startswith((".", "/")) or name.count("/") > 1
+    if folder.is_file():
+        raise UserError(f"{place} is a file. Name a folder that holds config.json; export makes one of a checkpoint.")
+    if meant_as_folder and not folder.is_dir():
+        raise UserError(f"{place}: there is no such folder.")
+    if folder.is_dir() and not (folder / options.get("subfolder", "") / "config.json").is_file():
+        inner = f' Did you mean "{folder / "model"}"?' if (folder / "model" / "config.json").is_file() else ""
+        raise UserError(f"{place} holds no config.json, so it is not a transformers model.{inner}")
+    # Left unset, transformers stops to ask on the terminal, on every rank.
+    options = {"trust_remote_code": False} | options
+    try:
+        config = AutoConfig.from_pretrained(name, **{key: options[key] for key in _HUB_OPTIONS if key in options})
+        _require_kind(auto_class, config, place)
+        loaded: PreTrainedModel = auto_class.from_pretrained(name, **options)
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # The hub client, safetensors and the config validator each have their own types.
+        where = "cannot be loaded" if folder.is_dir() else "is not a folder and cannot be loaded from the Hub"
+        raise UserError(f"{place} {where}: {_one_line(error)}") from error
+    return loaded
+
+
+def _from_config(
+    auto_class: Any,
+    given: dict[str, Any],
+    tokenizer: PreTrainedTokenizerBase | None,
+    options: dict[str, Any],
+    dtype: object,
+) -> PreTrainedModel:
+    settings = copy.deepcopy(dict(given))
+    model_type = settings.pop("model_type", None)
+    if not isinstance(model_type, str):
+        raise UserError("model_config needs a model_type, such as llama, qwen3 or gpt2.")
+    if model_type not in CONFIG_MAPPING:
+        hint = suggestion(model_type, CONFIG_MAPPING.keys())
+        raise UserError(f'model_config: transformers has no model_type "{model_type}".{hint}')
+    config_class = CONFIG_MAPPING[model_type]
+    # A config that transformers wrote may hold keys of its authors' own.
+    saved = "transformers_version" in settings
+    options = {key: value for key, value in options.items() if key not in _HUB_OPTIONS}
+    try:
+        if not saved:
+            _refuse_unknown_keys(config_class, settings)
+        if tokenizer is not None:
+            text = settings.setdefault("text_config", {}) if "text_config" in config_class.sub_configs else settings
+            _take_vocabulary(text, tokenizer, saved)
+        config = config_class(**settings)
+        _require_kind(auto_class, config, "model_config")
+        chosen = (config.dtype if dtype == "auto" else dtype) or torch.float32
+        built: PreTrainedModel = auto_class.from_config(config, dtype=chosen, **options)
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # Sizes that do not fit together raise whatever the model's code happens to.
+        raise UserError(f"model_config and model_kwargs give no {model_type} model: {_one_line(error)}") from error
+    return built
+
+
+def _refuse_unknown_keys(config_class: type[PreTrainedConfig], settings: dict[str, Any]) -> None:
+    """transformers keeps any key without a word, so a misspelt size would build the default, of billions."""
+    known = {*inspect.signature(config_class.__init__).parameters, *config_class.attribute_map, *_UNDECLARED}
+    if not config_class.has_no_defaults_at_init:
+        with quiet():
+            known |= config_class().to_dict().keys()
+    known = (known - {"self", "kwargs"}) | {*_TOKEN_IDS, "vocab_size", "use_cache", "attn_implementation"}
+    for key in settings:
+        if key not in known:
+            raise UserError(f'model_config: {config_class.model_type} has no setting "{key}".{suggestion(key, known)}')
+
+
+def _vocabulary_size(tokenizer: PreTrainedTokenizerBase) -> int:
+    return max(len(tokenizer), max(tokenizer.get_vocab().values()) + 1)
+
+
+def _take_vocabulary(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase, saved: bool) -> None:
+    """Ids that come with a vocabulary too small for the tokenizer belong to another tokenizer, so they go too."""
+    size = _vocabulary_size(tokenizer)
+    fits = (settings.get("vocab_size") or size) >= size
+    settings["vocab_size"] = max(settings.get("vocab_size") or 0, size)
+    keeps_pad = saved and fits and "pad_token_id" in settings
+    for name in _TOKEN_IDS:
+        if not fits or name not in settings:
+            settings[name] = getattr(tokenizer, name)
+    # The pad id becomes the embedding's padding_idx, whose row starts at zero and never learns.
+    if not keeps_pad and settings["pad_token_id"] in (tokenizer.eos_token_id, tokenizer.bos_token_id):
+        settings["pad_token_id"] = None
+
+
+def _grow_embeddings(model: PreTrainedModel, size: int) -> None:
+    if size > model.config.get_text_config().vocab_size:
+        # The new rows are drawn around the old ones' mean, and every rank must draw the same.
+        with seeded(0, model.device), quiet():
+            model.resize_token_embeddings(size)
+
+
+def _add_stop_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    generation = getattr(model, "generation_config", None)
+    if generation is None or not (stops := stop_tokens(model, tokenizer)):
+        return
+    generation.eos_token_id = stops if len(stops) > 1 else stops[0]
+    if generation.pad_token_id is None:
+        generation.pad_token_id = stops[-1] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    # transformers may rebuild a generation config that is marked as derived from the model's config.
+    generation._from_model_config = False

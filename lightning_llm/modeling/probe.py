@@ -1,0 +1,231 @@
+"""Find out at start-up which parts of the fast path give a model's own results.
+
+Small weights hide most differences, so each check that can be is independent of them: leaks are gradients that
+must be exactly zero, and the head is examined on large logits of our own.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from lightning_llm.modeling import kernels
+from lightning_llm.modeling.attention import HeadShape, Kernel, PackedMask, Unsupported
+from lightning_llm.modeling.forward import Runner, at_rows, feeding, padded_batches
+from lightning_llm.modeling.head import LogitTransform, fused_cross_entropy
+from lightning_llm.modeling.segments import Segments
+from lightning_llm.modeling.state import evaluating, quiet, seeded
+
+_LENGTHS = (5, 5, 3)
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
+_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+
+
+@dataclass
+class Route:
+    """How to compute a model's loss. The defaults are the slowest way, which suits every model."""
+
+    packed: bool = False
+    padded: bool = False
+    takes_positions: bool = False
+    balanced: bool = False
+    selects_rows: bool = False
+    transform: LogitTransform | None = None
+    kernels: dict[tuple[HeadShape, torch.dtype], Kernel] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def probe(model: PreTrainedModel, runner: Runner) -> Route:
+    """Choose the route, leaving random state, modes and gradients as they were."""
+    device = model.device
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        seeded(0, device),
+        evaluating(model),
+        quiet(),
+    ):
+        checks = _Probe(model, runner)
+        checks.choose_layout()
+        checks.choose_head()
+        return checks.route
+
+
+def _failure(check: Callable[[], None]) -> str | None:
+    """Why a check fails, if it does. Unknown model code may raise anything when it is run in an unknown way."""
+    try:
+        check()
+    except Unsupported as error:
+        return str(error)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"trying it raised {type(error).__name__}: {' '.join(str(error).split())[:120]}"
+    return None
+
+
+class _Probe:
+    def __init__(self, model: PreTrainedModel, runner: Runner) -> None:
+        self.model, self.runner, self.route = model, runner, Route()
+        self.config = model.config.get_text_config()
+        self.head: Any = model.get_output_embeddings()
+        vocabulary = self.config.vocab_size
+        # Special tokens, which some models treat apart, lie at either end of a vocabulary.
+        self.ids = torch.randint(vocabulary // 4, vocabulary // 2 + 1, (1, sum(_LENGTHS))).to(model.device)
+        self.positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None].to(model.device)
+        self.first = {"input_ids": self.ids[:, : _LENGTHS[0]]}
+        self.mask = PackedMask(Segments(_LENGTHS, model.device))
+        self.tolerance = max(_tolerance(weight) for weight in model.parameters() if weight.is_floating_point())
+
+    def choose_layout(self) -> None:
+        route, device = self.route, self.model.device
+        reason = _failure(self._check_packed)
+        route.packed = reason is None
+        if route.packed:
+            offered = kernels.offered_kernels(device)
+            with torch.enable_grad():
+                route.kernels = kernels.trusted_kernels(self.mask.seen, offered, device)
+            if offered and self.mask.seen and not route.kernels:
+                route.notes.append("attention runs on each sequence in turn, as no variable-length kernel works here")
+        else:
+            route.takes_positions = _failure(self._check_positions) is None
+            route.padded = _failure(self._check_padded) is None
+            route.notes.append(f"sequences run {'in padded batches' if route.padded else 'one by one'}, as {reason}")
+        if hasattr(self.config, "output_router_logits"):
+            route.balanced = _failure(self._check_balancing_loss) is None
+
+    def choose_head(self) -> None:
+        self.route.selects_rows = (reason := _failure(self._check_rows)) is None
+        reason = reason or _failure(self._check_fused)
+        if reason is not None:
+            self.route.notes.append(f"logits come from the model's own head, as {reason}")
+
+    def _run(self, **options: Any) -> Any:
+        """A forward pass in the chosen layout."""
+        if self.route.packed:
+            return self.runner({"input_ids": self.ids, "position_ids": self.positions, **options}, self.mask)
+        return self.runner(self.first | options)
+
+    def _alone(self) -> Tensor:
+        return torch.cat([self.runner({"input_ids": ids}).logits[0] for ids in self.ids.split(list(_LENGTHS), 1)])
+
+    def _require_close(self, found: Tensor, expected: Tensor, complaint: str) -> None:
+        if found.shape != expected.shape:
+            raise Unsupported(complaint)
+        errors = (found.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp_min(1e-20)
+        # Rounding can send a token to another expert, which is no fault of ours, so the worst quarter is excused.
+        if not errors.quantile(0.75) <= self.tolerance:
+            raise Unsupported(complaint)
+
+    def _check_structure(self) -> None:
+        """Refuse what no tiny batch shows: a recurrence behind zero weights, or an effect of long rows."""
+        others = set(getattr(self.config, "layer_types", None) or ()) - _PLAIN_LAYERS
+        if others:
+            raise Unsupported(f"its {', '.join(sorted(others))} layers would mix packed sequences")
+        mixing = any(isinstance(module, nn.Conv1d | nn.RNNBase) for module in self.model.get_decoder().modules())
+        if mixing or getattr(self.model, "_is_stateful", False):
+            raise Unsupported("its recurrent or convolutional layers would mix packed sequences")
+        if getattr(self.config, "attn_temperature_tuning", False):
+            raise Unsupported("its attention temperature depends on a token's place in the row")
+
+    def _check_packed(self) -> None:
+        self._check_structure()
+        embedded: list[Tensor] = []
+
+        def watch(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        with torch.enable_grad(), self.model.get_input_embeddings().register_forward_hook(watch):
+            try:
+                logits = self.runner({"input_ids": self.ids, "position_ids": self.positions}, self.mask).logits[0]
+            except (TypeError, AttributeError, KeyError) as error:
+                raise Unsupported("its attention cannot be replaced through transformers' interface") from error
+            middle = logits.split(list(_LENGTHS))[1]
+            (gradient,) = torch.autograd.grad(middle, embedded[0], torch.randn_like(middle))
+        before, _, after = gradient[0].split(list(_LENGTHS))
+        if before.any() or after.any():
+            raise Unsupported("its layers would mix packed sequences")
+        # Eager attention is the definition: SDPA drops a soft cap, and flash attention refuses float32.
+        with self.runner.attending("eager"):
+            self._require_close(logits.detach(), self._alone(), "a packed row changes its output")
+
+    def _check_positions(self) -> None:
+        """Some models refuse positions, and some count them from another number than zero."""
+        given = self.runner(self.first | {"position_ids": self.positions[:, : _LENGTHS[0]]}).logits
+        self._require_close(given, self.runner(self.first).logits, "it counts positions in its own way")
+
+    def _check_padded(self) -> None:
+        ((index, real),) = padded_batches(_LENGTHS, self.model.device, most_padding=torch.inf)
+        inputs = {"input_ids": self.ids[0, index], "attention_mask": real.long()}
+        if self.route.takes_positions:
+            inputs["position_ids"] = self.positions[0, index]
+        logits = self.runner(inputs).logits
+        # Only the shortest sequence, the last in both orders, has any padding.
+        self._require_close(logits[-1][real[-1]], self._alone()[-_LENGTHS[-1] :], "padding changes its output")
+
+    def _check_balancing_loss(self) -> None:
+        if not isinstance(self._run(output_router_logits=True).aux_loss, Tensor):
+            raise Unsupported("it has no balancing loss")
+
+    def _check_rows(self) -> None:
+        """Whether the head can be given the labelled positions alone."""
+        complaint = "it does not pass its hidden states through one output layer"
+        if self.head is None:
+            raise Unsupported(complaint)
+        rows = torch.tensor([3, 1, 4], device=self.model.device)
+        with feeding(self.head, lambda hidden: at_rows(hidden, rows)[None]) as collected:
+            found = self._run().logits[0]
+        logits = self._run().logits
+        if len(collected) != 1 or collected[0].shape[:2] != logits.shape[:2]:
+            raise Unsupported(complaint)
+        self._require_close(found, at_rows(logits, rows), complaint)
+
+    def _check_fused(self) -> None:
+        # An adapter on the head starts at zero, so only its type gives it away.
+        if type(self.head).forward is not nn.Linear.forward:
+            raise Unsupported(f"{type(self.head).__name__} is not a plain linear layer")
+        transform = self._find_transform()
+        with feeding(self.head, lambda hidden: hidden) as collected:
+            logits = self._run().logits[0].float()
+        with feeding(self.head, lambda hidden: hidden[:, :0]):
+            self._run()
+        targets = logits.argmin(1)
+        total, _ = fused_cross_entropy(collected[0][0], self.head, targets, transform)
+        expected = functional.cross_entropy(logits, targets, reduction="sum")
+        self._require_close(total.view(1, 1), expected.view(1, 1), "the fused head gives another loss")
+        self.route.transform = transform
+
+    def _find_transform(self) -> LogitTransform:
+        """Replace the head's output by logits of every size, and see which setting explains what comes out."""
+        planted: list[Tensor] = []
+
+        def plant(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+            noise = torch.randn(2, *output.shape, device=output.device)
+            planted.append(noise[0].sign() * (2 * noise[1]).exp().clamp(0.1, 1000))
+            return planted[-1].clone()
+
+        with self.head.register_forward_hook(plant):
+            found = self._run().logits
+        factors = [factor for name in _SCALES if (factor := getattr(self.config, name, None))]
+        caps = [cap for name in _CAPS if (cap := getattr(self.config, name, None))]
+        for scale, cap in product([1.0, *factors, *(1 / factor for factor in factors)], [None, *caps]):
+            expected = LogitTransform(scale, cap)(planted[0])
+            if found.shape == expected.shape and torch.allclose(found, expected.to(found.dtype), rtol=1e-5):
+                return LogitTransform(scale, cap)
+        raise Unsupported("it changes its logits in an unknown way")
+
+
+def _tolerance(weight: Tensor) -> float:
+    """The relative error that rounding alone can explain in a model with such a weight."""
+    if weight.itemsize < 4:
+        return 0.02 if weight.dtype == torch.float16 else 0.08
+    # A GPU may round the factors of a float32 product to ten bits.
+    return 1e-4 if weight.is_cpu else 1e-2

@@ -1,0 +1,83 @@
+"""Where the sequences of a packed row lie, and how a padded batch becomes such a row."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate, groupby, pairwise
+
+import torch
+from torch import Tensor
+
+from lightning_llm.errors import UserError
+
+IGNORED = -100
+
+
+class Segments:
+    """Sequences that lie end to end in one row. Each attends only to its own past.
+
+    Attention takes all that it knows of the layout from here, and accepts more keys than queries. Answers that
+    share a prompt are therefore segments whose keys start with another segment's.
+
+    This is not a tuple, because torch.compile would look inside one and compile again for each set of lengths.
+    """
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self.lengths = [length for length in lengths if length]
+        self.device = device
+
+    @cached_property
+    def runs(self) -> list[tuple[int, int]]:
+        """Count and length of each stretch of equally long neighbours. A stretch is a batch without a copy."""
+        return [(len(list(run)), length) for length, run in groupby(self.lengths)]
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """Each segment's start and the row's end, as variable-length kernels take them."""
+        return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=self.device)
+
+    def chunked(self, size: int) -> "Segments":
+        """Every segment cut into pieces of `size`, counted from its own start."""
+        pieces = [min(size, length - start) for length in self.lengths for start in range(0, length, size)]
+        return Segments(pieces, self.device)
+
+    def next_labels(self, labels: Tensor) -> Tensor:
+        """What each position predicts, shape [T]. The last position of a segment predicts nothing."""
+        return labels.flatten().roll(-1).long().index_fill_(0, self.offsets[1:].long() - 1, IGNORED)
+
+
+def pack_padded(
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    labels: Tensor | None = None,
+    position_ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, list[int]]:
+    """Turn a batch [B, L], padded on either side, into `input_ids`, `position_ids`, `labels` [1, T] and lengths.
+
+    Without labels every real token is one. A sequence starts at each row, and wherever `position_ids` do not
+    rise. A batch of nothing but padding becomes a filler of two tokens without a label.
+    """
+    _check_shapes(input_ids, attention_mask=attention_mask, labels=labels, position_ids=position_ids)
+    real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0
+    if not real.any():
+        filler = torch.zeros(1, 2, dtype=torch.long, device=input_ids.device)
+        return filler, torch.arange(2, device=filler.device)[None], torch.full_like(filler, IGNORED), [2]
+    place_in_row = real.cumsum(1) - 1
+    positions = (place_in_row if position_ids is None else position_ids.expand_as(input_ids))[real].long()
+    starts = place_in_row[real] == 0
+    starts[1:] |= positions[1:] <= positions[:-1]
+    edges = [*starts.nonzero().flatten().tolist(), len(positions)]
+    targets = input_ids if labels is None else labels
+    lengths = [end - start for start, end in pairwise(edges)]
+    return input_ids[real].long()[None], positions[None], targets[real].long()[None], lengths
+
+
+def _check_shapes(input_ids: Tensor, **others: Tensor | None) -> None:
+    if input_ids.ndim != 2:
+        raise UserError(f"input_ids has shape {list(input_ids.shape)}, but a batch must be [rows, tokens].")
+    for name, tensor in others.items():
+        if tensor is None or tensor.shape == input_ids.shape:
+            continue
+        if name != "position_ids" or tensor.shape != (1, input_ids.shape[1]):
+            raise UserError(
+                f"{name} has shape {list(tensor.shape)}, but input_ids has {list(input_ids.shape)}. They must be equal."
+            )
