@@ -1,0 +1,89 @@
+"""JSON as people save it: one value a line, one array, or pretty-printed values in a row. The content decides."""
+
+import codecs
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from lightning_llm.engine.formats.json_scanner import JsonScanner
+from lightning_llm.engine.formats.lines import NOT_UTF8, TextFile
+from lightning_llm.engine.formats.records import Malformed, Record
+from lightning_llm.engine.formats.shards import Shards
+from lightning_llm.engine.formats.stored import StoredFile
+
+_SAMPLED_LINES = 100
+_SAMPLED_CHUNKS = 16
+# No single JSON value holds this, as it lacks a comma and a string has no raw line end.
+_ARRAY_AFTER_ARRAY = re.compile(rb"\][ \t]*+[\r\n]++\[")
+_PYTHON_STYLE = re.compile(rb"\s*[\[{][\[{\s]*'")
+
+
+class JsonReader:
+    def __init__(self, stored: StoredFile) -> None:
+        self._file = TextFile(stored)
+        self._by_line = _is_json_lines(self._file.head)
+        self.seekable = self._by_line and self._file.seekable
+
+    def records(self, count: int = 1, only: int | None = None) -> Iterator[Record]:
+        shards = Shards(count, only, self._file.size)
+        spans = self._file.lines(shards.start) if self._by_line else self._scan(shards.start)
+        stop, shard_of, loads = shards.stop, shards.of, orjson.loads
+        for offset, position, data in spans:
+            if offset >= stop:
+                return
+            try:
+                value = loads(data)
+            except orjson.JSONDecodeError as error:
+                # Files that are joined with cat keep their byte-order marks.
+                if not (data := data.removeprefix(codecs.BOM_UTF8).strip()):
+                    continue
+                value = _parse_leniently(data, error.msg)
+            yield Record(shard_of(offset), position, value)
+
+    def _scan(self, start: int) -> Iterator[tuple[int, int, bytes]]:
+        scanner = JsonScanner(self._file)
+        spans = scanner.items() if self._is_one_array() else scanner.values()
+        return itertools.dropwhile(lambda span: span[0] < start, spans)
+
+    def _is_one_array(self) -> bool:
+        if not self._file.head.lstrip().startswith(b"["):
+            return False
+        return not _ARRAY_AFTER_ARRAY.search(b"".join(itertools.islice(self._file.chunks(), _SAMPLED_CHUNKS)))
+
+
+def _is_json_lines(head: bytes) -> bool:
+    """A vote among the first lines, so that a broken one does not decide."""
+    lines = list(itertools.islice(filter(None, map(bytes.strip, head.splitlines())), _SAMPLED_LINES))
+    if not lines or not lines[0].startswith((b"{", b"[")):
+        return True
+    if len(lines) == 1:
+        return lines[0].startswith(b"{")
+    return 2 * sum(map(_is_whole_record, lines)) >= len(lines)
+
+
+def _is_whole_record(line: bytes) -> bool:
+    if line[:1] + line[-1:] not in (b"{}", b"[]"):
+        return False
+    return line.count(b"[") == line.count(b"]") or not isinstance(_parse_leniently(line, ""), Malformed)
+
+
+def _parse_leniently(data: bytes, complaint: str) -> Any:
+    """What orjson refuses: NaN and Infinity, which Python writes, or else a record to skip."""
+    try:
+        value = json.loads(data.decode())
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeDecodeError:
+        return NOT_UTF8
+    except UnicodeEncodeError:
+        return Malformed("lone surrogate", "A string holds half of a UTF-16 pair.")
+    except RecursionError:
+        return Malformed("JSON nested too deeply")
+    except ValueError:
+        if _PYTHON_STYLE.match(data):
+            return Malformed("single quotes", "JSON needs double quotes: write it with json.dumps, not str.")
+        return Malformed("broken JSON", complaint)
+    return value

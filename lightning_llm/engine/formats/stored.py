@@ -1,0 +1,121 @@
+"""A file's bytes, decompressed, with the faults that spoil a file of any format."""
+
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from lightning_llm.engine.formats.records import ReadOptions
+from lightning_llm.errors import UserError
+
+CHUNK = 1 << 20
+
+_MAGIC = {"gzip": b"\x1f\x8b", "zstd": b"\x28\xb5\x2f\xfd"}
+_SUFFIX = {"gzip": ".gz", "zstd": ".zst"}
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_HTML_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype\s+html|html)[\s>]", re.IGNORECASE)
+# zstd decodes all that it is fed, and a kilobyte can stand for 32 MB.
+_ZSTD_FEED = 1024
+
+
+class StoredFile:
+    def __init__(self, path: Path, name: str, options: ReadOptions) -> None:
+        self.path = path
+        self.name = name
+        self.options = options
+        try:
+            with path.open("rb") as file:
+                head = file.read(1024)
+        except OSError as error:
+            raise self.fault(f"cannot be read: {error.strerror}.") from error
+        if head.startswith(_LFS_POINTER):
+            raise self.fault("is a Git LFS pointer, not the data. Fetch the data with git lfs pull.")
+        if _HTML_PAGE.match(head):
+            raise self.fault("is an HTML page, not the data. Check the address, and download the raw file.")
+        by_content = [kind for kind, magic in _MAGIC.items() if head.startswith(magic)]
+        by_name = [kind for kind, suffix in _SUFFIX.items() if name.lower().endswith(suffix)]
+        self.compression = next(iter(by_content + by_name), None)
+
+    def size(self) -> int:
+        """After decompression."""
+        return sum(map(len, self.chunks())) if self.compression else self.path.stat().st_size
+
+    def chunks(self, start: int = 0) -> Iterator[bytes]:
+        """The decompressed bytes. Only a file without compression can be read from a `start` above zero."""
+        with self.path.open("rb") as file:
+            if self.compression is None:
+                file.seek(start)
+                yield from iter(lambda: file.read(CHUNK), b"")
+                return
+            size = 0
+            for chunk in self._gunzip(file) if self.compression == "gzip" else self._unzstd(file):
+                size += len(chunk)
+                self.check_expansion(size, file.tell())
+                yield chunk
+
+    def open(self) -> BinaryIO:
+        return io.BufferedReader(_ChunkStream(self.chunks())) if self.compression else self.path.open("rb")
+
+    def fault(self, cause: str) -> UserError:
+        return UserError(f"{self.name} {cause}")
+
+    def damaged(self, kind: str, detail: object) -> UserError:
+        # A library's message can quote the file, escape codes included.
+        printable = "".join(filter(str.isprintable, str(detail).partition("\n")[0][:200])).rstrip(".")
+        return self.fault(f"is a cut or corrupt {kind} file ({printable}). Download or write it again.")
+
+    def check_record_size(self, size: int) -> None:
+        if size > (limit := self.options.max_record_size):
+            raise self.fault(f"has a record of more than {limit:,} bytes. If that is meant, raise max_record_size.")
+
+    def check_expansion(self, expanded: int, stored: int) -> None:
+        if expanded > max(CHUNK, (limit := self.options.max_compression_ratio) * stored):
+            raise self.fault(
+                f"expands to more than {limit:,} times its size. If that is meant, raise max_compression_ratio."
+            )
+
+    def _gunzip(self, file: BinaryIO) -> Iterator[bytes]:
+        try:
+            with gzip.GzipFile(fileobj=file) as decoded:
+                yield from iter(lambda: decoded.read(CHUNK), b"")
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise self.damaged("gzip", error) from error
+
+    def _unzstd(self, file: BinaryIO) -> Iterator[bytes]:
+        """Frame by frame, because zstandard's stream reader takes a cut file for a whole one."""
+        import zstandard
+
+        decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+        frame, decoded = decompressor.decompressobj(), bytearray()
+        while data := (frame.eof and frame.unused_data) or file.read(_ZSTD_FEED):
+            if frame.eof:
+                frame = decompressor.decompressobj()
+            try:
+                decoded += frame.decompress(data)
+            except zstandard.ZstdError as error:
+                raise self.damaged("zstd", error) from error
+            while len(decoded) >= CHUNK:
+                yield bytes(decoded[:CHUNK])
+                del decoded[:CHUNK]
+        if file.tell() and not frame.eof:
+            raise self.damaged("zstd", "it ends inside a frame")
+        if decoded:
+            yield bytes(decoded)
+
+
+class _ChunkStream(io.RawIOBase):
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = iter(chunks)
+        self._current = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        if size := self._current.readinto(buffer):
+            return size
+        self._current = io.BytesIO(next(self._chunks, b""))
+        return self._current.readinto(buffer)
