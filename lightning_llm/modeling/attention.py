@@ -75,7 +75,7 @@ def describe_mask(
     if use_vmap or sees(0, 1):
         raise Unsupported("its attention mask is not causal, sliding or chunked")
     mask = current_mask.get()
-    if local_size is None or local_size >= max(mask.segments.lengths):
+    if local_size is None:
         return mask
     if sees(local_size, local_size - 1):
         return replace(mask, window=local_size)

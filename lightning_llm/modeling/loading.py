@@ -23,6 +23,8 @@ from lightning_llm.modeling.state import quiet, seeded
 
 # Settings that configs or models read without declaring them.
 _UNDECLARED = {"head_dim", "partial_rotary_factor", "rope_scaling", "rope_theta", "tie_word_embeddings", "torch_dtype"}
+# transformers lists these as causal and not as masked models, yet by default every token sees the whole sequence.
+_BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "token", "subfolder", "local_files_only")
 
@@ -113,7 +115,8 @@ def _require_kind(auto_class: Any, config: PreTrainedConfig, place: str) -> None
 
 def _sees_ahead(config: PreTrainedConfig) -> bool:
     decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
-    return config.is_encoder_decoder or (type(config) in MODEL_FOR_MASKED_LM_MAPPING and not decoder)
+    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING or config.model_type in _BIDIRECTIONAL
+    return config.is_encoder_decoder or (encoder and not decoder)
 
 
 def _from_object(auto_class: Any, model: Any, options: dict[str, Any], dtype: object) -> PreTrainedModel:
@@ -199,9 +202,8 @@ def _from_config(
 def _refuse_unknown_keys(config_class: type[PreTrainedConfig], settings: dict[str, Any]) -> None:
     """transformers keeps any key without a word, so a misspelt size would build the default, of billions."""
     known = {*inspect.signature(config_class.__init__).parameters, *config_class.attribute_map, *_UNDECLARED}
-    if not config_class.has_no_defaults_at_init:
-        with quiet():
-            known |= config_class().to_dict().keys()
+    with quiet():
+        known |= config_class().to_dict().keys()
     known = (known - {"self", "kwargs"}) | {*_TOKEN_IDS, "vocab_size", "use_cache", "attn_implementation"}
     for key in settings:
         if key not in known:
