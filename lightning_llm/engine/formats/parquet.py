@@ -30,10 +30,10 @@ class ParquetReader:
         shards = Shards(count, only, lambda: sum(rows for rows, _ in self._groups))
         expanded = 0
         for first, batch in self._batches(shards):
-            expanded += batch.nbytes
-            self._stored.check_expansion(expanded, self._size)
             if batch.nbytes > self._stored.options.max_record_size:
                 self._stored.check_record_size(max(batch.slice(row, 1).nbytes for row in range(len(batch))))
+            expanded += batch.nbytes
+            self._stored.check_expansion(expanded, self._size)
             for index, row in enumerate(_rows(batch), first):
                 yield Record(shards.of(index), index + 1, row)
 

@@ -1,6 +1,7 @@
 """Pickles of plain values. No name in one is ever looked up, so none can run code."""
 
 import io
+import itertools
 import pickle
 import pickletools
 import re
@@ -24,8 +25,9 @@ _INTS = re.compile(_INT + b"++", re.DOTALL)
 # PROTO, EMPTY_LIST, and its entry in the memo, before a first item that is an int.
 _FLAT_START = re.compile(rb"\x80[\x02-\x05]%b?\](?:q.|\x94)?(?=\(?%b)" % (_FRAME, _INT), re.DOTALL)
 # Between the ints of a flat list come only MARK, APPEND, APPENDS and FRAME.
-_FLAT_STEP = re.compile(rb"(%b++)|[(ae]|%b" % (_INT, _FRAME), re.DOTALL)
-_LONGEST_STEP = 10
+_FLAT_STEP = re.compile(rb"(%b{1,1000}+)|[(ae]|%b" % (_INT, _FRAME), re.DOTALL)
+_LONGEST_INT = 10
+_LONGEST_STEP = 1000 * _LONGEST_INT
 
 # Tuples are left out: as a key, a nest of them takes for ever to hash or overflows the C stack.
 _PLAIN_OPCODE = re.compile(
@@ -71,9 +73,11 @@ class PickleReader:
     def _int_runs(self, header_size: int) -> Iterator[tuple[bytes, int]]:
         """Each run of int opcodes, with the offset at which it ends."""
         buffer, base, at = b"", 0, header_size
-        for chunk in self._stored.chunks():
+        for chunk in itertools.chain(self._stored.chunks(), [b""]):
             buffer += chunk
-            while step := _FLAT_STEP.match(buffer, at):
+            # A run that a chunk's end may have cut waits, so that offsets do not depend on where chunks end.
+            settled = len(buffer) - _LONGEST_STEP if chunk else len(buffer)
+            while at < settled and (step := _FLAT_STEP.match(buffer, at)):
                 at = step.end()
                 if step[1]:
                     yield step[1], base + at
@@ -82,7 +86,7 @@ class PickleReader:
                 break
         if buffer.startswith(pickle.STOP):
             self._refuse_more(buffer[1:])
-        elif buffer[:1] in b"MKJ\x8a\x95" and len(buffer) < _LONGEST_STEP:
+        elif buffer[:1] in b"MKJ\x8a\x95" and len(buffer) < _LONGEST_INT:
             raise self._stored.damaged("pickle", "it ends inside its list")
         else:
             raise self._stored.fault(f"starts as a list of ids, but byte {base:,} is not an integer of 64 bits.")
