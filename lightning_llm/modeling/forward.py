@@ -31,6 +31,10 @@ class Runner:
         self._configs = list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
         self._compiled: dict[nn.Module, Callable[..., Any]] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Compiled functions are bound to this model, so a copy runs uncompiled rather than train the original."""
+        return vars(self) | {"_compiled": {}}
+
     def compile(self) -> bool:
         """Compile the blocks inside each layer, and say whether there are any.
 

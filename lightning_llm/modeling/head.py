@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 # Each chunk reads the head's weight twice and updates its gradient once, so small chunks are bound by memory.
+# On a CPU, at width 256 and 49,152 tokens, 64 rows take about 15% longer than 256, and more rows gain nothing.
 CPU_CHUNK = 256
 GPU_CHUNK = 2048
 # Probabilities near 1 / vocabulary are below float16's normal range, so they enter its products multiplied by this.

@@ -1,0 +1,89 @@
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SIZES = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+DECODER = SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": None}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+ARCHITECTURES = {
+    "llama": DECODER,
+    "qwen3": DECODER | {"tie_word_embeddings": True},
+    "gemma2": DECODER
+    | {
+        "sliding_window": 4,
+        "attn_logit_softcapping": 0.5,
+        "final_logit_softcapping": 1.5,
+        "query_pre_attn_scalar": 4,
+    },
+    "gpt2": SIZES | {"n_positions": 32, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+    "mixtral": DECODER | EXPERTS | {"router_aux_loss_coef": 0.03},
+    "mistral": DECODER | {"sliding_window": 5},
+    "gpt_oss": DECODER | EXPERTS | {"sliding_window": 4},
+    "llama4_text": DECODER
+    | EXPERTS
+    | {"intermediate_size_mlp": 48, "attention_chunk_size": 4, "attn_temperature_tuning": False},
+    "phi": DECODER,
+    "cohere": DECODER | {"logit_scale": 0.25},
+    "granite": DECODER | {"logits_scaling": 3.0},
+    "bloom": SIZES,
+    "lfm2": DECODER | {"layer_types": ["conv", "full_attention"]},
+    "jamba": DECODER
+    | {
+        "num_experts": 4,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "mamba_d_state": 4,
+        "use_mamba_kernels": False,
+    },
+}
+
+
+@pytest.fixture
+def tiny():
+    """Builds a model in training mode, by default with weights large enough for a mistake to show."""
+
+    def build(model_type, **changes):
+        torch.manual_seed(0)
+        settings = ARCHITECTURES[model_type] | {"bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.15}
+        config = AutoConfig.for_model(model_type, **(settings | changes))
+        return AutoModelForCausalLM.from_config(config, attn_implementation="eager").train()
+
+    return build
+
+
+@pytest.fixture
+def row():
+    """Builds the arguments of `CausalLM.loss`, with a quarter of the labels ignored."""
+
+    def build(lengths=(9, 9, 1, 14, 2, 6), device="cpu"):
+        generator = torch.Generator().manual_seed(1)
+        ids = torch.randint(3, 96, (1, sum(lengths)), generator=generator)
+        labels = ids.masked_fill(torch.rand(ids.shape, generator=generator) < 0.25, -100)
+        positions = torch.cat([torch.arange(length) for length in lengths])[None]
+        return ids.to(device), positions.to(device), labels.to(device), list(lengths)
+
+    return build
+
+
+@pytest.fixture
+def plain_loss():
+    """The oracle: the model's own forward pass on one sequence at a time."""
+
+    def compute(model, ids, _positions, labels, lengths):
+        total = 0
+        for sequence, wanted in zip(ids.split(lengths, 1), labels.split(lengths, 1), strict=True):
+            logits = model(input_ids=sequence, use_cache=False).logits[0, :-1].float()
+            total = total + torch.nn.functional.cross_entropy(logits, wanted[0, 1:], reduction="sum")
+        return total
+
+    return compute
+
+
+@pytest.fixture
+def tokenizer():
+    """Sixty-four words with SentencePiece's leading spaces. As in SmolLM2, the pad token is the EOS."""
+    words = ["<unk>", "<s>", "▁w2", "</s>", *(f"▁w{number}" for number in range(4, 64))]
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>")

@@ -1,0 +1,83 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.profiler import profile
+
+from lightning_llm.modeling.head import LogitTransform, fused_cross_entropy
+
+PLAIN = LogitTransform()
+
+
+def problem(rows=23, vocabulary=50, bias=True):
+    torch.manual_seed(0)
+    return torch.randn(rows, 16, requires_grad=True), nn.Linear(16, vocabulary, bias), torch.randint(50, (rows,))
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 100])
+@pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.3, None), (2.0, 0.8)])
+def test_any_chunk_size_gives_the_plain_loss_gradients_and_hits(chunk, scale, cap):
+    hidden, head, targets = problem()
+    targets[:5] = head(hidden)[:5].argmax(1)
+    logits = cap * torch.tanh(head(hidden) * scale / cap) if cap else head(hidden) * scale
+    expected = functional.cross_entropy(logits, targets, reduction="sum")
+    total, correct = fused_cross_entropy(hidden, head, targets, LogitTransform(scale, cap), True, chunk)
+    inputs = (hidden, *head.parameters())
+    torch.testing.assert_close(total, expected)
+    torch.testing.assert_close(torch.autograd.grad(total * 0.37, inputs), torch.autograd.grad(expected * 0.37, inputs))
+    assert correct == (logits.argmax(1) == targets).sum()
+
+
+def test_a_target_of_vanishing_probability_has_a_finite_loss():
+    hidden, head, targets = problem()
+    expected = functional.cross_entropy(head(hidden * 1000), targets, reduction="sum")
+    torch.testing.assert_close(fused_cross_entropy(hidden * 1000, head, targets, PLAIN)[0], expected)
+
+
+@pytest.mark.parametrize(("learning", "frozen", "products"), [(True, False, 3), (True, True, 2), (False, False, 1)])
+def test_only_the_needed_products_are_computed(learning, frozen, products):
+    hidden, head, targets = problem(bias=False)
+    head.requires_grad_(not frozen)
+    with profile() as recorded, torch.set_grad_enabled(learning):
+        total, _ = fused_cross_entropy(hidden, head, targets, PLAIN)
+        if learning:
+            total.backward()
+    assert sum(event.name in ("aten::mm", "aten::addmm_") for event in recorded.events()) == products
+    assert (head.weight.grad is not None) == (learning and not frozen)
+
+
+def test_no_tensor_holds_all_the_logits():
+    hidden, head, targets = problem(rows=1000, vocabulary=500)
+    with profile(profile_memory=True) as recorded:
+        fused_cross_entropy(hidden, head, targets, PLAIN, chunk=50)[0].backward()
+    assert max(event.self_cpu_memory_usage for event in recorded.events()) == 50 * 500 * 4
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.bfloat16, 2e-2)])
+def test_autocast_keeps_the_small_gradients_of_rare_tokens(dtype, tolerance, device):
+    hidden, head, targets = (part.to(device) for part in problem(rows=8, vocabulary=2000))
+    head.bias.data[1000:] = -8  # Probabilities near 3e-7, which float16 holds to two or three bits.
+    expected = torch.autograd.grad(functional.cross_entropy(head(hidden), targets, reduction="sum"), head.weight)[0]
+    with torch.autocast(device, dtype):
+        total, _ = fused_cross_entropy(hidden, head, targets, PLAIN)
+    found = torch.autograd.grad(total * 2**16, head.weight)[0] / 2**16
+    assert total.dtype == torch.float32
+    assert (found - expected)[1000:].norm() < tolerance * expected[1000:].norm()
+
+
+def test_float16_sums_of_large_states_do_not_overflow():
+    _, head, _ = problem()
+    hidden = torch.full((256, 16), 500.0)
+    targets = head(hidden).argmin(1)
+    with torch.autocast("cpu", torch.float16):
+        total, _ = fused_cross_entropy(hidden, head, targets, PLAIN)
+    found = torch.autograd.grad(total, head.weight)[0]
+    torch.testing.assert_close(found[targets[0]], torch.full((16,), -256 * 500.0), rtol=2e-3, atol=0)
+
+
+def test_a_second_backward_pass_is_refused():
+    total, _ = fused_cross_entropy(*problem(), PLAIN)
+    total.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="one backward pass"):
+        total.backward()

@@ -1,0 +1,116 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from lightning_llm.modeling import kernels
+from lightning_llm.modeling.causal import CausalLM
+
+
+def dense_attention(query, key, value, offsets, longest, scale, window):
+    """What both kernels document, with one mask over the row. A window of -1 has no end."""
+    assert offsets.dtype == torch.int32
+    assert longest == offsets.diff().max()
+    assert query.dtype == key.dtype == value.dtype != torch.float32
+    place = torch.arange(len(query))
+    owner, back = torch.bucketize(place, offsets, right=True), place[:, None] - place
+    left, right = (len(query) if side == -1 else side for side in window)
+    visible = (owner[:, None] == owner) & (back <= left) & (-back <= right)
+    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query.float(), key.float()) * (scale or query.shape[2] ** -0.5)
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(2)
+    return torch.einsum("hqk,khd->qhd", weights, value.float()).to(query.dtype)
+
+
+def torch_new(query, key, value, cu_q, cu_k, max_q, max_k, *, scale=None, window_size=(-1, -1), enable_gqa=False):
+    assert enable_gqa or query.shape == key.shape
+    return dense_attention(query, key, value, cu_k, max_k, scale, window_size)
+
+
+def torch_without_gqa(query, key, value, cu_q, cu_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
+    return torch_new(query, key, value, cu_q, cu_k, max_q, max_k, scale=scale, window_size=window_size)
+
+
+def flash(q, k, v, cu_q, cu_k, max_q, max_k, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1)):
+    return dense_attention(q, k, v, cu_q, max_q, softmax_scale, (window_size[0], 0 if causal else window_size[1]))
+
+
+@pytest.fixture
+def offer(monkeypatch):
+    """Puts stand-ins where the GPU kernels would be, and returns the list of row lengths that they are given."""
+
+    def install(varlen_attn=None, flash_attn_varlen_func=None):
+        rows = []
+
+        def recorded(kernel):
+            return lambda query, *rest: (kernel(query, *rest), rows.append(len(query)))[0]
+
+        monkeypatch.setitem(sys.modules, "torch.nn.attention.varlen", SimpleNamespace(varlen_attn=varlen_attn))
+        monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func))
+        offered = [recorded(kernels.torch_varlen), recorded(kernels.flash_varlen)]
+        monkeypatch.setattr(kernels, "offered_kernels", lambda device: offered)
+        return rows
+
+    return install
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize("stand_ins", [(torch_new, None), (torch_without_gqa, None), (None, flash)])
+def test_kernels_get_the_arguments_that_they_document(model_type, stand_ins, offer, tiny, row, plain_loss):
+    rows, model = offer(*stand_ins), tiny(model_type)
+    causal = CausalLM(model)
+    rows.clear()
+    with torch.autocast("cpu", torch.float16):
+        found = causal.loss(*row()).total
+    assert causal.fallback is None
+    assert rows == [41, 41]
+    torch.testing.assert_close(found, plain_loss(model, *row()), rtol=3e-4, atol=0)
+
+
+@pytest.mark.parametrize("ignored", [{"scale": None}, {"window_size": (-1, 0)}])
+def test_a_kernel_that_ignores_an_argument_is_not_used(ignored, offer, tiny, row):
+    rows = offer(lambda *args, **options: torch_new(*args, **options | ignored))
+    causal = CausalLM(tiny("mistral"))
+    rows.clear()
+    with torch.autocast("cpu", torch.float16):
+        causal.loss(*row())
+    assert "no variable-length kernel" in causal.fallback
+    assert not rows
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "autocast"),
+    [("llama", {}, False), ("llama", {"attention_dropout": 0.1}, True), ("gemma2", {}, True), ("gpt_oss", {}, True)],
+)
+def test_float32_dropout_caps_and_sinks_bypass_the_kernel(model_type, changes, autocast, offer, tiny, row):
+    rows = offer(torch_new)
+    causal = CausalLM(tiny(model_type, **changes))
+    rows.clear()
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        assert causal.loss(*row()).total.isfinite()
+    assert not rows
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma2", "gpt2"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-4), (torch.bfloat16, 0.06), (torch.float16, 0.01)])
+def test_a_gpu_gives_the_models_own_gradients(model_type, dtype, tolerance, tiny, row, plain_loss):
+    model, batch = tiny(model_type).cuda(), row(device="cuda")
+    with torch.autocast("cuda", dtype, enabled=dtype is not None):
+        found = CausalLM(model).loss(*batch).total
+    ours, theirs = (
+        torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, list(model.parameters()))])
+        for loss in (found, plain_loss(model, *batch))
+    )
+    assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+@pytest.mark.cuda
+def test_a_recent_gpu_takes_a_variable_length_kernel(tiny):
+    pytest.importorskip("torch.nn.attention.varlen")
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("the kernels need Ampere or later")
+    causal = CausalLM(tiny("mistral", head_dim=64).cuda())
+    assert causal.fallback is None
+    assert {dtype for _, dtype in causal.route.kernels} == {torch.bfloat16, torch.float16}
