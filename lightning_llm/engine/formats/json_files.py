@@ -35,6 +35,8 @@ class JsonReader:
         for offset, position, data in spans:
             if offset >= stop:
                 return
+            if data.isspace():
+                continue
             try:
                 value = loads(data)
             except orjson.JSONDecodeError as error:

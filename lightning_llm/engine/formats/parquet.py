@@ -22,12 +22,15 @@ class ParquetReader:
         with self._open() as file:
             groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
             self._groups: list[tuple[int, int]] = [(group.num_rows, group.total_byte_size) for group in groups]
+            self._length: int = file.metadata.num_rows
             wanted = stored.options.columns or ()
             self._columns = [name for name in file.schema_arrow.names if name.strip().lower() in wanted] or None
+        if self._length != sum(rows for rows, _ in self._groups):
+            raise stored.damaged("Parquet", "its counts of rows disagree")
         stored.check_expansion(sum(size for _, size in self._groups), self._size)
 
     def records(self, count: int = 1, only: int | None = None) -> Iterator[Record]:
-        shards = Shards(count, only, lambda: sum(rows for rows, _ in self._groups))
+        shards = Shards(count, only, lambda: self._length)
         expanded = 0
         for first, batch in self._batches(shards):
             if batch.nbytes > self._stored.options.max_record_size:
@@ -53,6 +56,8 @@ class ParquetReader:
                     first += len(batch)
                     if first >= shards.stop:
                         return
+                if first != end:
+                    raise self._stored.damaged("Parquet", f"row group {group} lacks some of its rows")
 
     @contextmanager
     def _open(self) -> Iterator[Any]:

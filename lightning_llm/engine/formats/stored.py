@@ -1,12 +1,11 @@
 """A file's bytes, decompressed, with the faults that spoil a file of any format."""
 
-import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from lightning_llm.engine.formats.records import ReadOptions
 from lightning_llm.errors import UserError
@@ -17,8 +16,8 @@ _MAGIC = {"gzip": b"\x1f\x8b", "zstd": b"\x28\xb5\x2f\xfd"}
 _SUFFIX = {"gzip": ".gz", "zstd": ".zst"}
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _HTML_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype\s+html|html)[\s>]", re.IGNORECASE)
-# zstd decodes all that it is fed, and a kilobyte can stand for 32 MB.
-_ZSTD_FEED = 1024
+# A decompressor decodes all that it is fed, and a kilobyte of zstd can stand for 32 MB.
+_FEED = 1024
 
 
 class StoredFile:
@@ -51,7 +50,7 @@ class StoredFile:
                 yield from iter(lambda: file.read(CHUNK), b"")
                 return
             size = 0
-            for chunk in self._gunzip(file) if self.compression == "gzip" else self._unzstd(file):
+            for chunk in self._decompress(file, self.compression):
                 size += len(chunk)
                 self.check_expansion(size, file.tell())
                 yield chunk
@@ -77,33 +76,35 @@ class StoredFile:
                 f"expands to more than {limit:,} times its size. If that is meant, raise max_compression_ratio."
             )
 
-    def _gunzip(self, file: BinaryIO) -> Iterator[bytes]:
-        try:
-            with gzip.GzipFile(fileobj=file) as decoded:
-                yield from iter(lambda: decoded.read(CHUNK), b"")
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise self.damaged("gzip", error) from error
-
-    def _unzstd(self, file: BinaryIO) -> Iterator[bytes]:
-        """Frame by frame, because zstandard's stream reader takes a cut file for a whole one."""
-        import zstandard
-
-        decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-        frame, decoded = decompressor.decompressobj(), bytearray()
-        while data := (frame.eof and frame.unused_data) or file.read(_ZSTD_FEED):
-            if frame.eof:
-                frame = decompressor.decompressobj()
-            try:
-                decoded += frame.decompress(data)
-            except zstandard.ZstdError as error:
-                raise self.damaged("zstd", error) from error
+    def _decompress(self, file: BinaryIO, compression: str) -> Iterator[bytes]:
+        """Frame by frame: the libraries' file objects hide how much they have used, and zstandard's misses a cut."""
+        new_frame, codec_error = _codec(compression)
+        frame, decoded = new_frame(), bytearray()
+        while data := file.read(_FEED):
+            # Zeros may pad the end of a frame.
+            while data := data.lstrip(b"\0") if frame.eof else data:
+                frame = new_frame() if frame.eof else frame
+                try:
+                    decoded += frame.decompress(data)
+                except codec_error as error:
+                    raise self.damaged(compression, error) from error
+                data = frame.unused_data
             while len(decoded) >= CHUNK:
                 yield bytes(decoded[:CHUNK])
                 del decoded[:CHUNK]
-        if file.tell() and not frame.eof:
-            raise self.damaged("zstd", "it ends inside a frame")
+        if not frame.eof:
+            raise self.damaged(compression, "it ends early")
         if decoded:
             yield bytes(decoded)
+
+
+def _codec(compression: str) -> tuple[Callable[[], Any], type[Exception]]:
+    """What makes the decompressor of one frame, and the error that it raises."""
+    if compression == "gzip":
+        return lambda: zlib.decompressobj(16 + zlib.MAX_WBITS), zlib.error
+    import zstandard
+
+    return zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj, zstandard.ZstdError
 
 
 class _ChunkStream(io.RawIOBase):

@@ -49,11 +49,12 @@ def test_a_stand_in_for_the_data_is_named(values, name, data, cause):
 
 @compressions
 def test_every_member_of_a_compressed_file_is_read(values, suffix, compress):
-    assert values(f"a.jsonl{suffix}", compress(LINES[:1001]) + compress(b"") + compress(LINES[1001:])) == RECORDS
+    members = compress(LINES[:1001]) + compress(b"") + compress(LINES[1001:])
+    assert values(f"a.jsonl{suffix}", members) == values(f"a.jsonl{suffix}", members + bytes(3000)) == RECORDS
 
 
 @compressions
-@pytest.mark.parametrize("kept", [5, 100, -1])
+@pytest.mark.parametrize("kept", [0, 5, 100, -1])
 def test_a_cut_compressed_file_is_refused(values, suffix, compress, kept):
     with pytest.raises(UserError, match="cut or corrupt"):
         values(f"a.jsonl{suffix}", compress(LINES)[:kept])
