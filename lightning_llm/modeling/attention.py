@@ -107,12 +107,15 @@ def packed_attention(
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
     shape = HeadShape(query.shape[1], key.shape[1], query.shape[2], value.shape[2], mask.window is not None)
     scoring = Scoring(shape.width**-0.5 if scaling is None else scaling, mask.window, dropout, softcap, s_aux)
-    if not softcap and s_aux is None:
+    plain = not softcap and s_aux is None
+    if plain:
         mask.seen.add(shape)
-        kernel = mask.kernels.get((shape, dtype))
-        if kernel is not None and not dropout:
-            return kernel(query, key, value, mask.segments, scoring.scale, mask.window)[None], None
-    return attend_by_segment(query, key, value, mask.segments, scoring)[None], None
+    if plain and not dropout and (kernel := mask.kernels.get((shape, dtype))):
+        output = kernel(query, key, value, mask.segments, scoring.scale, mask.window)
+    else:
+        output = attend_by_segment(query, key, value, mask.segments, scoring)
+    # torch.compile guards on the shape behind an ordinary view, and that shape follows the lengths.
+    return torch.ops.aten._unsafe_view(output, (1, *output.shape)), None
 
 
 def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:

@@ -197,8 +197,7 @@ def test_compiled_blocks_serve_every_set_of_lengths(checkpointing, tiny, row, pl
         model.gradient_checkpointing_enable({"use_reentrant": False})
     keys = list(model.state_dict())
     causal = CausalLM(model, torch_compile=True)
-    for lengths in ([9, 9, 14, 5], [11, 11]):  # A row of equal lengths skips a copy, which is one more graph.
-        assert_same_step(model, causal.loss(*row(lengths)), plain_loss(model, *row(lengths)))
+    causal.loss(*row()).total.backward()
     graphs = counters["stats"]["unique_graphs"]
     for lengths in ([30], [3, 4, 5, 6, 7], [7, 7, 7], [2, 50]):
         assert_same_step(model, causal.loss(*row(lengths)), plain_loss(model, *row(lengths)))
