@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: setup train test test-slow acceptance check bench constraints
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+train: $(READY)
+	$(BIN)/lightning-llm fit --config configs/pretrain.yaml
+
+test: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-slow: $(READY)
+	$(BIN)/pytest -m 'slow and not acceptance'
+
+acceptance: $(READY)
+	$(BIN)/pytest -m acceptance --timeout 3600
+
+check: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Records what is installed as tested. torch pins its own GPU libraries, which differ by platform.
+constraints: $(READY)
+	{ echo '# The versions that the tests ran with. Rewrite it with: make constraints'; \
+	  $(BIN)/pip list --format freeze --exclude-editable | grep -viE '^(nvidia-|cuda-|triton=|pip=|setuptools=)'; \
+	} > constraints.txt

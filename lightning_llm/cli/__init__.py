@@ -1,0 +1,41 @@
+"""The `lightning-llm` command. This file imports nothing heavy, so that `--help` answers at once."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from lightning_llm.errors import UserError
+
+_COMMANDS = {
+    "fit": ("run", "Start a run, or resume it."),
+    "validate": ("run", "Compute a run's validation metrics."),
+    "test": ("run", "Compute a run's test metrics."),
+    "init": ("init", "Write the shipped configs into a folder."),
+    "inspect": ("inspect", "Read a config's data, and show what training would get."),
+    "export": ("export", "Turn a run or a checkpoint into a transformers folder."),
+    "generate": ("generate", "Continue a prompt with an exported model."),
+    "plot": ("plot", "Draw the curves of one or more runs."),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser = argparse.ArgumentParser(
+        prog="lightning-llm",
+        description="Train language models straight from raw files.",
+        epilog="lightning-llm COMMAND --help lists a command's options.",
+    )
+    parser.add_argument("--version", action="version", version=version("lightning-llm"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    command = parser.parse_args(arguments[:1]).command
+    module, summary = _COMMANDS[command]
+    try:
+        import_module(f"{__name__}.{module}").main(command, summary, arguments[1:])
+    except UserError as error:
+        from lightning_llm.cli.terminal import fail
+
+        fail(str(error))

@@ -1,0 +1,38 @@
+"""`lightning-llm generate`."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def main(command: str, summary: str, arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        f"lightning-llm {command}", description=summary, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("model", metavar="DIR", help="An export, a finished run, or a Hub name.")
+    parser.add_argument("--prompt", required=True, default=argparse.SUPPRESS, help="The text to continue.")
+    parser.add_argument("--max_new_tokens", type=int, default=128, help="The most tokens to add.")
+    parser.add_argument("--temperature", type=float, default=0.7, help="0 is greedy.")
+    parser.add_argument("--top_p", type=float, default=1.0, help="Sample from this share of the probability.")
+    parser.add_argument("--seed", type=int, default=0, help="Decides the sample.")
+    parser.add_argument("--device", help="Such as cpu or cuda:1. Without it, a GPU if there is one.")
+    parser.add_argument("--trust_remote_code", action="store_true", help="Allow the model's own code to run.")
+    options = parser.parse_args(arguments)
+
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from lightning_llm.cli.terminal import tidy_output
+    from lightning_llm.console import printable
+    from lightning_llm.modeling.generation import complete
+    from lightning_llm.modeling.loading import load_model
+    from lightning_llm.text.tokenizer import load_tokenizer
+
+    tidy_output()
+    of_run = Path(options.model).expanduser() / "model"
+    name = str(of_run) if (of_run / "config.json").is_file() else options.model
+    trust = {"trust_remote_code": options.trust_remote_code}
+    model = load_model(AutoModelForCausalLM, name, None, None, trust)
+    model.to(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))  # type: ignore[arg-type]
+    sampling = {key: getattr(options, key) for key in ("max_new_tokens", "temperature", "top_p", "seed")}
+    print(printable(options.prompt + complete(model, load_tokenizer(name, **trust), options.prompt, **sampling)))

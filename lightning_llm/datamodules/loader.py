@@ -1,0 +1,55 @@
+"""A loader that plans in the rank's own process and leaves only collating to workers."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_llm.engine.dataset import Batch, Collate, make_batch
+from lightning_llm.engine.stream import Unit
+from lightning_llm.runtime.slot import Slot
+
+_Work = tuple[list[Unit], int, bool]
+
+
+class SlotLoader:
+    """Yields the batch of each slot that `slots()` gives, with the slot under the key `slot`.
+
+    It is no DataLoader itself, so Lightning adds no distributed sampler to what is already divided between ranks.
+    """
+
+    def __init__(self, slots: Callable[[], Iterator[Slot]], collate: Collate, workers: int, pin_memory: bool) -> None:
+        self._slots = slots
+        self._collate = collate
+        self._workers = workers
+        self._pin_memory = pin_memory
+
+    def __iter__(self) -> Iterator[Batch]:
+        under_way: deque[Slot] = deque()
+
+        def work() -> Iterator[_Work]:
+            for slot in self._slots():
+                under_way.append(slot)
+                yield slot.job.read(), slot.job.seed, slot.job.is_filler
+
+        # Its own generator keeps the DataLoader from drawing on the global one.
+        loader = DataLoader(
+            _Collator(self._collate),
+            batch_size=None,
+            sampler=work(),
+            collate_fn=dict,  # type: ignore[arg-type]
+            num_workers=self._workers,
+            pin_memory=self._pin_memory,
+            generator=torch.Generator(),
+        )
+        for batch in loader:
+            yield batch | {"slot": under_way.popleft()}
+
+
+class _Collator(Dataset[Batch]):
+    def __init__(self, collate: Collate) -> None:
+        self._collate = collate
+
+    def __getitem__(self, work: _Work) -> Batch:
+        return make_batch(self._collate, *work)

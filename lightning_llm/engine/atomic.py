@@ -1,0 +1,68 @@
+"""Writing so that a reader, or a process killed at any moment, never leaves or meets half a result."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PARTIAL = ".partial"
+
+
+def partial_name(path: Path) -> Path:
+    """A name beside `path` that no other process picks."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}{PARTIAL}")
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder, if it is there."""
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a name to write a file or a folder under. It becomes `path` if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = partial_name(path)
+    try:
+        yield partial
+        publish(partial, path)
+    finally:
+        remove(partial)
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Rename into place. A folder cannot replace another in one move, so `recover` mends a kill between the two."""
+    if path.is_dir():
+        remove(_aside(path))
+        path.rename(_aside(path))
+    partial.replace(path)
+    remove(_aside(path))
+
+
+def recover(folder: Path) -> None:
+    """Clear up after a writer that was killed. Only for a folder that no live process writes to."""
+    for leftover in folder.glob(f".*{PARTIAL}"):
+        remove(leftover)
+    for aside in folder.glob(".*.replaced"):
+        path = aside.with_name(aside.name[1:].removesuffix(".replaced"))
+        if path.exists():
+            remove(aside)
+        else:
+            aside.rename(path)
+
+
+def flush_to_disk(path: Path) -> None:
+    """Make a file, or a folder's files, outlast a power cut."""
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        if file.is_file():
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.replaced")

@@ -1,0 +1,66 @@
+"""Getting the next window ready while this one trains.
+
+The work runs in a process of its own, because a thread would hold up every step for the interpreter's lock. That
+process only fills the cache and the ledger. If it fails, the rank meets the same fault itself and reports it.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO
+
+import cloudpickle
+
+# Not multiprocessing: it re-runs an unguarded main script, and a DataLoader worker may not use it.
+_PROGRAM = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as b; b._serve()"
+
+
+class Background:
+    """A call in a child process, which ends when this object goes, or its own process."""
+
+    def __init__(self, call: Callable[[], object]) -> None:
+        payload = pickle.dumps(sys.path) + cloudpickle.dumps(call)
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+        )
+        threading.Thread(target=_send, args=(self._process.stdin, payload), daemon=True).start()
+        self.stop = weakref.finalize(self, _stop, self._process, os.getpid())
+
+    def wait(self) -> None:
+        self._process.wait()
+
+
+def _send(pipe: IO[bytes], payload: bytes) -> None:
+    with suppress(OSError, ValueError):
+        rest = memoryview(payload)
+        while rest:
+            rest = rest[pipe.write(rest) :]
+
+
+def _stop(process: "subprocess.Popen[bytes]", owner: int) -> None:
+    # A forked DataLoader worker holds a copy of this object, and must leave the process alone.
+    if os.getpid() == owner:
+        process.kill()
+        process.wait()
+        if process.stdin is not None:
+            process.stdin.close()
+
+
+def _serve() -> None:
+    call = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    call()
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)

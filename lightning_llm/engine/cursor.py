@@ -1,0 +1,36 @@
+"""Where training stands in the data. It is the same on every rank, whatever their number."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from lightning_llm.engine.tally import Tally
+
+
+@dataclass(frozen=True)
+class WindowStart:
+    """All that it takes to open a window without opening those before it."""
+
+    epoch: int = 0
+    window: int = 0
+    ledger_entries: int = 0
+    tallies: dict[str, Tally] = field(default_factory=dict)
+    """Of the epoch's earlier windows, by source."""
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """The next optimiser step to take."""
+
+    start: WindowStart = field(default_factory=WindowStart)
+    step_in_window: int = 0
+    step_in_epoch: int = 0
+    window_digest: str = ""
+    """Of the window's examples, to tell whether `step_in_window` still means the same."""
+
+    def to_plain(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Cursor":
+        tallies = {label: Tally(**tally) for label, tally in plain["start"]["tallies"].items()}
+        return cls(**{**plain, "start": WindowStart(**{**plain["start"], "tallies": tallies})})

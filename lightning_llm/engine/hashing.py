@@ -1,0 +1,33 @@
+"""Digests, seeds and shuffles that are the same on every machine and in every version of NumPy."""
+
+import numpy as np
+import orjson
+import xxhash
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+def digest(*parts: object) -> str:
+    """Names a combination of plain values and dataclasses."""
+    return xxhash.xxh3_128_hexdigest(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS))
+
+
+def derive_seed(*parts: object) -> int:
+    """A 63-bit seed for one purpose, such as `derive_seed(seed, "records", epoch, window)`."""
+    return int(digest(*parts)[:16], 16) >> 1
+
+
+def scramble(values: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
+    """SplitMix64's output function. It is one-to-one, so distinct values never tie."""
+    mixed = values * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def permutation(count: int, seed: int | None, *purpose: object) -> Ints:
+    """The numbers below `count` in a seeded order, or in their own without a seed."""
+    if seed is None:
+        return np.arange(count)
+    return np.argsort(scramble(np.arange(count, dtype=np.uint64), derive_seed(seed, *purpose)))

@@ -1,0 +1,132 @@
+"""A prepared shard: the examples of one shard as a memory-mapped table, and its form on disk.
+
+The file is an Arrow IPC file of one record batch, followed by the 16-byte XXH3 digest of all that comes before.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from lightning_llm.engine.atomic import atomic
+from lightning_llm.engine.dedup import Hashes
+from lightning_llm.engine.encoding import Columns, Dropped, Example
+from lightning_llm.engine.formats import Malformed, place
+from lightning_llm.engine.hashing import Ints
+from lightning_llm.engine.tally import EXAMPLES_OF_A_REASON, Tally
+
+_INDEX = ("_length", "_targets", "_file", "_position")
+_HASH = np.dtype([("high", "<u8"), ("low", "<u4"), ("unused", "<u4")])
+_CHECKSUM_SIZE = 16
+
+
+class ShardBuilder:
+    """Collects one shard's outcomes. Files are known by number, so that equal content is shared under any name."""
+
+    def __init__(self) -> None:
+        self._columns: dict[str, list[NDArray[Any]]] = {}
+        self._index: list[tuple[int, int, int, int]] = []
+        self._hashes = bytearray()
+        self._dropped: Counter[str] = Counter()
+        self._malformed: Counter[str] = Counter()
+        self._examples: list[tuple[str, int, int, str]] = []
+
+    def keep(self, example: Example, file: int, position: int) -> None:
+        content = 0
+        for name, values in example.columns.items():
+            self._columns.setdefault(name, []).append(values)
+            hashed = xxhash.xxh3_128_digest(values.data, seed=content)
+            content = int.from_bytes(hashed[:8])
+        self._hashes += hashed
+        self._index.append((example.length, example.targets, file, position))
+
+    def reject(self, outcome: Dropped | Malformed, file: int, position: int) -> None:
+        self._dropped[outcome.reason] += 1
+        if isinstance(outcome, Malformed):
+            self._malformed[outcome.reason] += 1
+        if self._dropped[outcome.reason] <= EXAMPLES_OF_A_REASON:
+            detail = outcome.detail[:500].encode(errors="backslashreplace").decode()
+            self._examples.append((outcome.reason, file, position, detail))
+
+    def table(self) -> pa.RecordBatch:
+        index = np.array(self._index, dtype=np.int64).reshape(-1, len(_INDEX))
+        hashes = np.frombuffer(self._hashes, dtype=_HASH)
+        arrays = {name: index[:, number] for number, name in enumerate(_INDEX)}
+        arrays |= {"_high": hashes["high"].copy(), "_low": hashes["low"].copy()}
+        for name, rows in self._columns.items():
+            offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
+            arrays[name] = pa.LargeListArray.from_arrays(offsets, np.concatenate([r for r in rows if len(r)] or rows))
+        rejected = {"dropped": self._dropped, "malformed": self._malformed, "examples": self._examples}
+        return pa.RecordBatch.from_pydict(arrays, metadata={"rejected": orjson.dumps(rejected)})
+
+
+class PreparedShard:
+    """Examples by row, with the index that planning needs. `names` are the files that they came from."""
+
+    def __init__(self, table: pa.RecordBatch, names: Sequence[str]) -> None:
+        self.names = names
+        self.lengths: Ints = table["_length"].to_numpy()
+        self.targets: Ints = table["_targets"].to_numpy()
+        self.hashes = Hashes(table["_high"].to_numpy(), table["_low"].to_numpy())
+        self.table = table
+        self._columns = {
+            name: (table[name].offsets.to_numpy(), table[name].values.to_numpy())
+            for name in table.schema.names
+            if not name.startswith("_")
+        }
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def columns(self, row: int) -> Columns:
+        """Views into the mapped file."""
+        return {name: values[offsets[row] : offsets[row + 1]] for name, (offsets, values) in self._columns.items()}
+
+    def origin(self, row: int) -> tuple[str, int]:
+        """The file and the position that a row came from."""
+        return self.names[self.table["_file"][row].as_py()], self.table["_position"][row].as_py()
+
+    def digest(self) -> str:
+        """Of the examples, whichever files held them."""
+        return xxhash.xxh3_64_hexdigest(self.hashes.high.data)
+
+    def rejected(self) -> Tally:
+        stored = orjson.loads(self.table.schema.metadata[b"rejected"])
+        examples: dict[str, list[str]] = {}
+        for reason, file, position, detail in stored["examples"]:
+            message = ": ".join(filter(None, (place(self.names[file], position), reason, detail)))
+            examples.setdefault(reason, []).append(message)
+        return Tally(dropped=stored["dropped"], malformed=stored["malformed"], examples=examples)
+
+
+def serialise(table: pa.RecordBatch) -> list[Any]:
+    """The buffers that make up the table's file."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_batch(table)
+    body = sink.getvalue()
+    return [body, xxhash.xxh3_128_digest(body)]
+
+
+def write_table(path: Path, table: pa.RecordBatch) -> None:
+    with atomic(path) as partial, partial.open("wb") as file:
+        file.writelines(serialise(table))
+
+
+def read_table(path: Path) -> pa.RecordBatch | None:
+    """The mapped table, or nothing if the file is missing or damaged."""
+    try:
+        with pa.memory_map(str(path)) as file:
+            content = file.read_buffer()
+    except FileNotFoundError:
+        return None
+    body = content.slice(0, max(content.size - _CHECKSUM_SIZE, 0))
+    if xxhash.xxh3_128_digest(body) != content.slice(body.size).to_pybytes():
+        return None
+    return pa.ipc.open_file(body).get_batch(0)

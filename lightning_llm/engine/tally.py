@@ -1,0 +1,85 @@
+"""The count of what was read, kept and left out."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from lightning_llm.console import say
+from lightning_llm.errors import UserError
+
+EXAMPLES_OF_A_REASON = 10
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Counts of one source, or of several added up. Every record read is either kept or dropped."""
+
+    records_kept: int = 0
+    tokens: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    malformed: dict[str, int] = field(default_factory=dict)
+    """The part of `dropped` that counts against `max_bad_fraction`."""
+    examples: dict[str, list[str]] = field(default_factory=dict)
+    """The first few places of each reason."""
+
+    @property
+    def records_read(self) -> int:
+        return self.records_kept + sum(self.dropped.values())
+
+    def __add__(self, other: "Tally") -> "Tally":
+        examples = {
+            reason: [*self.examples.get(reason, []), *other.examples.get(reason, [])][:EXAMPLES_OF_A_REASON]
+            for reason in self.examples | other.examples
+        }
+        return Tally(
+            self.records_kept + other.records_kept,
+            self.tokens + other.tokens,
+            dict(Counter(self.dropped) + Counter(other.dropped)),
+            dict(Counter(self.malformed) + Counter(other.malformed)),
+            examples,
+        )
+
+    def as_report(self) -> dict[str, Any]:
+        return {"records_read": self.records_read, **asdict(self)}
+
+    def describe_drops(self) -> str:
+        return ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
+
+    def require_few_malformed(self, max_bad_fraction: float) -> None:
+        count = sum(self.malformed.values())
+        if count > max_bad_fraction * self.records_read:
+            commonest = max(self.malformed, key=self.malformed.__getitem__)
+            raise UserError(
+                f"{self.examples[commonest][0].rstrip('.')}. {count:,} of {self.records_read:,} records are malformed, "
+                f"more than max_bad_fraction ({max_bad_fraction:g}) allows. Mend them, or raise it to skip them."
+            )
+
+
+def announce(split: str, tally: Tally, announced: Tally | None = None) -> Tally:
+    """Say what the data holds: at first, and again whenever more of it turns out to be malformed."""
+    if announced is None or announced.malformed != tally.malformed:
+        drops = f"; left out: {tally.describe_drops()}" if tally.dropped else ""
+        say(f"{split}: {tally.records_kept:,} records of {tally.tokens:,} tokens{drops}.")
+        for reason in tally.malformed:
+            say(f"  The first: {tally.examples[reason][0]}")
+    return tally
+
+
+Tallies = Mapping[str, Tally]
+"""By the source's label."""
+
+
+def add_up(tallies: Tallies, more: Iterable[tuple[str, Tally]]) -> dict[str, Tally]:
+    result = dict(tallies)
+    for label, tally in more:
+        result[label] = result.get(label, Tally()) + tally
+    return result
+
+
+def total(tallies: Tallies) -> Tally:
+    return sum(tallies.values(), Tally())
+
+
+def as_report(tallies: Tallies) -> dict[str, Any]:
+    return {**total(tallies).as_report(), "sources": {label: tally.as_report() for label, tally in tallies.items()}}

@@ -1,0 +1,79 @@
+"""From a module's optimiser settings to a torch optimiser."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_llm.errors import UserError, require_positive, suggestion
+
+_DEFAULTS = {"lr": 3e-4, "weight_decay": 0.0}
+
+
+class OptimizerRecipe:
+    """Checks the settings at once, and builds the optimiser when there is a model."""
+
+    def __init__(self, optimizer: object, learning_rate: float | None, weight_decay: float | None) -> None:
+        self._factory, self._arguments = _resolve(optimizer)
+        self.learning_rate = self._one_value("learning_rate", learning_rate, "lr")
+        self.weight_decay = self._one_value("weight_decay", weight_decay, "weight_decay")
+        require_positive(learning_rate=self.learning_rate)
+        if not self.weight_decay >= 0:
+            raise UserError(f"weight_decay is {self.weight_decay}, but it must be zero or above.")
+
+    def build(self, module: nn.Module, *, fused: bool) -> Optimizer:
+        """Matrices decay; norms and biases do not. `fused` allows AdamW's single-kernel step."""
+        trained = [weight for weight in module.parameters() if weight.requires_grad]
+        if not trained:
+            raise UserError("Every parameter of the model is frozen, so there is nothing to train.")
+        groups = [
+            {"params": [w for w in trained if w.ndim > 1], "lr": self.learning_rate, "weight_decay": self.weight_decay},
+            {"params": [w for w in trained if w.ndim <= 1], "lr": self.learning_rate, "weight_decay": 0.0},
+        ]
+        arguments = self._arguments
+        if self._factory is torch.optim.AdamW and fused and not arguments.keys() & {"fused", "foreach"}:
+            arguments = arguments | {"fused": True}
+        try:
+            return self._factory([group for group in groups if group["params"]], **arguments)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"optimizer cannot be built: {error}") from error
+
+    def _one_value(self, setting: str, value: float | None, argument: str) -> float:
+        theirs = self._arguments.get(argument)
+        if value is not None and theirs is not None and value != theirs:
+            raise UserError(f"{setting} is {value}, but the optimizer's {argument} is {theirs}. Set only {setting}.")
+        return float(next(choice for choice in (value, theirs, _DEFAULTS[argument]) if choice is not None))
+
+
+def _resolve(optimizer: Any) -> tuple[Callable[..., Optimizer], dict[str, Any]]:
+    if optimizer is None:
+        return torch.optim.AdamW, {}
+    if isinstance(optimizer, partial) and not optimizer.args:
+        return optimizer.func, dict(optimizer.keywords)
+    if callable(optimizer):
+        return optimizer, {}
+    spec = {"class_path": optimizer} if isinstance(optimizer, str) else optimizer
+    if not isinstance(spec, Mapping) or "class_path" not in spec or spec.keys() - {"class_path", "init_args"}:
+        raise UserError("optimizer takes a class_path, such as torch.optim.SGD, and optionally its init_args.")
+    factory, arguments = _import(spec["class_path"]), dict(spec.get("init_args") or {})
+    known = inspect.signature(factory).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+        for name in arguments.keys() - known:
+            raise UserError(f"optimizer: {factory.__name__} has no argument {name}.{suggestion(name, known)}")
+    return factory, {name: tuple(value) if isinstance(value, list) else value for name, value in arguments.items()}
+
+
+def _import(class_path: str) -> type[Optimizer]:
+    try:
+        found = resolve_name(class_path if "." in class_path else f"torch.optim.{class_path}")
+    except (ImportError, AttributeError, ValueError):
+        found = None
+    if not (isinstance(found, type) and issubclass(found, Optimizer)):
+        hint = suggestion(class_path.rpartition(".")[2], torch.optim.__all__)
+        raise UserError(f"optimizer: {class_path} is not a torch optimiser that can be imported.{hint}")
+    return found

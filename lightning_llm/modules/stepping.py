@@ -1,0 +1,206 @@
+"""The optimiser step: its gradient's scale, its learning rate, clipping, and the metrics of training and evaluation."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_llm.console import say
+from lightning_llm.errors import UserError
+from lightning_llm.modules.optimizers import OptimizerRecipe
+from lightning_llm.modules.sums import Sums, per_target
+from lightning_llm.objectives.schedules import Schedule, ScheduleName
+from lightning_llm.runtime import loop
+from lightning_llm.runtime.checkpoints import SECTION, require_same_settings
+from lightning_llm.runtime.slot import Slot, slot_of
+
+# Stands in for a step's number of targets until it is known. A likely size keeps float16 gradients in range.
+_GUESSED_TARGETS = 4096
+# Float16's loss scale starts high on purpose, and halves at each overflow.
+_MOST_SKIPS_IN_A_ROW = 20
+
+
+class SteppingModule(LightningModule):
+    """A step's gradient is that of its summed loss over all ranks, divided by its number of targets.
+
+    Args:
+        learning_rate: The peak rate. Default: 3e-4.
+        weight_decay: Of matrices; norms and biases have none. Default: 0.
+        optimizer: A torch optimiser, as `class_path` and `init_args`. Default: fused AdamW.
+        schedule: How the rate falls. It runs over `max_steps` if set, else over the share of the data consumed.
+        warmup_steps: Steps of linear warm-up. A number below 1 is a share of the run.
+        min_lr_ratio: The floor of the schedule, as a share of `learning_rate`.
+        decay_share: The share of the run, at its end, over which `wsd` decays.
+    """
+
+    def __init__(
+        self,
+        *,
+        learning_rate: float | None = None,
+        weight_decay: float | None = None,
+        optimizer: dict[str, Any] | str | Callable[..., Optimizer] | None = None,
+        schedule: ScheduleName = "constant",
+        warmup_steps: float = 0,
+        min_lr_ratio: float = 0.0,
+        decay_share: float = 0.1,
+    ) -> None:
+        super().__init__()
+        self._recipe = OptimizerRecipe(optimizer, learning_rate, weight_decay)
+        self._schedule = Schedule(schedule, warmup_steps, min_lr_ratio, decay_share)
+        self._step_sums = Sums()
+        self._step_slots: list[Slot] = []
+        self._evaluation_sums: dict[str, Sums] = defaultdict(Sums)
+        self._skipped_steps = self._skipped_in_a_row = 0
+        self._saved_optimizer: str | None = None
+
+    def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
+        raise NotImplementedError
+
+    def configure_optimizers(self) -> Optimizer:
+        # Fused AdamW unscales float16 gradients inside its step, too late to clip them.
+        scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        optimizer = self._recipe.build(self, fused=not scaled)
+        if self._saved_optimizer is not None:
+            require_same_settings({"optimizer": self._saved_optimizer}, {"optimizer": type(optimizer).__name__})
+        self._group_settings = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
+        return optimizer
+
+    def on_train_start(self) -> None:
+        if self._schedule.needs_length and self.trainer.max_steps < 0 and self.trainer.max_epochs == -1:
+            raise _no_length(self._schedule)
+        # A checkpoint brings back the old settings with the optimiser's state, and the user's new ones must win.
+        for group, settings in zip(self.trainer.optimizers[0].param_groups, self._group_settings, strict=True):
+            group.update(settings)
+        self._step_sums, self._step_slots = Sums(), []
+        self._step_began = time.perf_counter()
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        sums, slot = self._sums_of(batch), slot_of(batch)
+        self._step_sums.add(sums)
+        self._step_slots += [slot] if slot else []
+        # Lightning divides the loss by the accumulation, and DDP averages over ranks, so both are undone.
+        undo = self.trainer.world_size * self.trainer.accumulate_grad_batches
+        return torch.as_tensor(sums["loss"]) * (undo / self._assumed_targets())
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        totals = self._step_sums.over_ranks(self.trainer)
+        gradients = [weight.grad for weight in self.parameters() if weight.grad is not None]
+        if (correction := self._assumed_targets() / max(totals["targets"], 1)) != 1:
+            torch._foreach_mul_(gradients, correction)
+        self._gradient_norm = torch.nn.utils.get_total_norm(gradients)
+        metrics = per_target(totals, "train") | {
+            "train/learning_rate": self._set_learning_rate(optimizer),
+            "train/grad_norm": float(self._gradient_norm),
+            "train/tokens_per_second": totals.get("tokens", 0) / (time.perf_counter() - self._step_began),
+        }
+        self._step_began = time.perf_counter()
+        if math.isfinite(metrics["train/loss"] + metrics["train/grad_norm"]):
+            self._skipped_in_a_row = 0
+        else:
+            self._skip_step(optimizer)
+        self._step_sums, self._step_slots = Sums(), []
+        self._log(metrics | ({"train/skipped_steps": self._skipped_steps} if self._skipped_steps else {}))
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """Lightning's own would compute the norm a second time, and refuses a fused optimiser in mixed precision."""
+        if not gradient_clip_val or self._skipped_in_a_row:
+            return
+        if gradient_clip_algorithm == "value":
+            torch.nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
+        elif self._gradient_norm + 1e-6 > gradient_clip_val:
+            torch.nn.utils.clip_grads_with_norm_(self.parameters(), gradient_clip_val, self._gradient_norm)
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        slot = slot_of(batch)
+        self._evaluation_sums[slot.source if slot else str(dataloader_idx)].add(self._sums_of(batch))
+
+    test_step = validation_step
+
+    def on_validation_epoch_start(self) -> None:
+        self._evaluation_sums.clear()
+
+    on_test_epoch_start = on_validation_epoch_start
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_evaluation("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_evaluation("test")
+
+    def on_validation_end(self) -> None:
+        self._step_began = time.perf_counter()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        names = [type(optimizer).__name__ for optimizer in self.trainer.optimizers]
+        checkpoint[SECTION] |= {"optimizer": names[0] if names else None, "skipped_steps": self._skipped_steps}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._saved_optimizer = checkpoint[SECTION]["optimizer"]
+        self._skipped_steps = checkpoint[SECTION]["skipped_steps"]
+
+    def _sums_of(self, batch: Any) -> dict[str, Tensor | float]:
+        sums, slot = dict(self.compute_loss(batch)), slot_of(batch)
+        if slot is None:
+            if "targets" not in sums:
+                raise UserError("With your own DataLoader, compute_loss must also return the number of targets.")
+            return sums
+        sums = {"targets": slot.job.targets} | sums | {"tokens": slot.job.tokens}
+        return {name: value * 0 for name, value in sums.items()} if slot.job.is_filler else sums
+
+    def _assumed_targets(self) -> int:
+        step = self._step_slots[-1].step if self._step_slots else None
+        return max(step.targets, 1) if step else _GUESSED_TARGETS
+
+    def _set_learning_rate(self, optimizer: Optimizer) -> float:
+        taken = self.trainer.global_step
+        total = loop.steps_in_run(self.trainer, self._step_slots[-1].step if self._step_slots else None, taken + 1)
+        if total is None and self._schedule.needs_length:
+            raise _no_length(self._schedule)
+        factor = self._schedule.factor(taken, total or math.inf)
+        for group, settings in zip(optimizer.param_groups, self._group_settings, strict=True):
+            group["lr"] = settings["lr"] * factor
+        return self._recipe.learning_rate * factor
+
+    def _skip_step(self, optimizer: Optimizer) -> None:
+        """Every rank sees the same loss and gradient, so all skip together."""
+        optimizer.zero_grad(set_to_none=True)
+        self._skipped_steps += 1
+        self._skipped_in_a_row += 1
+        step = self.trainer.global_step + 1
+        if self._skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+            places = [place for slot in self._step_slots for place in slot.job.places()][:5]
+            records = f" This rank's records in it begin with {', '.join(places)}." if places else ""
+            raise UserError(
+                f"The loss or its gradient was not finite for {self._skipped_in_a_row} steps in a row, up to step "
+                f"{step:,}.{records} Lower learning_rate, or train in bf16-mixed or 32-true precision."
+            )
+        say(f"Step {step:,} is skipped: its loss or gradient is not finite.")
+
+    def _log_evaluation(self, prefix: str) -> None:
+        by_source = {source: sums.over_ranks(self.trainer) for source, sums in self._evaluation_sums.items()}
+        if by_source:
+            names = next(iter(by_source.values()))
+            self._log(per_target({name: sum(totals[name] for totals in by_source.values()) for name in names}, prefix))
+        if len(by_source) > 1:
+            for source, totals in by_source.items():
+                self._log(per_target(totals, f"{prefix}/{source}"))
+
+    def _log(self, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            # The values are the same on every rank. Taking their maximum says so to Lightning, and changes nothing.
+            synced = self.trainer.world_size > 1 and not self.trainer.training
+            shown = name in ("train/loss", "val/loss")
+            self.log(name, float(value), prog_bar=shown, batch_size=1, sync_dist=synced, reduce_fx="max")
+
+
+def _no_length(schedule: Schedule) -> UserError:
+    what = "a warmup_steps below 1" if 0 < schedule.warmup_steps < 1 else f"the {schedule.name} schedule"
+    return UserError(f"The run has no known length, which {what} needs. Set trainer.max_steps.")

@@ -1,0 +1,122 @@
+"""The checkpoints of a run: written whole or not at all, found again, and refused by name when they do not fit."""
+
+import pickle
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Trainer
+
+from lightning_llm.console import say
+from lightning_llm.engine.atomic import flush_to_disk, partial_name, publish, remove
+from lightning_llm.errors import UserError
+
+FORMAT_VERSION = 1
+SECTION = "lightning_llm"
+"""The key of what a task's module adds to Lightning's checkpoint."""
+
+
+class Checkpoints:
+    """A run's `checkpoints/`, with one `step-N.ckpt` for each save."""
+
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "checkpoints"
+
+    def by_step(self) -> dict[int, Path]:
+        matches = ((re.fullmatch(r"step-(\d+)\.ckpt", path.name), path) for path in self.folder.glob("*.ckpt"))
+        return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+    def latest(self) -> Path | None:
+        paths = list(reversed(self.by_step().values()))
+        for path in paths:
+            if _is_whole(path):
+                return path
+            say(f"{path} is cut short or damaged, and is passed over.")
+        if paths:
+            raise UserError(f"No checkpoint in {self.folder} can be read. Remove them to start the run again.")
+        return None
+
+    def save(self, trainer: Trainer, keep: int | None) -> None:
+        """Called on every rank."""
+        path = self.folder / f"step-{trainer.global_step}.ckpt"
+        partial = Path(trainer.strategy.broadcast(str(partial_name(path))))
+        trainer.save_checkpoint(partial, weights_only=False)
+        if trainer.is_global_zero:
+            flush_to_disk(partial)
+            publish(partial, path)
+            for old in list(self.by_step().values())[: -keep if keep else 0]:
+                remove(old)
+
+    def set_aside_after(self, step: int) -> None:
+        """A run that goes back to an earlier checkpoint must not later resume from the branch that it left."""
+        for later, path in self.by_step().items():
+            if later > step:
+                (self.folder / "superseded").mkdir(exist_ok=True)
+                publish(path, self.folder / "superseded" / path.name)
+
+
+def require_checkpoint(path: Path) -> None:
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    if not _is_whole(path):
+        raise UserError(f"{path} is not a checkpoint, or is cut short.")
+
+
+def read_checkpoint(run_or_checkpoint: Path) -> dict[str, Any]:
+    """A checkpoint file, or the latest of a run. Reading it runs no code."""
+    path = Checkpoints(run_or_checkpoint).latest() if run_or_checkpoint.is_dir() else run_or_checkpoint
+    if path is None:
+        raise UserError(f"{run_or_checkpoint} holds no checkpoint. Give a run folder or a .ckpt file.")
+    require_checkpoint(path)
+    try:
+        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        raise UserError(f"{path} is damaged, or holds more than tensors and plain values.") from error
+    return checkpoint
+
+
+def own_section(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    if SECTION not in checkpoint:
+        raise UserError("This checkpoint was not written by a lightning_llm module.")
+    section: dict[str, Any] = checkpoint[SECTION]
+    require_known_version(section)
+    return section
+
+
+def require_known_version(state: Mapping[str, Any]) -> None:
+    if state["version"] > FORMAT_VERSION:
+        raise UserError(
+            f"This checkpoint has format version {state['version']}, and this lightning_llm reads up to "
+            f"{FORMAT_VERSION}. Upgrade lightning_llm."
+        )
+
+
+def require_same_settings(saved: Mapping[str, Any], now: Mapping[str, Any], opaque: tuple[str, ...] = ()) -> None:
+    """Refuse a resume by the names of the settings that changed. The values of `opaque` ones mean nothing to a user."""
+    changes = [
+        f"{name} has changed" if name in opaque else f"{name} was {saved[name]} and is now {value}"
+        for name, value in now.items()
+        if name in saved and saved[name] != value
+    ]
+    if changes:
+        raise UserError(
+            f"This run cannot resume from its checkpoint: {'; '.join(changes)}. "
+            "Change that back, or start a new run in another trainer.default_root_dir."
+        )
+
+
+def is_plain(value: object) -> bool:
+    """Whether a checkpoint can hold `value` and still load without running code."""
+    if isinstance(value, dict):
+        return all(map(is_plain, [*value, *value.values()]))
+    if isinstance(value, list | tuple):
+        return all(map(is_plain, value))
+    return value is None or type(value) in (str, int, float, bool)
+
+
+def _is_whole(path: Path) -> bool:
+    """torch.save writes a zip file, whose directory comes last."""
+    return path.is_dir() or zipfile.is_zipfile(path)

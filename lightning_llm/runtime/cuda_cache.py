@@ -1,0 +1,35 @@
+"""Giving cached GPU memory back."""
+
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+
+from lightning_llm.errors import UserError
+
+
+class EmptyCudaCache(Callback):
+    """Empties PyTorch's CUDA cache after a batch that leaves too much of the device reserved.
+
+    Batches of varying size fragment the cache. Emptying it makes the next batch slower, so it is not done every time.
+
+    Args:
+        threshold: The share of the device's memory above which the cache is emptied.
+    """
+
+    def __init__(self, threshold: float = 0.9) -> None:
+        if not 0 <= threshold <= 1:
+            raise UserError(f"threshold is {threshold}, but it must be a share of the device's memory, from 0 to 1.")
+        self.threshold = threshold
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        self._relieve(trainer.strategy.root_device)
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        self._relieve(trainer.strategy.root_device)
+
+    def _relieve(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            limit = self.threshold * torch.cuda.get_device_properties(device).total_memory
+            if torch.cuda.memory_reserved(device) > limit:
+                torch.cuda.empty_cache()

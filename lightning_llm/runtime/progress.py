@@ -1,0 +1,63 @@
+"""Progress in optimiser steps."""
+
+from typing import Any
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+
+from lightning_llm.console import Meter, say
+from lightning_llm.runtime import loop
+from lightning_llm.runtime.slot import step_of
+
+
+class StepProgressBar(ProgressBar):
+    """Shows steps, loss, tokens a second and time left: as a bar, or as plain lines where there is no terminal."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._enabled = True
+        self._meter: Meter | None = None
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def print(self, *args: Any, sep: str = " ", **kwargs: Any) -> None:
+        say(sep.join(map(str, args)))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not self._enabled or not loop.just_stepped(trainer):
+            return
+        step = trainer.global_step
+        total = loop.steps_in_run(trainer, step_of(batch), step)
+        done = step / total if total else None
+        status = [f"step {step:,}/{total:,.0f}" if total else f"step {step:,}"]
+        for name, form in (("train/loss", "loss {:.4f}"), ("train/tokens_per_second", "{:,.0f} tokens/s")):
+            if name in trainer.callback_metrics:
+                status.append(form.format(float(trainer.callback_metrics[name])))
+        is_first = self._meter is None
+        # The first step pays for warming up, so the time left is judged from its end.
+        self._meter = self._meter or Meter("Training", done=done or 0.0)
+        self._meter.update(done, "  ".join(status), announce=is_first or loop.ends_training(trainer))
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._enabled and self._meter is not None:
+            results = (
+                f"{name} {value:.4f}" for name, value in trainer.callback_metrics.items() if name.startswith("val")
+            )
+            say(f"Validation  step {trainer.global_step:,}  {'  '.join(results)}")
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._meter is not None:
+            self._meter.close()
+            self._meter = None

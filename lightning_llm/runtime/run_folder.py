@@ -1,0 +1,177 @@
+"""The run folder, and the automatic resume that comes with it."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from lightning_llm.console import say
+from lightning_llm.engine.atomic import atomic, flush_to_disk, recover
+from lightning_llm.engine.tally import Tallies, as_report
+from lightning_llm.errors import UserError, require_positive
+from lightning_llm.runtime import loop
+from lightning_llm.runtime.checkpoints import Checkpoints
+from lightning_llm.runtime.journal import MetricsFile, SamplesFile, write_json
+from lightning_llm.runtime.slot import slot_of, step_of
+
+
+class RunFolder(Checkpoint):
+    """Keeps a run in `trainer.default_root_dir`, and resumes it from there unless a `ckpt_path` is given.
+
+    It saves and validates between optimiser steps only, and does both once more when training ends.
+
+    Args:
+        save_every: Optimiser steps between checkpoints.
+        validate_every: Optimiser steps between validations. Default: the Trainer's own rule, at each epoch's end.
+        keep_checkpoints: How many of the latest checkpoints to keep. `None` keeps all.
+    """
+
+    def __init__(
+        self, save_every: int = 500, validate_every: int | None = None, keep_checkpoints: int | None = 2
+    ) -> None:
+        require_positive(save_every=save_every, validate_every=validate_every, keep_checkpoints=keep_checkpoints)
+        self.save_every = save_every
+        self.validate_every = validate_every
+        self.keep_checkpoints = keep_checkpoints
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if "://" in str(trainer.default_root_dir):
+            raise UserError(f"trainer.default_root_dir is {trainer.default_root_dir}, but it must be a local folder.")
+        self._folder = Path(trainer.default_root_dir)
+        self._checkpoints = Checkpoints(self._folder)
+        self._row: dict[str, float] = {}
+        self._validation_tallies: Tallies = {}
+        self._trained = False
+        self._active = stage == "fit" and not trainer.fast_dev_run  # type: ignore[attr-defined]
+        # A Trainer that has trained holds newer weights than any checkpoint, and its caller means those.
+        if trainer.global_step == 0 and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            latest = self._checkpoints.latest()
+            if trainer.strategy.broadcast(str(latest)) != str(latest):
+                raise UserError(f"Ranks see different checkpoints in {self._folder}. It must be on a shared disk.")
+            loop.resume_by_default(trainer, latest)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._active:
+            return
+        self._trained = True
+        step = self._saved_step = trainer.global_step
+        if step:
+            say(f"Resuming {self._folder} after step {step:,}.")
+        if trainer.is_global_zero:
+            self._recover()
+            self._checkpoints.set_aside_after(step)
+            self._metrics = MetricsFile(self._folder / "metrics.csv", step)
+            self._samples = SamplesFile(self._folder / "samples.jsonl", step)
+        self._best_loss = trainer.strategy.broadcast(self._read("best/best.json") if step else {}).get(
+            "val/loss", math.inf
+        )
+        self._report = self._read("data_report.json") if step else {}
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not self._active:
+            return
+        if not loop.just_stepped(trainer):
+            loop.decide_validation(trainer, False if self.validate_every else None)
+            return
+        self._row = {"step": trainer.global_step, "epoch": trainer.current_epoch} | _metrics(trainer, validation=False)
+        if (step := step_of(batch)) is not None and step.before.start.epoch == 0:
+            self._update_report(trainer, {**as_report(step.tallies), "whole_epoch": step.after.start.epoch > 0})
+        self._update_report(trainer, {"skipped_steps": int(self._row.get("train/skipped_steps", 0))})
+        self._is_last = loop.ends_training(trainer) or trainer.should_stop
+        due = None if self.validate_every is None else trainer.global_step % self.validate_every == 0
+        # The checkpoint waits for the validation, or a kill between the two would lose its result.
+        if not loop.decide_validation(trainer, self._is_last or due):
+            has_validation = trainer.enable_validation and sum(trainer.num_val_batches) > 0
+            if not has_validation and (due or self._is_save_due(trainer)):
+                self._write_samples(trainer, pl_module)
+            self._end_step(trainer)
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: int, **__: int
+    ) -> None:
+        if (slot := slot_of(batch)) is not None:
+            self._validation_tallies = slot.tallies
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._trained:
+            return
+        between_steps = bool(self._row)
+        self._row |= {"step": trainer.global_step} | _metrics(trainer, validation=True)
+        if self._validation_tallies:
+            self._update_report(trainer, {"val": as_report(self._validation_tallies)})
+        if (loss := self._row.get("val/loss", math.inf)) < self._best_loss:
+            self._best_loss = loss
+            self._export(trainer, pl_module, "best", {"step": trainer.global_step, "val/loss": loss})
+        self._write_samples(trainer, pl_module)
+        self._end_step(trainer, may_save=between_steps)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._active:
+            if self._saved_step != trainer.global_step:
+                self._checkpoints.save(trainer, self.keep_checkpoints)
+            self._export(trainer, pl_module, "model")
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._active or trainer.global_step == 0:
+            return
+        if self._trained:
+            say(f"Finished after step {trainer.global_step:,}. The run is in {self._folder}.")
+        else:
+            # The last start may have been killed between its final checkpoint and its export.
+            if trainer.is_global_zero:
+                self._recover()
+            self._export(trainer, pl_module, "model")
+            say(
+                f"{self._folder} has already finished, after step {trainer.global_step:,}. "
+                "Raise trainer.max_steps or trainer.max_epochs to train on."
+            )
+        self._trained = False
+
+    def _is_save_due(self, trainer: Trainer) -> bool:
+        return self._is_last or trainer.global_step % self.save_every == 0
+
+    def _end_step(self, trainer: Trainer, may_save: bool = True) -> None:
+        if trainer.is_global_zero:
+            self._metrics.append(self._row)
+        self._row = {}
+        if may_save and self._is_save_due(trainer):
+            self._checkpoints.save(trainer, self.keep_checkpoints)
+            self._saved_step = trainer.global_step
+
+    def _write_samples(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        samples = pl_module.samples() if hasattr(pl_module, "samples") else []  # type: ignore[operator]
+        if trainer.is_global_zero:
+            self._samples.append(trainer.global_step, samples)
+            for sample in samples[:1]:
+                say("Sample: " + " -> ".join(json.dumps(part, ensure_ascii=False) for part in sample.values()))
+
+    def _export(self, trainer: Trainer, module: LightningModule, name: str, about: object = None) -> None:
+        if trainer.is_global_zero and hasattr(module, "export"):
+            with atomic(self._folder / name) as partial:
+                module.export(partial)  # type: ignore[operator]
+                if about is not None:
+                    write_json(partial / f"{name}.json", about)
+                flush_to_disk(partial)
+
+    def _update_report(self, trainer: Trainer, news: dict[str, Any]) -> None:
+        if trainer.is_global_zero and not news.items() <= self._report.items():
+            self._report |= news
+            write_json(self._folder / "data_report.json", self._report)
+
+    def _recover(self) -> None:
+        recover(self._folder)
+        recover(self._checkpoints.folder)
+
+    def _read(self, name: str) -> dict[str, Any]:
+        path = self._folder / name
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+
+def _metrics(trainer: Trainer, *, validation: bool) -> dict[str, float]:
+    metrics = trainer.callback_metrics.items()
+    return {name: float(value) for name, value in metrics if name.startswith("val") == validation}

@@ -1,0 +1,79 @@
+"""Documents packed into blocks, as batches and as a dataset that needs no Lightning."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from lightning_llm.engine.corpus import CorpusOptions
+from lightning_llm.engine.dataset import IGNORE, Batch, PlannedDataset
+from lightning_llm.engine.packing import Blocks, default_budget
+from lightning_llm.engine.sizes import parse_size
+from lightning_llm.engine.sources import Sources
+from lightning_llm.engine.stream import Unit
+from lightning_llm.text.documents import DocumentEncoder
+from lightning_llm.text.tokenizer import load_tokenizer
+
+
+def pack_row(sequences: Sequence[NDArray[Any]], labels: Sequence[NDArray[Any]] | None = None) -> Batch:
+    """Sequences end to end in tensors [1, T]. Positions restart at each, and its first token is never a label."""
+    lengths = np.array([len(sequence) for sequence in sequences])
+    starts = np.cumsum(lengths) - lengths
+    input_ids = np.concatenate(sequences, dtype=np.int64)
+    targets = input_ids.copy() if labels is None else np.concatenate(labels, dtype=np.int64)
+    targets[starts] = IGNORE
+    positions = np.arange(len(input_ids)) - np.repeat(starts, lengths)
+    row = {"input_ids": input_ids, "position_ids": positions, "labels": targets}
+    return {name: torch.from_numpy(values[None]) for name, values in row.items()}
+
+
+def collate_blocks(blocks: list[Unit], seed: int, *, isolate_documents: bool) -> Batch:
+    if isolate_documents:
+        return pack_row([piece["input_ids"] for block in blocks for piece in block])
+    return pack_row([np.concatenate([piece["input_ids"] for piece in block]) for block in blocks])
+
+
+class PackedTextDataset(PlannedDataset):
+    """One rank's pretraining batches for an epoch, to iterate directly or in a `DataLoader(batch_size=None)`.
+
+    A batch holds `input_ids`, `position_ids` and `labels` of shape [1, T], its own number of `targets`, and the
+    `step_targets` of its whole optimiser step over all ranks. All ranks get the same number of batches; one with
+    no targets is a filler. The other arguments are those of `PretrainDataModule`.
+
+    Args:
+        files: A file, folder, glob or `Source`, or a list of them.
+        batches_per_step: Micro-batches in one optimiser step, over all ranks. Default: `world_size`.
+    """
+
+    def __init__(
+        self,
+        files: Sources,
+        tokenizer: str | PreTrainedTokenizerBase,
+        *,
+        max_length: int = 1024,
+        batch_tokens: int | None = None,
+        batches_per_step: int | None = None,
+        stride: int | None = None,
+        isolate_documents: bool = True,
+        rank: int = 0,
+        world_size: int = 1,
+        seed: int = 0,
+        shuffle: bool = True,
+        dedup: bool = True,
+        window_size: int | str = "512MB",
+        cache_dir: str | os.PathLike[str] | None = None,
+        max_bad_fraction: float = 0.01,
+        use_tokie: bool = True,
+    ) -> None:
+        packer = Blocks(max_length, default_budget(batch_tokens, max_length), stride, isolate_documents)
+        window = parse_size("window_size", window_size)
+        options = CorpusOptions(seed, shuffle, dedup, window, cache_dir, max_bad_fraction)
+        self.tokenizer = load_tokenizer(tokenizer)
+        encoder = DocumentEncoder(self.tokenizer, use_tokie)
+        collate = partial(collate_blocks, isolate_documents=isolate_documents)
+        super().__init__(files, encoder, packer, collate, options, batches_per_step, rank, world_size)
