@@ -1,26 +1,42 @@
-"""Train language models on the stock Lightning Trainer, straight from raw files."""
+"""Train language and speech models on the stock Lightning Trainer, straight from raw files."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_llm.audio.dataset import ASRDataset
+    from lightning_llm.datamodules.asr import ASRDataModule
     from lightning_llm.datamodules.base import TaskDataModule
+    from lightning_llm.datamodules.dpo import DPODataModule
     from lightning_llm.datamodules.pretrain import PretrainDataModule
+    from lightning_llm.datamodules.sft import SFTDataModule
+    from lightning_llm.engine.rotating import RotatingFiles
     from lightning_llm.engine.sources import Source
     from lightning_llm.errors import UserError
+    from lightning_llm.modules.asr import ASRModule
     from lightning_llm.modules.base import TaskModule
+    from lightning_llm.modules.dpo import DPOModule
     from lightning_llm.modules.pretrain import PretrainModule
+    from lightning_llm.modules.sft import SFTModule
     from lightning_llm.runtime.cuda_cache import EmptyCudaCache
     from lightning_llm.runtime.progress import StepProgressBar
     from lightning_llm.runtime.run_folder import RunFolder
     from lightning_llm.text.packed import PackedTextDataset
 
 __all__ = [
+    "ASRDataModule",
+    "ASRDataset",
+    "ASRModule",
+    "DPODataModule",
+    "DPOModule",
     "EmptyCudaCache",
     "PackedTextDataset",
     "PretrainDataModule",
     "PretrainModule",
+    "RotatingFiles",
     "RunFolder",
+    "SFTDataModule",
+    "SFTModule",
     "Source",
     "StepProgressBar",
     "TaskDataModule",
@@ -30,11 +46,19 @@ __all__ = [
 
 # Each name is imported on first use: Lightning takes seconds to load, and much here needs none of it.
 _HOMES = {
+    "ASRDataModule": "datamodules.asr",
+    "ASRDataset": "audio.dataset",
+    "ASRModule": "modules.asr",
+    "DPODataModule": "datamodules.dpo",
+    "DPOModule": "modules.dpo",
     "EmptyCudaCache": "runtime.cuda_cache",
     "PackedTextDataset": "text.packed",
     "PretrainDataModule": "datamodules.pretrain",
     "PretrainModule": "modules.pretrain",
+    "RotatingFiles": "engine.rotating",
     "RunFolder": "runtime.run_folder",
+    "SFTDataModule": "datamodules.sft",
+    "SFTModule": "modules.sft",
     "Source": "engine.sources",
     "StepProgressBar": "runtime.progress",
     "TaskDataModule": "datamodules.base",

@@ -41,7 +41,8 @@ class Meter:
         if is_first_rank() and (console.is_terminal or console.is_jupyter):
             text = TextColumn("{task.fields[status]}", markup=False)
             self._bar = Progress(title, BarColumn(20), text, console=console, transient=True, redirect_stdout=False)
-            self._task = self._bar.add_task(title, total=1.0, completed=done, status="")
+            self._task = self._bar.add_task(title, total=1.0, status="")
+            self._bar.update(self._task, completed=done)
             self._bar.start()
 
     def update(self, done: float | None, status: str = "", *, announce: bool = False) -> None:

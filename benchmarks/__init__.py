@@ -1,0 +1,1 @@
+"""Speed and memory against other libraries, as ratios measured in one run. See docs/performance.md."""
