@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from lightning_llm.engine.formats.delimited import DelimitedReader
 from lightning_llm.engine.formats.flat_ids import NpyReader
 from lightning_llm.engine.formats.json_files import JsonReader
 from lightning_llm.engine.formats.parquet import ParquetReader
@@ -11,6 +12,7 @@ from lightning_llm.engine.formats.pickles import PickleReader
 from lightning_llm.engine.formats.plain_text import TextReader
 from lightning_llm.engine.formats.records import Malformed, Reader, ReadOptions, Record, SampleBy, place
 from lightning_llm.engine.formats.stored import StoredFile
+from lightning_llm.engine.formats.webdataset import TarReader
 from lightning_llm.errors import UserError
 
 __all__ = [
@@ -32,6 +34,10 @@ _READERS: dict[str, Callable[[StoredFile], Reader]] = {
     ".txt": TextReader,
     ".text": TextReader,
     ".md": TextReader,
+    ".csv": DelimitedReader,
+    ".tsv": DelimitedReader,
+    ".tar": TarReader,
+    ".tgz": TarReader,
     ".parquet": ParquetReader,
     ".npy": NpyReader,
     ".pkl": PickleReader,

@@ -1,0 +1,64 @@
+"""What varies a clip from one epoch to the next. All of it is drawn from a micro-batch's seed."""
+
+import math
+from dataclasses import dataclass
+from random import Random
+
+from lightning_llm.audio.features import BINS, Features
+from lightning_llm.errors import UserError
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """`ASRDataModule` explains each. The defaults change nothing."""
+
+    speeds: tuple[float, ...] = (1.0,)
+    frequency_masks: int = 0
+    frequency_mask_bins: int = 0
+    time_masks: int = 0
+    time_mask_share: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not self.speeds or not all(0.5 <= speed <= 2 for speed in self.speeds):
+            raise UserError(
+                f"speeds is {list(self.speeds)}, but it takes factors from 0.5 to 2, such as [0.9, 1, 1.1]."
+            )
+        highest = {
+            "frequency_masks": math.inf,
+            "frequency_mask_bins": BINS,
+            "time_masks": math.inf,
+            "time_mask_share": 1,
+        }
+        for name, most in highest.items():
+            if not 0 <= getattr(self, name) <= most:
+                allowed = "zero or above" if most == math.inf else f"from 0 to {most}"
+                raise UserError(f"{name} is {getattr(self, name)}, but it must be {allowed}.")
+
+    @property
+    def stretch(self) -> float:
+        """The most that a clip grows by."""
+        return 1 / min(1, *self.speeds)
+
+    def speed(self, random: Random) -> float:
+        """For a whole micro-batch, so that clips of one length stay so and need no more padding."""
+        return self.speeds[_below(len(self.speeds), random)]
+
+    def mask(self, features: Features, random: Random) -> None:
+        """SpecAugment, in place: bands of bins and stretches of frames become the clip's mean."""
+        if self.frequency_masks or self.time_masks:
+            mean, frames = features.mean(), len(features)
+            for _ in range(self.frequency_masks):
+                features[:, _band(BINS, self.frequency_mask_bins, random)] = mean
+            for _ in range(self.time_masks):
+                features[_band(frames, int(frames * self.time_mask_share), random)] = mean
+
+
+def _band(size: int, widest: int, random: Random) -> slice:
+    width = _below(widest + 1, random)
+    start = _below(size - width + 1, random)
+    return slice(start, start + width)
+
+
+def _below(count: int, random: Random) -> int:
+    # Of Random's methods, only `random` promises the same numbers in every version of Python.
+    return int(random.random() * count)

@@ -1,0 +1,96 @@
+"""Batches of speech as a dataset that needs no Lightning."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from lightning_llm.audio.augment import Augmentation
+from lightning_llm.audio.features import FeatureName, Normalize
+from lightning_llm.audio.frontend import Frontend
+from lightning_llm.audio.task import SpeechTask, TokenizerChoice, tokenizer_from
+from lightning_llm.engine.corpus import CorpusOptions
+from lightning_llm.engine.dataset import Batch, PlannedDataset
+from lightning_llm.engine.sizes import parse_size
+from lightning_llm.engine.sources import Sources
+from lightning_llm.engine.stream import Unit
+
+
+class ASRDataset(PlannedDataset):
+    """One rank's batches of speech for an epoch, to iterate directly or in a `DataLoader(batch_size=None)`.
+
+    A batch holds `mel` [B, T, 80], `mel_lengths`, `txt` [B, S] padded with 0, `txt_lengths`, `audio_paths` and
+    `transcripts`, its own number of `targets` (labels), and the `step_targets` of its whole optimiser step over all
+    ranks. All ranks get the same number of batches. Where there are too few clips for that, a filler has no targets:
+    one clip of zeros with no text and an empty path. The other arguments are those of `ASRDataModule`.
+
+    Args:
+        manifest: A file, folder, glob, URL or `Source`, or a list of them.
+        tokenizer: A Hub name, a folder, a tokenizer, or `chars`. Give a validation set the training set's `tokenizer`.
+        normalize: As in `ASRDataModule`, but off by default.
+        ctc_subsampling: Frames for each output of a CTC model. If set, clips too short for their labels are left out.
+        rank: Which of the `world_size` shares of each step this is.
+        world_size: The number of processes that train together.
+        batches_per_step: Micro-batches in one optimiser step, over all ranks. Default: `world_size`.
+    """
+
+    def __init__(
+        self,
+        manifest: Sources,
+        tokenizer: TokenizerChoice = "chars",
+        *,
+        features: FeatureName = "kaldi",
+        normalize: Normalize = "none",
+        vad: bool = False,
+        max_pause: float | None = None,
+        batch_frames: int = 16_000,
+        min_clip_frames: int = 10,
+        max_clip_frames: int = 5_000,
+        alphabet: str | None = None,
+        lowercase: bool = False,
+        strip_punctuation: bool = False,
+        add_bos: bool = False,
+        add_eos: bool = False,
+        speeds: Sequence[float] = (1.0,),
+        frequency_masks: int = 0,
+        frequency_mask_bins: int = 27,
+        time_masks: int = 0,
+        time_mask_share: float = 0.05,
+        cache_features: bool = False,
+        ctc_subsampling: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        batches_per_step: int | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        dedup: bool = False,
+        window_size: int | str = "512MB",
+        cache_dir: str | os.PathLike[str] | None = None,
+        max_bad_fraction: float = 0.01,
+    ) -> None:
+        task = SpeechTask(
+            Frontend(features, normalize, vad, max_pause, max_clip_frames),
+            Augmentation(tuple(speeds), frequency_masks, frequency_mask_bins, time_masks, time_mask_share),
+            *(batch_frames, min_clip_frames, lowercase, strip_punctuation, add_bos, add_eos, cache_features, alphabet),
+            tokenizer=tokenizer,
+            ctc_subsampling=ctc_subsampling,
+        )
+        window = parse_size("window_size", window_size)
+        options = CorpusOptions(seed, shuffle, dedup, window, cache_dir, max_bad_fraction)
+        collate = self._collate_clips
+        super().__init__(manifest, task.encoder(), task.packer(), collate, options, batches_per_step, rank, world_size)
+        self.tokenizer = task.known_tokenizer or tokenizer_from(self._corpus)
+        self._frontend = task.frontend
+        self._collator = task.collator(self.tokenizer, self._corpus.preparer.cache)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (batch if batch["targets"] else _blank(batch) for batch in super().__iter__())
+
+    def _collate_clips(self, units: list[Unit], seed: int) -> Batch:
+        return self._collator(units, seed)
+
+
+def _blank(filler: Batch) -> Batch:
+    """The plan lends a filler a real clip, which a loop that knows nothing of fillers would train on twice."""
+    zeros = {name: torch.zeros_like(filler[name]) for name in ("mel", "txt", "txt_lengths")}
+    return filler | zeros | {"audio_paths": [""], "transcripts": [""]}

@@ -1,0 +1,74 @@
+"""Opening audio with libsndfile so that all of it can be read, whatever length its header claims."""
+
+import io
+import os
+import re
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import soundfile
+
+_HEADER = 4096
+_ID3_HEADER = 10
+_MP3_LENGTH_TAG = re.compile(rb"Xing|Info")
+# The largest MP3 frame is at most this many times the size of the smallest.
+_BITRATE_RANGE = 20
+
+
+class Decoder(soundfile.SoundFile):  # type: ignore[misc]
+    """`frames` is only an upper bound."""
+
+    def seekable(self) -> bool:
+        """Else soundfile seeks after every read, which is slow in FLAC and fails in a stream of unknown length."""
+        return False
+
+
+def open_decoder(audio: str | bytes) -> Decoder:
+    """Of a path or of a file's bytes. The content decides the format, never the name."""
+    flags = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+    decoder = Decoder(io.BytesIO(audio) if isinstance(audio, bytes) else os.open(audio, flags))
+    if decoder.frames == 0 and decoder.format in ("WAV", "WAVEX"):
+        # A program that streams a WAV file may leave its length at zero. The largest length stands for "all of it".
+        decoder.close()
+        return Decoder(io.BytesIO(_content(audio).replace(b"data\0\0\0\0", b"data\xff\xff\xff\xff", 1)))
+    if decoder.format == "MP3" and not _states_its_length(audio):
+        decoder.close()
+        return Decoder(_Overstated(_content(audio)))
+    return decoder
+
+
+class _Overstated(io.BytesIO):
+    """libsndfile guesses an MP3's length from its first frame and the file's size, and reads no further than that."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._size = len(content)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence == os.SEEK_END:
+            return super().seek(self._size * _BITRATE_RANGE + offset)
+        return super().seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        if self.tell() <= self._size:
+            return super().readinto(buffer)
+        # The decoder looks for a tag at what it takes for the end, and gives up seeking if that read fails.
+        buffer[:] = bytes(len(buffer))
+        return len(buffer)
+
+
+def _states_its_length(mp3: str | bytes) -> bool:
+    with _as_file(mp3) as file:
+        head = file.read(_ID3_HEADER)
+        if head.startswith(b"ID3"):
+            file.seek(sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:]))), os.SEEK_CUR)
+        return _MP3_LENGTH_TAG.search(file.read(_HEADER)) is not None
+
+
+def _content(audio: str | bytes) -> bytes:
+    with _as_file(audio) as file:
+        return file.read()
+
+
+def _as_file(audio: str | bytes) -> BinaryIO:
+    return io.BytesIO(audio) if isinstance(audio, bytes) else Path(audio).open("rb")

@@ -1,0 +1,95 @@
+"""Log-mel features of 16 kHz audio, as [frames, 80]."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers.audio_utils import mel_filter_bank
+
+from lightning_llm.audio.reading import SAMPLE_RATE, Samples
+
+BINS = 80
+Features = NDArray[np.float32]
+FeatureName = Literal["kaldi", "slaney"]
+Normalize = Literal["per_bin", "per_clip", "none"]
+
+_PREEMPHASIS = 0.97
+# The frames of a block stay in the processor's cache from the window to the mel product.
+_KALDI_BLOCK = 256
+_SLANEY_BLOCK = 64
+
+
+class Fbank(NamedTuple):
+    hop: int
+    reach: int
+    """The samples that the first frame needs."""
+    compute: Callable[[Samples], Features]
+
+    def frames(self, samples: int) -> int:
+        return max(0, 1 + (samples - self.reach) // self.hop)
+
+    def samples(self, frames: int) -> int:
+        """The most that give no more than `frames`."""
+        return self.reach + frames * self.hop - 1
+
+
+def kaldi(samples: Samples) -> Features:
+    """Kaldi's fbank without dither: 25 ms every 10 ms, at the scale of 16-bit integers.
+
+    Rounding decides the quietest bins, by 0.03 in real speech. So each frame goes through Kaldi's own sequence of
+    single-precision steps, although pre-emphasising the signal once would be the same on paper.
+    """
+    if len(samples) < 400:
+        return np.empty((0, BINS), np.float32)
+    window, banks = _kaldi_filters()
+    frames = torch.from_numpy(samples).unfold(0, 400, 160)
+    energies = torch.empty(len(frames), BINS)
+    padded = torch.zeros(min(len(frames), _KALDI_BLOCK), 512)
+    for block, result in zip(frames.split(_KALDI_BLOCK), energies.split(_KALDI_BLOCK), strict=True):
+        centred = (block - block.mean(dim=1, keepdim=True)).view(-1)
+        # This runs on from one frame into the next, but only at the first sample, where the window is zero.
+        centred[1:].sub_(centred[:-1] * _PREEMPHASIS)
+        torch.mul(centred.view(-1, 400), window, out=padded[: len(block), :400])
+        torch.mm(_magnitudes(padded[: len(block)]).square_(), banks, out=result)
+    return energies.clamp_(min=torch.finfo(torch.float32).eps).log_().numpy()
+
+
+def slaney(samples: Samples) -> Features:
+    """SpeechT5's: log10 of the mel magnitudes of centred frames, 64 ms every 16 ms, with a double-precision FFT."""
+    window, banks = _slaney_filters()
+    frames = torch.from_numpy(np.pad(samples, 512, mode="reflect").astype(np.float64)).unfold(0, 1024, 256)
+    magnitudes = torch.cat([_magnitudes(block * window).float() @ banks for block in frames.split(_SLANEY_BLOCK)])
+    return magnitudes.clamp_(min=1e-10).log10_().numpy()
+
+
+FBANKS: dict[str, Fbank] = {"kaldi": Fbank(160, 400, kaldi), "slaney": Fbank(256, 0, slaney)}
+
+
+def normalise(features: Features, how: Normalize) -> None:
+    """To zero mean and unit variance over the clip, in place."""
+    if how != "none":
+        axis = 0 if how == "per_bin" else None
+        features -= features.mean(axis)
+        features /= np.sqrt(np.square(features).mean(axis) + 1e-5)
+
+
+def _magnitudes(frames: Tensor) -> Tensor:
+    # torch has the faster FFT, and NumPy by far the faster modulus.
+    return torch.from_numpy(np.abs(torch.fft.rfft(frames).numpy()))
+
+
+@cache
+def _kaldi_filters() -> tuple[Tensor, Tensor]:
+    povey = torch.hann_window(400, periodic=False, dtype=torch.float32) ** 0.85
+    banks = mel_filter_bank(257, BINS, 20, 8000, SAMPLE_RATE, mel_scale="kaldi", triangularize_in_mel_space=True)
+    return povey * 32768, torch.from_numpy(banks).float()
+
+
+@cache
+def _slaney_filters() -> tuple[Tensor, Tensor]:
+    banks = mel_filter_bank(513, BINS, 80, 7600, SAMPLE_RATE, norm="slaney", mel_scale="slaney")
+    return torch.hann_window(1024, dtype=torch.float64), torch.from_numpy(banks).float()

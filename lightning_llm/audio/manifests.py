@@ -1,0 +1,144 @@
+"""A record's audio and transcript, under the names that MELLE, NeMo, WeNet, Common Voice and WebDataset use."""
+
+# os.path is several times as fast as pathlib, which tells over a million lines.
+# ruff: noqa: PTH110, PTH111, PTH118
+import math
+import os.path
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from lightning_llm.audio.reading import Clip
+from lightning_llm.engine.encoding import Dropped, Fatal
+from lightning_llm.engine.formats import Malformed
+from lightning_llm.engine.sources import Source
+from lightning_llm.text.fields import find_text, folded
+
+_AUDIO = ("audio", "audio_path", "audio_filepath", "wav", "flac", "mp3", "ogg", "opus", "path", "file", "file_name")
+_TEXT = ("transcription", "text", "txt", "transcript", "sentence")
+_TIMES = ("offset", "duration", "start", "end")
+
+
+class Entry(NamedTuple):
+    """A record whose audio has been found."""
+
+    clip: Clip
+    name: str
+    """The audio's path, or for audio inside the record, what the record calls it."""
+    fields: dict[str, Any]
+
+
+Located = Entry | Malformed | Fatal
+
+
+def wanted_fields(source: Source) -> tuple[str, ...]:
+    return (*_AUDIO, *_text_fields(source), *_TIMES)
+
+
+def locate(record: Any, folder: str) -> tuple[Located, list[str]]:
+    """The record's entry, and the paths that were tried for its audio. Relative ones start from `folder`."""
+    if isinstance(record, str):
+        if "\n" in record.strip():
+            return Fatal("a list of transcripts has one clip a line. Set sample_by to line on its source."), []
+        # LibriSpeech's lists give a recording's name, a space and the transcript.
+        name, _, text = record.strip().partition(" ")
+        record = {"audio": f"{name}.flac", "text": text}
+    if not isinstance(record, dict):
+        return Malformed("not a record", f"found {type(record).__name__}, where speech takes audio and text"), []
+    fields = folded(record)
+    audio, name = _audio_in(fields)
+    if isinstance(audio, bytes):
+        return Entry(Clip(audio), name, fields), []
+    if not isinstance(audio, str) or "\0" in audio:
+        return _no_audio(fields), []
+    try:
+        offset, duration = _stretch_in(fields)
+    except ValueError as error:
+        return Malformed("bad offset or duration", str(error)), []
+    tried = _search(audio, folder)
+    path = tried[-1] if len(tried) > 1 and os.path.exists(tried[-1]) else tried[0]
+    return Entry(Clip(path, offset, duration), path, fields), tried
+
+
+def transcript_of(entry: Entry, source: Source) -> str | Dropped | Malformed:
+    wanted = _text_fields(source)
+    field = next((field for field in wanted if field in entry.fields), None)
+    if field is None:
+        detail = f"looked for {', '.join(wanted)}, and found {_listed(entry.fields)}. Set the source's text_field"
+        return Malformed("no transcript field", detail)
+    text = find_text({source.text_field or "text": entry.fields[field]}, source)
+    return Dropped("empty transcript", entry.name) if isinstance(text, Dropped) else text
+
+
+def _text_fields(source: Source) -> tuple[str, ...]:
+    return (source.text_field.strip().lower(),) if source.text_field else _TEXT
+
+
+def _audio_in(fields: dict[str, Any]) -> tuple[Any, str]:
+    """A path or a file's bytes, and a name for the bytes."""
+    audio = next((fields[field] for field in _AUDIO if fields.get(field) not in (None, "")), None)
+    if isinstance(audio, dict):  # An audio column of the `datasets` library.
+        content, path = audio.get("bytes"), audio.get("path")
+        return path if content is None else content, str(path or "")
+    return audio, str(fields.get("__key__", ""))
+
+
+def _no_audio(fields: dict[str, Any]) -> Malformed:
+    if fields.keys().isdisjoint(_AUDIO):
+        return Malformed("no audio field", f"looked for {', '.join(_AUDIO)}, and found {_listed(fields)}")
+    return Malformed("no audio path", "the audio field holds neither a path nor a file's bytes")
+
+
+def _listed(fields: dict[str, Any]) -> str:
+    return ", ".join(list(fields)[:20]) or "none"
+
+
+def _stretch_in(fields: dict[str, Any]) -> tuple[float, float | None]:
+    """A duration with no offset only describes the file, often wrongly, so it cuts nothing."""
+    offset, start, end = (_seconds(name, fields.get(name)) for name in ("offset", "start", "end"))
+    if offset is None and start is None and end is None:
+        return 0.0, None
+    offset = (start or 0.0) if offset is None else offset
+    if end is not None and end < offset:
+        raise ValueError(f"end ({end:g}) is before the start ({offset:g})")
+    return offset, _seconds("duration", fields.get("duration")) if end is None else end - offset
+
+
+def _seconds(name: str, value: Any) -> float | None:
+    if value is None or value != value or (isinstance(value, str) and not value.strip()):
+        return None
+    try:
+        seconds = float(_with_decimal_point(value) if isinstance(value, str) else value)
+    except (ValueError, TypeError, OverflowError):
+        seconds = math.nan
+    if isinstance(value, bool) or not 0 <= seconds < 1e9:
+        raise ValueError(f"{name} is {str(value)[:40]}, which is not a number of seconds")
+    return seconds
+
+
+def _with_decimal_point(number: str) -> str:
+    """The last comma or point is the decimal mark. The other kind, and spaces, group the thousands."""
+    digits = "".join(number.split())
+    if digits.rfind(",") > digits.rfind("."):
+        return digits.replace(".", "").replace(",", ".")
+    return digits.replace(",", "")
+
+
+def _search(audio: str, folder: str) -> list[str]:
+    """The spellings of a path, up to the first that exists."""
+    tried: list[str] = []
+    for path in _spellings(audio, folder):
+        if path not in tried:
+            tried.append(path)
+            if os.path.exists(path):
+                break
+    return tried
+
+
+def _spellings(audio: str, folder: str) -> Iterator[str]:
+    if "://" in audio:
+        yield audio
+        return
+    yield os.path.join(folder, audio)
+    tidy = os.path.expanduser(audio.strip().replace("\\", "/"))
+    yield os.path.join(folder, tidy)
+    yield os.path.join(folder, "clips", tidy)  # Common Voice keeps them here.

@@ -1,0 +1,152 @@
+"""Data for speech recognition."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from lightning_llm.audio.augment import Augmentation
+from lightning_llm.audio.batches import Collator
+from lightning_llm.audio.features import FeatureName, Normalize
+from lightning_llm.audio.frontend import Frontend
+from lightning_llm.audio.task import SpeechTask, tokenizer_from
+from lightning_llm.datamodules.loader import SlotLoader
+from lightning_llm.datamodules.planned import Inputs, PlannedDataModule
+from lightning_llm.datamodules.survey import Sample
+from lightning_llm.engine.cache import Cache
+from lightning_llm.engine.dataset import Batch, Collate
+from lightning_llm.engine.encoding import Encoder
+from lightning_llm.engine.packing import Packer
+from lightning_llm.engine.stream import Unit
+from lightning_llm.runtime.slot import Slot
+from lightning_llm.text.tokenizer import tokenizer_digest
+
+
+class ASRDataModule(PlannedDataModule):
+    """Clips and their transcripts, as padded batches of log-mel features in which clips are of like length.
+
+    Args:
+        train: Manifests (JSON lines, CSV, TSV) or shards with the audio inside (Parquet, tar): a file, folder, glob,
+            URL or `Source`, or a list of them.
+        tokenizer: A Hub name, a folder, `bytes`, or `chars`. Default: the model's if it has one, else `chars`.
+        features: `kaldi` (25 ms every 10 ms) or `slaney` (SpeechT5's and MELLE's, 64 ms every 16 ms), of 80 bins.
+        normalize: Give each clip zero mean and unit variance: in each bin (`per_bin`), over all its bins together
+            (`per_clip`), or `none`.
+        vad: Trim each clip to its first and last speech, with 100 ms of margin.
+        max_pause: With `vad`, also remove the pauses that last longer than this many seconds.
+        batch_frames: The budget of one micro-batch: (longest frames + longest text) x clips.
+        min_clip_frames: A clip with fewer frames is left out.
+        max_clip_frames: A clip with more frames is left out.
+        alphabet: The characters of `chars`, as one string. Default: those of the first window of `train`.
+        lowercase: Fold transcripts to lower case.
+        strip_punctuation: Remove punctuation from transcripts, but for apostrophes inside words.
+        add_bos: Put the tokenizer's BOS before each text.
+        add_eos: Put the tokenizer's EOS after each text.
+        speeds: Speed perturbation, such as `[0.9, 1.0, 1.1]`. Each training micro-batch draws one.
+        frequency_masks: SpecAugment: bands of bins to mask in each training clip.
+        frequency_mask_bins: The widest such band.
+        time_masks: SpecAugment: stretches of frames to mask in each training clip.
+        time_mask_share: The longest such stretch, as a share of the clip.
+        cache_features: Keep features in `cache_dir`, so that later epochs decode nothing. An hour of audio takes
+            115 MB for each of `speeds`.
+    """
+
+    _unit = "frames"
+
+    def __init__(
+        self,
+        train: Inputs | None = None,
+        *,
+        tokenizer: str | Path | PreTrainedTokenizerBase | None = None,
+        features: FeatureName = "kaldi",
+        normalize: Normalize = "per_bin",
+        vad: bool = False,
+        max_pause: float | None = None,
+        batch_frames: int = 16_000,
+        min_clip_frames: int = 10,
+        max_clip_frames: int = 5_000,
+        alphabet: str | None = None,
+        lowercase: bool = False,
+        strip_punctuation: bool = False,
+        add_bos: bool = False,
+        add_eos: bool = False,
+        speeds: tuple[float, ...] | list[float] = (1.0,),
+        frequency_masks: int = 0,
+        frequency_mask_bins: int = 27,
+        time_masks: int = 0,
+        time_mask_share: float = 0.05,
+        cache_features: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(train, **kwargs)
+        self._frontend = Frontend(features, normalize, vad, max_pause, max_clip_frames)
+        self._given = SpeechTask(
+            self._frontend,
+            Augmentation(tuple(speeds), frequency_masks, frequency_mask_bins, time_masks, time_mask_share),
+            *(batch_frames, min_clip_frames, lowercase, strip_punctuation, add_bos, add_eos, cache_features, alphabet),
+            tokenizer="chars" if tokenizer is None else tokenizer,
+        )
+        self._follows_model = tokenizer is None and alphabet is None
+        self._met: SpeechTask | None = None
+        self._read_tokenizer: PreTrainedTokenizerBase | None = None
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        """`chars` without an `alphabet` prepares the first window of `train`, to find its characters."""
+        if self._task.known_tokenizer is not None:
+            return self._task.known_tokenizer
+        self._read_tokenizer = self._read_tokenizer or tokenizer_from(self._stream().corpus)
+        return self._read_tokenizer
+
+    def _meet(self, module: object) -> None:
+        """Settles, once, what depends on the model. Any module may say so with these two attributes."""
+        if self._met is None:
+            inherited = getattr(module, "tokenizer", None) if self._follows_model else None
+            subsampling = getattr(module, "ctc_subsampling", None)
+            self._met = replace(self._given, tokenizer=inherited or self._given.tokenizer, ctc_subsampling=subsampling)
+
+    @property
+    def _task(self) -> SpeechTask:
+        self._meet(self.trainer and self.trainer.lightning_module)
+        return self._met or self._given
+
+    def _has_tokenizer(self) -> bool:
+        return self._inputs["train"] is not None or self._given.known_tokenizer is not None
+
+    def _encoder(self) -> Encoder:
+        return self._task.encoder()
+
+    def _encoder_for_evaluation(self) -> Encoder:
+        return self._task.for_evaluation().encoder()
+
+    def _packer(self) -> Packer:
+        return self._task.packer()
+
+    def _collate(self, units: list[Unit], seed: int) -> Batch:
+        return self._collators[0](units, seed)
+
+    def _collate_for_evaluation(self, units: list[Unit], seed: int) -> Batch:
+        return self._collators[1](units, seed)
+
+    def _samples_of(self, batch: Batch) -> list[Sample]:
+        clips = zip(batch["audio_paths"], batch["mel_lengths"].tolist(), batch["transcripts"], strict=True)
+        return [[(f"{path}, {frames:,} frames: ", False), (text, True)] for path, frames, text in clips]
+
+    def _task_settings(self) -> dict[str, Any]:
+        # The module vouches for a tokenizer that is its own or is read from the data.
+        given = self._given.known_tokenizer
+        return super()._task_settings() | self._task.settings() | {"tokenizer": given and tokenizer_digest(given)}
+
+    def _loader(self, slots: Callable[[], Iterator[Slot]], collate: Collate) -> SlotLoader:
+        # Before the workers start, or each of them would read the alphabet for itself.
+        _ = self._collators
+        return super()._loader(slots, collate)
+
+    @cached_property
+    def _collators(self) -> tuple[Collator, Collator]:
+        """For training and for evaluation."""
+        cache = Cache(self._options.cache_dir)
+        return self._task.collator(self.tokenizer, cache), self._task.for_evaluation().collator(self.tokenizer, cache)
