@@ -3,14 +3,19 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         f"lightning-llm {command}", description=summary, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("model", metavar="DIR", help="An export, a finished run, or a Hub name.")
-    parser.add_argument("--prompt", required=True, default=argparse.SUPPRESS, help="The text to continue.")
+    parser.add_argument("model", metavar="DIR", help="An export, an adapter, a finished run, or a Hub name.")
+    parser.add_argument("--prompt", required=True, default=argparse.SUPPRESS, help="A question, or text to continue.")
+    parser.add_argument("--system", help="The system prompt of a chat.")
+    parser.add_argument(
+        "--chat", action=argparse.BooleanOptionalAction, help="Answer as the assistant. Unset: if it is a chat model."
+    )
     parser.add_argument("--max_new_tokens", type=int, default=128, help="The most tokens to add.")
     parser.add_argument("--temperature", type=float, default=0.7, help="0 is greedy.")
     parser.add_argument("--top_p", type=float, default=1.0, help="Sample from this share of the probability.")
@@ -24,15 +29,21 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
 
     from lightning_llm.cli.terminal import tidy_output
     from lightning_llm.console import printable
-    from lightning_llm.modeling.generation import complete
-    from lightning_llm.modeling.loading import load_model
-    from lightning_llm.text.tokenizer import load_tokenizer
+    from lightning_llm.modeling.blueprint import is_chat_model
+    from lightning_llm.modeling.generation import complete, reply
+    from lightning_llm.modeling.origin import Origin
 
     tidy_output()
     of_run = Path(options.model).expanduser() / "model"
     name = str(of_run) if (of_run / "config.json").is_file() else options.model
-    trust = {"trust_remote_code": options.trust_remote_code}
-    model = load_model(AutoModelForCausalLM, name, None, None, trust)
-    model.to(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))  # type: ignore[arg-type]
+    origin = Origin(name, model_kwargs={"trust_remote_code": options.trust_remote_code})
+    model: Any = origin.build(AutoModelForCausalLM, None)
+    model.to(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    tokenizer = origin.tokenizer(name)
     sampling = {key: getattr(options, key) for key in ("max_new_tokens", "temperature", "top_p", "seed")}
-    print(printable(options.prompt + complete(model, load_tokenizer(name, **trust), options.prompt, **sampling)))
+    if options.chat is None:
+        options.chat = options.system is not None or is_chat_model(Path(name).expanduser(), tokenizer)
+    if options.chat:
+        print(printable(reply(model, tokenizer, options.prompt, options.system, **sampling)))
+    else:
+        print(printable(options.prompt + complete(model, tokenizer, options.prompt, **sampling)))

@@ -79,6 +79,8 @@ def describe_mask(
         return mask
     if sees(local_size, local_size - 1):
         return replace(mask, window=local_size)
+    if mask.segments.shared:
+        raise Unsupported("its attention is chunked")
     return replace(mask, segments=mask.segments.chunked(local_size))
 
 
@@ -120,6 +122,8 @@ def packed_attention(
 
 def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
     """Attention on any device, from and to [T, heads, width], with one call for each run of equal lengths."""
+    if segments.shared:
+        return _attend_with_branches(query, key, value, segments, scoring)
     sizes = [count * length for count, length in segments.runs]
     # The backward pass of one split is one concatenation, while every slice would fill a whole row with zeros.
     parts = [states.split(sizes) if len(sizes) > 1 else (states,) for states in (query, key, value)]
@@ -128,6 +132,17 @@ def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segme
         queries, keys, values = (states.unflatten(0, run).transpose(1, 2) for states in part)
         outputs.append(_attend_in_blocks(queries, keys, values, scoring).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
+
+
+def _attend_with_branches(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
+    queries, keys, values = (states.split(segments.lengths) for states in (query, key, value))
+    outputs = []
+    for number, (trunk, size) in enumerate(zip(segments.trunks, segments.shared, strict=True)):
+        seen = [torch.cat([parts[trunk][:size], parts[number]]) if size else parts[number] for parts in (keys, values)]
+        own_query, own_key, own_value = (states.transpose(0, 1)[None] for states in (queries[number], *seen))
+        attend = _attend if size else _attend_in_blocks
+        outputs.append(attend(own_query, own_key, own_value, scoring).squeeze(0).transpose(0, 1))
+    return torch.cat(outputs)
 
 
 def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,31 +10,51 @@ import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_llm.errors import UserError
+from lightning_llm.modeling.folders import pack_folder, unpacked
+from lightning_llm.modeling.lora import base_of, has_adapter, merged
+from lightning_llm.modeling.origin import Origin
 from lightning_llm.modeling.state import quiet
 from lightning_llm.text.tokenizer import load_tokenizer
 
-# Maps every byte to one character and back, which makes any file a plain string.
-_BYTES_AS_TEXT = "latin-1"
+_NOTES = "lightning_llm.json"
+_WEIGHT_OPTIONS = {"dtype", "torch_dtype", "revision", "subfolder", "cache_dir"}
 
 
-def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    """A folder that transformers' `from_pretrained` loads."""
+def save_model(
+    model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, *, chats: bool = False, adapter: bool = False
+) -> None:
+    """A folder that transformers' `from_pretrained` loads: whole weights, or with `adapter` only the adapter's."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file, but a model is exported to a folder.")
+    if adapter and not has_adapter(model):
+        raise UserError("There is no adapter to export, because the model was trained without lora.")
+    if adapter and not model.name_or_path:
+        raise UserError("An adapter needs a saved base model, and this one began from a config. Export it merged.")
+    # transformers would load a mixture of the two.
+    if (other := folder / ("config.json" if adapter else "adapter_config.json")).exists():
+        raise UserError(f"{other} belongs to another kind of export. Choose another folder.")
     with quiet():
-        model.save_pretrained(folder)
+        if adapter:
+            model.save_pretrained(str(folder), save_embedding_layers=False)
+            if model.can_generate():
+                model.generation_config.save_pretrained(folder)
+        else:
+            merged(model).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+    (folder / _NOTES).write_text(json.dumps({"chat": chats}) + "\n", encoding="utf-8")
+
+
+def is_chat_model(folder: Path, tokenizer: PreTrainedTokenizerBase) -> bool:
+    """A tokenizer may have a template that the model never saw, so an export of ours says how it was trained."""
+    notes = folder / _NOTES
+    return bool(json.loads(notes.read_bytes())["chat"] if notes.is_file() else tokenizer.chat_template)
 
 
 def describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, auto_class: Any) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name, quiet():
         tokenizer.save_pretrained(name)
         model.config.save_pretrained(name)
-        files = {
-            path.relative_to(name).as_posix(): path.read_bytes().decode(_BYTES_AS_TEXT)
-            for path in Path(name).rglob("*")
-            if path.is_file()
-        }
+        files = pack_folder(Path(name))
     generation = getattr(model, "generation_config", None)
     return {
         "auto_class": auto_class.__name__,
@@ -42,22 +63,29 @@ def describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, auto_cl
     }
 
 
-def rebuild(blueprint: dict[str, Any], trust_remote_code: bool) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """The model, with random weights, and its tokenizer."""
+def rebuild(
+    blueprint: dict[str, Any], trust_remote_code: bool, origin: Origin | None = None
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """The model and its tokenizer. The weights are those that `origin` gives, and without one they are random."""
     auto_class = getattr(transformers, blueprint["auto_class"])
-    with tempfile.TemporaryDirectory() as name, quiet():
-        folder = Path(name).resolve()
-        for file, content in blueprint["files"].items():
-            if not (path := (folder / file).resolve()).is_relative_to(folder):
-                raise UserError(f"This checkpoint names a file outside its model's folder: {file}.")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content.encode(_BYTES_AS_TEXT))
+    with unpacked(blueprint["files"]) as folder, quiet():
         tokenizer = load_tokenizer(folder, trust_remote_code=trust_remote_code)
-        try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        except ValueError as error:
-            raise UserError(f"The model of this checkpoint cannot be built: {' '.join(str(error).split())}") from error
-        model = auto_class.from_config(config, trust_remote_code=trust_remote_code)
+        if origin is None:
+            model = _from_files(auto_class, folder, trust_remote_code)
+        else:
+            # Only the caller can allow code to run, never the checkpoint.
+            options = {key: origin.model_kwargs[key] for key in origin.model_kwargs.keys() & _WEIGHT_OPTIONS}
+            trusted = replace(origin, model_kwargs=options | {"trust_remote_code": trust_remote_code})
+            model = trusted.build(auto_class, tokenizer)
     if blueprint["generation_config"]:
-        model.generation_config = GenerationConfig.from_dict(blueprint["generation_config"])
+        base_of(model).generation_config = GenerationConfig.from_dict(blueprint["generation_config"])
     return model, tokenizer
+
+
+def _from_files(auto_class: Any, folder: Path, trust_remote_code: bool) -> PreTrainedModel:
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except ValueError as error:
+        raise UserError(f"The model of this checkpoint cannot be built: {' '.join(str(error).split())}") from error
+    model: PreTrainedModel = auto_class.from_config(config, trust_remote_code=trust_remote_code)
+    return model

@@ -1,6 +1,6 @@
 """Run a model's own forward pass on a packed row or on padded batches, changing the model only while it runs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import accumulate
@@ -24,8 +24,9 @@ class Runner:
     Nothing stays on the model, so it saves, copies and generates as if we had never touched it.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, dropout: bool = True) -> None:
         self.model = model
+        self._dropout = dropout
         self._modules = list(model.modules())
         found = (getattr(module, "config", None) for module in self._modules)
         self._configs = list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
@@ -56,6 +57,11 @@ class Runner:
                 return self.model(**inputs, use_cache=False, return_dict=True)
         # With a padding mask transformers does not search the positions for sequences, which waits for the GPU.
         everything = torch.ones_like(inputs["input_ids"])
+        if mask.segments.shared:
+            # A balancing loss weighs each token by this mask, so a shared one counts for each of its sequences.
+            everything = torch.zeros_like(everything).index_add_(
+                1, places := mask.segments.key_places, everything[:, places]
+            )
         token = current_mask.set(mask)
         try:
             with self._switched(IMPLEMENTATION):
@@ -77,8 +83,14 @@ class Runner:
             if name in vars(module)
         ]
         blocks = [(block, "forward", compiled) for block, compiled in self._compiled.items()]
-        with self.attending(implementation), overridden([*checkpoints, *blocks]):
+        # A layer is only checkpointed in training mode, so it loses that mode inside its checkpoint.
+        outside = (m for m in self._modules if not (isinstance(m, GradientCheckpointingLayer) and name in vars(m)))
+        with self.attending(implementation), overridden([*checkpoints, *blocks, *self._modes(outside)]):
             yield
+
+    def _modes(self, modules: Iterable[nn.Module]) -> list[tuple[object, str, Any]]:
+        """Evaluation mode is the one switch that reaches functional dropout and a router's noise too."""
+        return [] if self._dropout else [(module, "training", False) for module in modules]
 
     def _checkpoint(
         self,
@@ -94,7 +106,7 @@ class Runner:
         blocks = [(block, "forward", self._compiled[block]) for block in layer.children() if block in self._compiled]
 
         def switched(*args: Any, **kwargs: Any) -> Any:
-            with self.attending(implementation), overridden(blocks):
+            with self.attending(implementation), overridden([*blocks, *self._modes(layer.modules())]):
                 return function(*args, **kwargs)
 
         return checkpoint(switched, *args, **kwargs)

@@ -1,5 +1,6 @@
 """Continue a prompt without disturbing the run that the model belongs to."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,19 +9,23 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.modeling.loading import position_limit, stop_tokens
 from lightning_llm.modeling.state import evaluating, overridden, quiet, seeded
+from lightning_llm.text.conversations import Conversation
+from lightning_llm.text.messages import Unusable
+from lightning_llm.text.rendering import Renderer
 
 
 def complete(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    prompt: str,
+    prompt: str | list[int],
     *,
     max_new_tokens: int,
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int = 0,
+    more_stops: Sequence[int] = (),
 ) -> str:
-    """The text that follows `prompt`, without its stop token. Temperature 0 is greedy.
+    """The text that follows `prompt`, a text or its ids, without its stop token. Temperature 0 is greedy.
 
     A model with a position limit stops there, and reads only the end of a prompt that would leave no room.
     """
@@ -29,9 +34,9 @@ def complete(
         raise UserError(f"temperature is {temperature}, but it must be zero (greedy) or above.")
     if not 0 < top_p <= 1:
         raise UserError(f"top_p is {top_p}, but it must be above 0 and at most 1.")
-    stops = stop_tokens(model, tokenizer)
+    stops = [*stop_tokens(model, tokenizer), *more_stops]
     with quiet():
-        ids = _encode(tokenizer, prompt, stops)
+        ids = _encode(tokenizer, prompt, stops) if isinstance(prompt, str) else prompt
     if (limit := position_limit(model)) is not None:
         if len(ids) >= limit:
             ids = ids[-(limit - min(max_new_tokens, limit // 2)) :]
@@ -49,6 +54,24 @@ def complete(
     )
     new = _generate(model, ids, settings, seed)
     return _decode_after(tokenizer, ids, new[:-1] if new and new[-1] in stops else new)
+
+
+def reply(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    question: str,
+    system: str | None = None,
+    template_options: dict[str, Any] | None = None,
+    **sampling: Any,
+) -> str:
+    """The assistant's answer, up to the token that ends its turn. `sampling` is as for `complete`."""
+    renderer = Renderer(tokenizer, template_options)
+    messages = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": question}]
+    try:
+        ids = renderer.prompt_ids(Conversation(messages, []))
+    except Unusable as error:
+        raise UserError(f"The prompt cannot be rendered: {error.outcome.detail}.") from error
+    return complete(model, tokenizer, ids, more_stops=renderer.template.end_ids(), **sampling)
 
 
 def _encode(tokenizer: PreTrainedTokenizerBase, prompt: str, stops: list[int]) -> list[int]:

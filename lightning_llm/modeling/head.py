@@ -1,5 +1,7 @@
 """The output head and cross-entropy in one pass over chunks of positions, with no whole logits tensor."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -33,26 +35,46 @@ def fused_cross_entropy(
     chunk: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Summed cross-entropy of `hidden` [N, width] against `targets` [N], and the argmax hits if asked for."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
-    chunk = chunk or (CPU_CHUNK if hidden.is_cpu else GPU_CHUNK)
     inputs = (hidden, head.weight, head.bias)
-    wanted = [tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs]
-    with torch.no_grad(), torch.autocast(device, enabled=False):
-        sweep = _Sweep(hidden.to(dtype), head, transform, wanted, min(chunk, len(targets)), count_correct)
-        for start in range(0, len(targets), chunk):
-            sweep.add(slice(start, start + chunk), targets[start : start + chunk, None])
-    if not any(wanted):
-        return sweep.total, sweep.correct
-    gradients = [sweep.hidden_gradient, sweep.weight_gradient, sweep.bias_gradient]
-    return _KnownGradient.apply(sweep.total, gradients, transform.scale / sweep.boost, *inputs), sweep.correct
+    wanted = _wanted(inputs)
+    sweep = _Sweep(hidden.detach().to(_product_dtype(hidden, head)), head, transform, wanted, chunk, count_correct)
+    total = -sweep.run(targets).sum()
+    if any(wanted):
+        total = _KnownGradient.apply(total, sweep.gradients, sweep.factor, *inputs)
+    return total, sweep.correct
+
+
+def fused_log_probs(
+    hidden: Tensor, head: nn.Linear, targets: Tensor, transform: LogitTransform, chunk: int | None = None
+) -> Tensor:
+    """The log-probability of each of `targets` [N] given `hidden` [N, width], in float32 or more."""
+    inputs = (hidden, head.weight, head.bias)
+    begin = partial(_Sweep, head=head, transform=transform, chunk=chunk)
+    log_probs: Tensor = _LogProbs.apply(begin, _product_dtype(hidden, head), _wanted(inputs), targets, *inputs)
+    return log_probs
+
+
+def _product_dtype(hidden: Tensor, head: nn.Linear) -> torch.dtype:
+    device = hidden.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+
+
+def _wanted(inputs: tuple[Tensor | None, ...]) -> list[bool]:
+    return [tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs]
 
 
 class _Sweep:
     """Buffers and running sums of one call. Products run in the dtype of `hidden`, all else in float32 or more."""
 
+    @torch.no_grad()
     def __init__(
-        self, hidden: Tensor, head: nn.Linear, transform: LogitTransform, wanted: list[bool], rows: int, count: bool
+        self,
+        hidden: Tensor,
+        head: nn.Linear,
+        transform: LogitTransform,
+        wanted: list[bool],
+        chunk: int | None,
+        count: bool = False,
     ) -> None:
         def zeros(*shape: int) -> Tensor:
             return hidden.new_zeros(shape, dtype=wide)
@@ -62,32 +84,46 @@ class _Sweep:
         self.weight = head.weight.to(hidden.dtype)
         self.bias = None if head.bias is None else head.bias.to(hidden.dtype)
         self.boost = _FLOAT16_BOOST if hidden.dtype == torch.float16 else 1.0
-        self.logits = hidden.new_empty(rows, len(self.weight))
+        self.factor = transform.scale / self.boost
+        self.chunk = chunk or (CPU_CHUNK if hidden.is_cpu else GPU_CHUNK)
+        self.logits = hidden.new_empty(min(self.chunk, len(hidden)), len(self.weight))
         narrow = hidden.dtype != wide
         self.scores = torch.empty_like(self.logits, dtype=wide) if narrow else self.logits
         self.slopes = torch.empty_like(self.scores) if transform.cap and self.learns else None
         self.product = torch.empty_like(self.weight) if narrow and wanted[1] else None
-        self.total = zeros()
+        self.log_probs = zeros(len(hidden))
         self.correct = hidden.new_zeros((), dtype=torch.long) if count else None
         self.hidden_gradient = zeros(*hidden.shape) if wanted[0] else None
         self.weight_gradient = zeros(*self.weight.shape) if wanted[1] else None
         self.bias_gradient = zeros(len(self.weight)) if wanted[2] else None
 
-    def add(self, rows: slice, targets: Tensor) -> None:
-        """Add the loss and the gradients of one chunk."""
+    @property
+    def gradients(self) -> list[Tensor | None]:
+        """Of the cross-entropy, before `factor`."""
+        return [self.hidden_gradient, self.weight_gradient, self.bias_gradient]
+
+    def run(self, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The targets' log-probabilities. In the gradients each counts by its weight, of at most 1 in size."""
+        with torch.no_grad(), torch.autocast(targets.device.type, enabled=False):
+            for start in range(0, len(targets), self.chunk):
+                rows = slice(start, start + self.chunk)
+                self._add(rows, targets[rows, None], None if weights is None else weights[rows, None])
+        return self.log_probs
+
+    def _add(self, rows: slice, targets: Tensor, weights: Tensor | None) -> None:
         scores = self._score(self.hidden[rows])
         if self.correct is not None:
             self.correct += (scores.argmax(1, keepdim=True) == targets).sum()
         torch.log_softmax(scores, 1, out=scores)
         picked = scores.gather(1, targets)
-        self.total -= picked.sum()
+        self.log_probs[rows] = picked[:, 0]
         if not self.learns:
             return
         errors = scores.exp_().scatter_(1, targets, picked.expm1())
         if self.slopes is not None:
             errors.mul_(self.slopes[: len(errors)])
-        if self.boost != 1:
-            errors.mul_(self.boost)
+        if weights is not None or self.boost != 1:
+            errors.mul_(self.boost if weights is None else weights * self.boost)
         if self.bias_gradient is not None:
             self.bias_gradient += errors.sum(0)
         if self.scores is not self.logits:
@@ -123,6 +159,40 @@ class _Sweep:
             # Lowering the loss scale cannot cure an overflow here, so bound every sum by half of float16's range.
             norms = hidden.abs().sum(0, dtype=torch.float32).clamp_min_(1e-20) * (self.boost / 2**15)
             gradient.addcmul_(torch.mm(errors.T, (hidden / norms).to(hidden.dtype), out=self.product), norms)
+
+
+class _LogProbs(torch.autograd.Function):
+    """The head's own gradient depends on each token's weight in the loss, so it takes a second sweep.
+
+    The gradient of the hidden states does not, so a frozen head needs only the first.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        begin: Callable[..., _Sweep],
+        dtype: torch.dtype,
+        wanted: list[bool],
+        targets: Tensor,
+        hidden: Tensor,
+        *_: Tensor | None,
+    ) -> Tensor:
+        ctx.begin, ctx.wanted, ctx.sweeps_again = begin, wanted, any(wanted[1:])
+        sweep = begin(hidden.to(dtype), wanted=[False] * 3 if ctx.sweeps_again else wanted)
+        ctx.factor = sweep.factor
+        ctx.save_for_backward(targets, sweep.hidden if ctx.sweeps_again else sweep.hidden_gradient)
+        return sweep.run(targets)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        targets, saved = ctx.saved_tensors
+        if not ctx.sweeps_again:
+            return None, None, None, None, saved * (upstream[:, None] * -ctx.factor), None, None
+        # The size of the weights, and with it the loss scale, meets the gradients only when they are float32.
+        size = torch.cat([upstream.abs(), upstream.new_full((1,), 1e-30)]).max()
+        sweep = ctx.begin(saved, wanted=ctx.wanted)
+        sweep.run(targets, upstream / size)
+        return None, None, None, None, *(None if g is None else g.mul_(size * -ctx.factor) for g in sweep.gradients)
 
 
 class _KnownGradient(torch.autograd.Function):

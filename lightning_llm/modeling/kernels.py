@@ -24,11 +24,8 @@ def torch_varlen(
         options["enable_gqa"] = True
     elif groups > 1:
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    offsets, longest = segments.offsets, max(segments.lengths)
     reach = (-1 if window is None else window - 1, 0)
-    output: Tensor = attend(
-        query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=reach, **options
-    )
+    output: Tensor = attend(query, *_keys_and_bounds(key, value, segments), scale=scale, window_size=reach, **options)
     return output
 
 
@@ -37,12 +34,18 @@ def flash_varlen(
 ) -> Tensor:
     """The kernel of the flash-attn package."""
     attend = importlib.import_module("flash_attn").flash_attn_varlen_func
-    offsets, longest = segments.offsets, max(segments.lengths)
     reach = (-1, -1) if window is None else (window - 1, 0)
     output: Tensor = attend(
-        query, key, value, offsets, offsets, longest, longest, softmax_scale=scale, causal=True, window_size=reach
+        query, *_keys_and_bounds(key, value, segments), softmax_scale=scale, causal=True, window_size=reach
     )
     return output
+
+
+def _keys_and_bounds(key: Tensor, value: Tensor, segments: Segments) -> tuple[Tensor | int, ...]:
+    """Both kernels align a segment's queries with its last keys, which is what a branch needs."""
+    if segments.shared:
+        key, value = key.index_select(0, segments.key_places), value.index_select(0, segments.key_places)
+    return key, value, segments.offsets, segments.keys.offsets, max(segments.lengths), max(segments.keys.lengths)
 
 
 def offered_kernels(device: torch.device) -> Sequence[Kernel]:
@@ -51,27 +54,27 @@ def offered_kernels(device: torch.device) -> Sequence[Kernel]:
 
 
 def trusted_kernels(
-    shapes: Iterable[HeadShape], offered: Sequence[Kernel], device: torch.device
+    shapes: Iterable[HeadShape], offered: Sequence[Kernel], device: torch.device, branches: bool = False
 ) -> dict[tuple[HeadShape, torch.dtype], Kernel]:
     """The first kernel that is right for each shape, in both dtypes that autocast may choose later."""
     trusted = {}
+    segments = Segments([19, 1, 12], device, [0, 7, 5] if branches else ())
     for shape, dtype in product(shapes, HALF_DTYPES):
         for kernel in offered:
-            if _matches_sdpa(kernel, shape, dtype, device):
+            if _matches_sdpa(kernel, shape, dtype, segments):
                 trusted[shape, dtype] = kernel
                 break
     return trusted
 
 
-def _matches_sdpa(kernel: Kernel, shape: HeadShape, dtype: torch.dtype, device: torch.device) -> bool:
+def _matches_sdpa(kernel: Kernel, shape: HeadShape, dtype: torch.dtype, segments: Segments) -> bool:
     """Compare outputs and gradients on random numbers, with a window and a scale that show if ignored."""
-    segments = Segments([19, 1, 12], device)
     scoring = Scoring(scale=0.7 * shape.width**-0.5, window=3 if shape.windowed else None)
     generator = torch.Generator().manual_seed(0)
 
     def draw(heads: int, width: int) -> Tensor:
         states = torch.randn(heads, sum(segments.lengths), width, generator=generator)
-        return states.to(device, dtype).transpose(0, 1).requires_grad_()
+        return states.to(segments.device, dtype).transpose(0, 1).requires_grad_()
 
     query, key = draw(shape.heads, shape.width), draw(shape.key_heads, shape.width)
     value, upstream = draw(shape.key_heads, shape.value_width), draw(shape.heads, shape.value_width).detach()

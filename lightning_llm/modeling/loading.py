@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from lightning_llm.engine.remote.models import model_folder
 from lightning_llm.errors import UserError, suggestion
 from lightning_llm.modeling.state import quiet, seeded
 
@@ -26,7 +28,7 @@ _UNDECLARED = {"head_dim", "partial_rotary_factor", "rope_scaling", "rope_theta"
 # transformers lists these as causal and not as masked models, yet by default every token sees the whole sequence.
 _BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "token", "subfolder", "local_files_only")
+HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "token", "subfolder", "local_files_only")
 
 
 def load_model(
@@ -47,13 +49,25 @@ def load_model(
     if config is not None:
         loaded = _from_config(auto_class, config, tokenizer, options, dtype)
     elif isinstance(model, str | os.PathLike):
+        if str(model).startswith("ms://"):
+            model = model_folder(str(model), options.pop("revision", None))
         loaded = _from_pretrained(auto_class, model, options | {"dtype": dtype or torch.float32})
     else:
         loaded = _from_object(auto_class, model, options, dtype)
     if tokenizer is not None:
-        _grow_embeddings(loaded, _vocabulary_size(tokenizer))
-        _add_stop_token(loaded, tokenizer)
+        fit_to_tokenizer(loaded, tokenizer)
     return loaded
+
+
+def fit_to_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> range:
+    """Give the model the tokenizer's EOS, and a row for each of its tokens. Returns the ids of the new rows."""
+    new_tokens = range(model.config.get_text_config().vocab_size, _vocabulary_size(tokenizer))
+    if new_tokens:
+        # The new rows are drawn around the old ones' mean, and every rank must draw the same.
+        with seeded(0, model.device), quiet():
+            model.resize_token_embeddings(new_tokens.stop)
+    add_stop_tokens(model, tokenizer)
+    return new_tokens
 
 
 def position_limit(model: PreTrainedModel) -> int | None:
@@ -153,7 +167,7 @@ def _from_pretrained(auto_class: Any, model: str | os.PathLike[str], options: di
     # Left unset, transformers stops to ask on the terminal, on every rank.
     options = {"trust_remote_code": False} | options
     try:
-        config = AutoConfig.from_pretrained(name, **{key: options[key] for key in _HUB_OPTIONS if key in options})
+        config = AutoConfig.from_pretrained(name, **{key: options[key] for key in HUB_OPTIONS if key in options})
         _require_kind(auto_class, config, place)
         loaded: PreTrainedModel = auto_class.from_pretrained(name, **options)
     except (UserError, MemoryError):
@@ -181,7 +195,7 @@ def _from_config(
     config_class = CONFIG_MAPPING[model_type]
     # A config that transformers wrote may hold keys of its authors' own.
     saved = "transformers_version" in settings
-    options = {key: value for key, value in options.items() if key not in _HUB_OPTIONS}
+    options = {key: value for key, value in options.items() if key not in HUB_OPTIONS}
     try:
         if not saved:
             _refuse_unknown_keys(config_class, settings)
@@ -228,16 +242,10 @@ def _take_vocabulary(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBas
         settings["pad_token_id"] = None
 
 
-def _grow_embeddings(model: PreTrainedModel, size: int) -> None:
-    if size > model.config.get_text_config().vocab_size:
-        # The new rows are drawn around the old ones' mean, and every rank must draw the same.
-        with seeded(0, model.device), quiet():
-            model.resize_token_embeddings(size)
-
-
-def _add_stop_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+def add_stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, more: Sequence[int] = ()) -> None:
+    """Make the model's own `generate` stop at the tokenizer's EOS, and at `more`."""
     generation = getattr(model, "generation_config", None)
-    if generation is None or not (stops := stop_tokens(model, tokenizer)):
+    if generation is None or not (stops := list(dict.fromkeys([*stop_tokens(model, tokenizer), *more]))):
         return
     generation.eos_token_id = stops if len(stops) > 1 else stops[0]
     if generation.pad_token_id is None:

@@ -18,10 +18,11 @@ from lightning_llm.modeling import kernels
 from lightning_llm.modeling.attention import HeadShape, Kernel, PackedMask, Unsupported
 from lightning_llm.modeling.forward import Runner, at_rows, feeding, padded_batches
 from lightning_llm.modeling.head import LogitTransform, fused_cross_entropy
-from lightning_llm.modeling.segments import Segments
+from lightning_llm.modeling.segments import Segments, share_prompts
 from lightning_llm.modeling.state import evaluating, quiet, seeded
 
 _LENGTHS = (5, 5, 3)
+_SHARED = (0, 3, 1)
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 _CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
@@ -33,15 +34,17 @@ class Route:
 
     packed: bool = False
     padded: bool = False
+    shares_prompts: bool = False
     takes_positions: bool = False
     balanced: bool = False
     selects_rows: bool = False
     transform: LogitTransform | None = None
     kernels: dict[tuple[HeadShape, torch.dtype], Kernel] = field(default_factory=dict)
+    branch_kernels: dict[tuple[HeadShape, torch.dtype], Kernel] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
-def probe(model: PreTrainedModel, runner: Runner) -> Route:
+def probe(model: PreTrainedModel, runner: Runner, sharing: bool = False) -> Route:
     """Choose the route, leaving random state, modes and gradients as they were."""
     device = model.device
     with (
@@ -55,6 +58,8 @@ def probe(model: PreTrainedModel, runner: Runner) -> Route:
         checks = _Probe(model, runner)
         checks.choose_layout()
         checks.choose_head()
+        if sharing and checks.route.packed:
+            checks.choose_sharing()
         return checks.route
 
 
@@ -107,6 +112,18 @@ class _Probe:
         if reason is not None:
             self.route.notes.append(f"logits come from the model's own head, as {reason}")
 
+    def choose_sharing(self) -> None:
+        route, device = self.route, self.model.device
+        route.shares_prompts = (reason := _failure(self._check_sharing)) is None
+        if reason is not None:
+            route.notes.append(f"each answer has its own copy of its prompt, as {reason}")
+        elif route.kernels:
+            with torch.enable_grad():
+                offered = kernels.offered_kernels(device)
+                route.branch_kernels = kernels.trusted_kernels(self.mask.seen, offered, device, branches=True)
+            if not route.branch_kernels:
+                route.notes.append("attention runs on each answer in turn, as no kernel here takes a shared prompt")
+
     def _run(self, **options: Any) -> Any:
         """A forward pass in the chosen layout."""
         if self.route.packed:
@@ -156,6 +173,18 @@ class _Probe:
         # Eager attention is the definition: SDPA drops a soft cap, and flash attention refuses float32.
         with self.runner.attending("eager"):
             self._require_close(logits.detach(), self._alone(), "a packed row changes its output")
+
+    def _check_sharing(self) -> None:
+        segments, kept = share_prompts(_LENGTHS, _SHARED, self.model.device)
+        whole = {"input_ids": self.ids[:, kept][:, segments.key_places], "position_ids": self.positions}
+        options = {"output_router_logits": True} if self.route.balanced else {}
+        expected = self.runner(whole | options, self.mask)
+        found = self.runner({name: row[:, kept] for name, row in whole.items()} | options, PackedMask(segments))
+        self._require_close(found.logits[0], expected.logits[0, kept], "sharing one changes its output")
+        if self.route.balanced:
+            self._require_close(
+                found.aux_loss.view(1, 1), expected.aux_loss.view(1, 1), "sharing one changes its balancing loss"
+            )
 
     def _check_positions(self) -> None:
         """Some models refuse positions, and some count them from another number than zero."""

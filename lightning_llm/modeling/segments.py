@@ -15,14 +15,15 @@ IGNORED = -100
 class Segments:
     """Sequences that lie end to end in one row. Each attends only to its own past.
 
-    Attention takes all that it knows of the layout from here, and accepts more keys than queries. Answers that
-    share a prompt are therefore segments whose keys start with another segment's.
+    A segment with a `shared` count is a branch: it also attends to that many leading tokens of its trunk, the last
+    segment before it that has none. That is how several answers use one copy of their prompt.
 
     This is not a tuple, because torch.compile would look inside one and compile again for each set of lengths.
     """
 
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+    def __init__(self, lengths: Sequence[int], device: torch.device, shared: Sequence[int] = ()) -> None:
         self.lengths = [length for length in lengths if length]
+        self.shared = list(shared) if any(shared) else []
         self.device = device
 
     @cached_property
@@ -35,6 +36,24 @@ class Segments:
         """Each segment's start and the row's end, as variable-length kernels take them."""
         return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=self.device)
 
+    @cached_property
+    def trunks(self) -> list[int]:
+        """The number of each segment's trunk, which is its own unless it is a branch."""
+        return list(accumulate((0 if size else number for number, size in enumerate(self.shared)), max))
+
+    @cached_property
+    def keys(self) -> "Segments":
+        """The segments of the keys, in which each branch has its own copy of what it shares."""
+        sizes = [own + shared for own, shared in zip(self.lengths, self.shared, strict=False)]
+        return Segments(sizes, self.device) if sizes else self
+
+    @cached_property
+    def key_places(self) -> Tensor:
+        """Where in the row each token of `keys` comes from."""
+        own = torch.arange(sum(self.lengths)).split(self.lengths)
+        parts = [(own[trunk][:size], places) for places, trunk, size in zip(own, self.trunks, self.shared, strict=True)]
+        return torch.cat([places for part in parts for places in part]).to(self.device)
+
     def chunked(self, size: int) -> "Segments":
         """Every segment cut into pieces of `size`, counted from its own start."""
         pieces = [min(size, length - start) for length in self.lengths for start in range(0, length, size)]
@@ -43,6 +62,13 @@ class Segments:
     def next_labels(self, labels: Tensor) -> Tensor:
         """What each position predicts, shape [T]. The last position of a segment predicts nothing."""
         return labels.flatten().roll(-1).long().index_fill_(0, self.offsets[1:].long() - 1, IGNORED)
+
+
+def share_prompts(lengths: Sequence[int], shared: Sequence[int], device: torch.device) -> tuple[Segments, Tensor]:
+    """The segments of a row of whole sequences without their `shared` leading tokens, and the places that stay."""
+    whole = torch.arange(sum(lengths)).split(list(lengths))
+    kept = [places[size:] for places, size in zip(whole, shared, strict=True)]
+    return Segments(list(map(len, kept)), device, shared), torch.cat(kept).to(device)
 
 
 def pack_padded(

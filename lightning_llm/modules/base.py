@@ -2,15 +2,21 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
+from lightning_llm.engine.secrets import without_secrets
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.blueprint import describe, rebuild, save_model
-from lightning_llm.modeling.loading import load_model, position_limit
+from lightning_llm.modeling.blueprint import describe, save_model
+from lightning_llm.modeling.loading import position_limit
+from lightning_llm.modeling.lora import base_of, has_adapter, lora_settings
+from lightning_llm.modeling.origin import Origin, anchored
+from lightning_llm.modules.restoring import add_frozen_weights, frozen_fingerprint, frozen_weights, restore
 from lightning_llm.modules.stepping import SteppingModule
 from lightning_llm.runtime.checkpoints import FORMAT_VERSION, SECTION, is_plain, own_section, require_same_settings
 from lightning_llm.text.tokenizer import load_tokenizer
@@ -23,19 +29,22 @@ class TaskModule(SteppingModule):
     `samples`.
 
     Args:
-        model: A Hub name, a folder or a model object to start from.
+        model: A Hub name, a folder or a model object to start from. It may be a LoRA adapter.
         model_config: Instead of `model`: a transformers config as a dict with a `model_type`, to start from scratch.
             The vocabulary comes from the tokenizer.
         model_kwargs: Passed to transformers, such as `dtype` (default float32), `attn_implementation`, `revision` and
             `trust_remote_code`.
         tokenizer: Only for data that brings none, such as your own DataLoader. Default: the DataModule's, else the
             model's, else `bytes`.
+        lora: Train only a LoRA adapter: `true`, or settings of peft's `LoraConfig`. Defaults: `r` 16, `lora_alpha`
+            twice `r`, on all linear layers but the head. If `model` is an adapter, that adapter trains on.
         gradient_checkpointing: Recompute activations in the backward pass: less memory, more arithmetic.
         torch_compile: Compile the model's layers.
     """
 
     auto_class: ClassVar[Any] = AutoModelForCausalLM
     model: PreTrainedModel
+    _chats: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -44,6 +53,7 @@ class TaskModule(SteppingModule):
         model_config: dict[str, Any] | None = None,
         model_kwargs: dict[str, Any] | None = None,
         tokenizer: str | Path | PreTrainedTokenizerBase | None = None,
+        lora: bool | dict[str, Any] | None = None,
         gradient_checkpointing: bool = False,
         torch_compile: bool = False,
         **kwargs: Any,
@@ -52,8 +62,13 @@ class TaskModule(SteppingModule):
         if model is not None and model_config is not None:
             raise UserError("Both model and model_config are set. Keep one: set the other to null.")
         self.save_hyperparameters(ignore=["model", "tokenizer"] + [k for k, v in kwargs.items() if not is_plain(v)])
-        self._origin = {"model": _name_of(model), "model_config": model_config}
-        self._model_kwargs = model_kwargs or {}
+        if model_kwargs:
+            self.hparams["model_kwargs"] = self._hparams_initial["model_kwargs"] = without_secrets(model_kwargs)
+        settings = lora_settings(lora)
+        self.hparams["lora"] = self._hparams_initial["lora"] = settings
+        self._origin = Origin(_name_of(model), model_config, model_kwargs or {}, settings)
+        self._is_drawn = False
+        self._frozen_fingerprint = ""
         self._tokenizer = tokenizer
         self._gradient_checkpointing = gradient_checkpointing
         self._torch_compile = torch_compile
@@ -72,18 +87,20 @@ class TaskModule(SteppingModule):
         """What the model makes just now. A run adds them to `samples.jsonl` at each validation."""
         return []
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
-        """Write the model and its tokenizer as a folder that transformers' `from_pretrained` loads."""
+    def export(self, folder: str | os.PathLike[str], *, adapter: bool = False) -> None:
+        """Write the model and its tokenizer as a folder that transformers' `from_pretrained` loads.
+
+        A LoRA adapter is merged into the weights, unless `adapter` asks for it alone, in peft's format.
+        """
         if self._trainer is None or self.trainer.is_global_zero:
-            save_model(self.model, self.tokenizer, Path(folder).expanduser())
+            save_model(self.model, self.tokenizer, Path(folder).expanduser(), chats=self._chats, adapter=adapter)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         if not isinstance(self._tokenizer, PreTrainedTokenizerBase):
-            hub = {name: self._model_kwargs[name] for name in self._model_kwargs.keys() & _HUB_OPTIONS}
-            own = self._origin["model"] or (self._is_built() and self.model.name_or_path)
+            own = self._origin.model or (self._is_built() and self.model.name_or_path)
             if self._tokenizer is None and own:
-                self._tokenizer = load_tokenizer(str(own), **hub)
+                self._tokenizer = self._origin.tokenizer(str(own))
             else:
                 self._tokenizer = load_tokenizer(self._tokenizer or "bytes")
         return self._tokenizer
@@ -100,8 +117,9 @@ class TaskModule(SteppingModule):
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         if isinstance(tokenizer := getattr(data, "tokenizer", None), PreTrainedTokenizerBase):
             self._tokenizer = tokenizer
-        self._build()
-        limit, length = position_limit(self.model), getattr(data, "max_length", 0)
+        # Frozen weights and references are not copied between ranks, so every rank must draw the same.
+        self._build(self.trainer.strategy.broadcast(torch.initial_seed()))
+        limit, length = position_limit(base_of(self.model)), getattr(data, "max_length", 0)
         if limit is not None and length > limit:
             raise UserError(f"max_length is {length}, but the model has only {limit} positions. Lower max_length.")
         if self.trainer.state.fn == "fit":
@@ -111,38 +129,77 @@ class TaskModule(SteppingModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._blueprint = self._blueprint or describe(self.model, self.tokenizer, self.auto_class)
-        origin = {name: value for name, value in self._origin.items() if is_plain(value)}
-        checkpoint[SECTION] = {"version": FORMAT_VERSION, "origin": origin, "blueprint": self._blueprint}
+        origin = {
+            name: value for name, value in vars(self._origin).items() if is_plain(value) and name != "model_kwargs"
+        }
+        section = {"version": FORMAT_VERSION, "origin": origin, "blueprint": self._blueprint, "chat": self._chats}
+        checkpoint[SECTION] = section | {"base": self._leave_out_base(checkpoint) if has_adapter(self.model) else None}
         settings = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {k: v for k, v in settings.items() if is_plain(v)}
         super().on_save_checkpoint(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         section = own_section(checkpoint)
+        saved = Origin(**section["origin"], model_kwargs=self._origin.model_kwargs)
         if self._trainer is None:
-            trusted = bool(self._model_kwargs.get("trust_remote_code"))
-            self.model, self._tokenizer = rebuild(section["blueprint"], trust_remote_code=trusted)
-            self._origin = section["origin"]
+            self.model, self._tokenizer = restore(checkpoint, bool(saved.model_kwargs.get("trust_remote_code")))
+            self._origin, self._is_drawn = saved, True
             return
-        if any(section["origin"].values()) and any(self._origin.values()):
-            require_same_settings(section["origin"], self._origin, opaque=("model_config",))
+        require_same_settings({"lora": saved.lora}, {"lora": self._origin.lora})
+        if (saved.model or saved.model_config) and (self._origin.model or self._origin.model_config):
+            now = {"model": self._origin.model, "model_config": self._origin.model_config}
+            require_same_settings(section["origin"], now, opaque=("model_config",))
+            self._start_as(saved.seed)
+        add_frozen_weights(checkpoint, self.model, self._frozen_fingerprint)
         super().on_load_checkpoint(checkpoint)
 
     def _is_built(self) -> bool:
         return "model" in self._modules
 
-    def _build(self) -> None:
-        given = (self.model, None) if self._is_built() else (self._origin["model"], self._origin["model_config"])
-        self.model = load_model(self.auto_class, *given, self.tokenizer, self._model_kwargs)
+    def _build(self, seed: int | None = None) -> None:
+        """The first call draws the weights. A later one only fits them to the tokenizer."""
+        if not self._is_drawn:
+            self._origin, self._is_drawn = (
+                replace(self._origin, seed=torch.initial_seed() if seed is None else seed),
+                True,
+            )
+        self.model = self._origin.build(self.auto_class, self.tokenizer, self.model if self._is_built() else None)
         self._blueprint = None
+        self._on_built()
+
+    def _on_built(self) -> None:
+        """Called when the model has the weights that training starts from, before any checkpoint's replace them."""
+        self._frozen_fingerprint = frozen_fingerprint(self.model)
+
+    def _start_as(self, seed: int) -> None:
+        """Weights that were drawn at the run's start, and that its checkpoints lack, are drawn again."""
+        if seed != self._origin.seed and self._origin.lora is not None:
+            self._redraw(seed)
+
+    def _redraw(self, seed: int) -> None:
+        self._origin = replace(self._origin, seed=seed)
+        self.model.load_state_dict(self._origin.build(self.auto_class, self.tokenizer).state_dict())
+        self._on_built()
+
+    def _leave_out_base(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Remove the frozen weights, and say where to find them."""
+        for name in frozen_weights(self.model):
+            checkpoint.get("state_dict", {}).pop(name, None)
+        options = {name: value for name, value in self._origin.model_kwargs.items() if is_plain(value)}
+        return {
+            "model": anchored(self._origin.model or self.model.name_or_path or "") or None,
+            "model_kwargs": without_secrets(options | {"dtype": str(options.get("dtype", self.model.dtype))}),
+            "fingerprint": self._frozen_fingerprint,
+        }
 
     def _enable_gradient_checkpointing(self) -> None:
         if not self.model.supports_gradient_checkpointing:
-            raise UserError(f"{type(self.model).__name__} does not support gradient_checkpointing. Turn it off.")
-        self.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-
-
-_HUB_OPTIONS = {"revision", "trust_remote_code"}
+            raise UserError(
+                f"{type(base_of(self.model)).__name__} does not support gradient_checkpointing. Turn it off."
+            )
+        # transformers renames the method in 5.27.
+        enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
+        enable({"use_reentrant": False})
 
 
 def _name_of(model: object) -> str | None:

@@ -9,6 +9,7 @@ import xxhash
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from lightning_llm.engine.remote.models import model_folder
 from lightning_llm.errors import UserError
 from lightning_llm.text.bulk import byte_alphabet
 
@@ -50,15 +51,17 @@ CORTEX_TEMPLATE = """\
 def load_tokenizer(
     tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase, **kwargs: Any
 ) -> PreTrainedTokenizerBase:
-    """A Hub name, a folder, `bytes`, or a ready tokenizer. `kwargs` go to transformers, such as `revision`."""
+    """A Hub or `ms://` name, a folder, `bytes`, or a tokenizer. `kwargs` go to transformers, such as `revision`."""
     if isinstance(tokenizer, PreTrainedTokenizerBase):
         return tokenizer
     if tokenizer == "bytes":
         return _bytes_tokenizer()
     name = os.fspath(tokenizer)
     way_out = "Give a Hub name, a folder with a saved tokenizer, or bytes."
+    source = Path(name).expanduser() if name.startswith("~") else name
+    if name.startswith("ms://"):
+        source = model_folder(name, kwargs.pop("revision", None), weights=False)
     try:
-        source = Path(name).expanduser() if name.startswith("~") else name
         loaded: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(source, **kwargs)
     except Exception as error:  # The Hub's client and the Rust parser share no narrower type.
         cause = str(error).strip().partition("\n")[0].rstrip(". ")

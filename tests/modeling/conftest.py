@@ -67,6 +67,16 @@ def row():
 
 
 @pytest.fixture
+def branching_row(row):
+    """The arguments of `CausalLM.log_probs`: three answers to a prompt of 8 tokens, and two to a prompt of 3."""
+    ids, positions, labels, lengths = row((12, 15, 9, 7, 5))
+    for start, trunk, prompt in ((0, 0, 8), (12, 0, 8), (27, 0, 8), (36, 36, 3), (43, 36, 3)):
+        ids[0, start : start + prompt] = ids[0, trunk : trunk + prompt]
+        labels[0, start : start + prompt] = -100
+    return ids, positions, labels, lengths, [0, 7, 7, 0, 2]
+
+
+@pytest.fixture
 def plain_loss():
     """The oracle: the model's own forward pass on one sequence at a time."""
 

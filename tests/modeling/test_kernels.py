@@ -8,15 +8,17 @@ from lightning_llm.modeling import kernels
 from lightning_llm.modeling.causal import CausalLM
 
 
-def dense_attention(query, key, value, offsets, longest, scale, window):
-    """What both kernels document, with one mask over the row. A window of -1 has no end."""
-    assert offsets.dtype == torch.int32
-    assert longest == offsets.diff().max()
+def dense_attention(query, key, value, bounds, scale, window):
+    """What both kernels document, with one mask over the row: queries are the last keys, and -1 is no limit."""
+    cu_q, cu_k, max_q, max_k = bounds
+    assert cu_q.dtype == cu_k.dtype == torch.int32
+    assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
     assert query.dtype == key.dtype == value.dtype != torch.float32
-    place = torch.arange(len(query))
-    owner, back = torch.bucketize(place, offsets, right=True), place[:, None] - place
-    left, right = (len(query) if side == -1 else side for side in window)
-    visible = (owner[:, None] == owner) & (back <= left) & (-back <= right)
+    asks, holds = torch.arange(len(query)), torch.arange(len(key))
+    asker, holder = torch.bucketize(asks, cu_q, right=True), torch.bucketize(holds, cu_k, right=True)
+    back = (asks + (cu_k - cu_q)[asker])[:, None] - holds
+    left, right = (len(key) if side == -1 else side for side in window)
+    visible = (asker[:, None] == holder) & (back <= left) & (-back <= right)
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query.float(), key.float()) * (scale or query.shape[2] ** -0.5)
     weights = scores.masked_fill(~visible, -torch.inf).softmax(2)
@@ -25,7 +27,7 @@ def dense_attention(query, key, value, offsets, longest, scale, window):
 
 def torch_new(query, key, value, cu_q, cu_k, max_q, max_k, *, scale=None, window_size=(-1, -1), enable_gqa=False):
     assert enable_gqa or query.shape == key.shape
-    return dense_attention(query, key, value, cu_k, max_k, scale, window_size)
+    return dense_attention(query, key, value, (cu_q, cu_k, max_q, max_k), scale, window_size)
 
 
 def torch_without_gqa(query, key, value, cu_q, cu_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
@@ -33,7 +35,8 @@ def torch_without_gqa(query, key, value, cu_q, cu_k, max_q, max_k, *, scale=None
 
 
 def flash(q, k, v, cu_q, cu_k, max_q, max_k, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1)):
-    return dense_attention(q, k, v, cu_q, max_q, softmax_scale, (window_size[0], 0 if causal else window_size[1]))
+    window = (window_size[0], 0 if causal else window_size[1])
+    return dense_attention(q, k, v, (cu_q, cu_k, max_q, max_k), softmax_scale, window)
 
 
 @pytest.fixture
@@ -66,6 +69,19 @@ def test_kernels_get_the_arguments_that_they_document(model_type, stand_ins, off
     assert causal.fallback is None
     assert rows == [41, 41]
     torch.testing.assert_close(found, plain_loss(model, *row()), rtol=3e-4, atol=0)
+
+
+@pytest.mark.parametrize("stand_ins", [(torch_new, None), (None, flash)])
+def test_kernels_take_shared_prompts(stand_ins, offer, tiny, branching_row, plain_loss):
+    rows, model = offer(*stand_ins), tiny("mistral")
+    causal = CausalLM(model, scoring=True)
+    rows.clear()
+    *whole, shared = branching_row
+    with torch.autocast("cpu", torch.float16):
+        found = -causal.log_probs(*whole, shared).of_tokens.sum()
+    assert causal.fallback is None
+    assert rows == [sum(whole[3]) - sum(shared)] * 2
+    torch.testing.assert_close(found, plain_loss(model, *whole), rtol=3e-4, atol=0)
 
 
 @pytest.mark.parametrize("ignored", [{"scale": None}, {"window_size": (-1, 0)}])

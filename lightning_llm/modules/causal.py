@@ -1,0 +1,107 @@
+"""What the tasks of a causal language model share: the fast path, the balancing loss, and samples."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from lightning_llm.console import say
+from lightning_llm.errors import require_positive
+from lightning_llm.modeling.causal import CausalLM, pack_padded
+from lightning_llm.modeling.generation import complete, reply
+from lightning_llm.modeling.loading import add_stop_tokens
+from lightning_llm.modeling.lora import base_of
+from lightning_llm.modules.base import TaskModule
+from lightning_llm.text.template import ChatTemplate
+
+Sums = dict[str, Tensor | float]
+Row = tuple[Tensor, Tensor, Tensor, list[int]]
+"""Sequences end to end: `input_ids`, `position_ids` and `labels` of shape [1, T], and their lengths."""
+
+
+class CausalModule(TaskModule):
+    """Trains any transformers causal language model on packed rows.
+
+    Args:
+        model: A Hub name, a folder or a model object to start from. It may be a LoRA adapter.
+        aux_loss_coef: The weight of a mixture-of-experts model's balancing loss. Default: the model's own.
+        sample_prompts: Texts for the model to continue, or as a chat model to answer, at each validation. The results
+            go into `samples.jsonl`.
+        sample_max_new_tokens: The length of a sample.
+        sample_temperature: The temperature of a sample. 0 is greedy.
+    """
+
+    def __init__(
+        self,
+        model: str | Path | PreTrainedModel | None = None,
+        *,
+        aux_loss_coef: float | None = None,
+        sample_prompts: list[str] | None = None,
+        sample_max_new_tokens: int = 64,
+        sample_temperature: float = 0.7,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model, **kwargs)
+        require_positive(sample_max_new_tokens=sample_max_new_tokens)
+        self._aux_loss_coef = aux_loss_coef
+        self._sample_prompts = sample_prompts or []
+        self._sampling: dict[str, Any] = {"max_new_tokens": sample_max_new_tokens, "temperature": sample_temperature}
+        self._causal: CausalLM | None = None
+
+    def samples(self) -> list[dict[str, Any]]:
+        return [{"prompt": prompt, "completion": self._sample(prompt)} for prompt in self._sample_prompts]
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        self._causal = None
+
+    def _on_built(self) -> None:
+        super()._on_built()
+        if self._chats and self.tokenizer.chat_template:
+            ends = ChatTemplate(self.tokenizer, self._template_options()).end_ids()
+            add_stop_tokens(base_of(self.model), self.tokenizer, ends)
+
+    def _template_options(self) -> dict[str, Any] | None:
+        return getattr(getattr(self._trainer, "datamodule", None), "chat_template_kwargs", None)
+
+    def _sample(self, prompt: str) -> str:
+        model = base_of(self.model)
+        if self._chats and self.tokenizer.chat_template:
+            return reply(model, self.tokenizer, prompt, None, self._template_options(), **self._sampling)
+        return complete(model, self.tokenizer, prompt, **self._sampling)
+
+    def _fast_path(self, scoring: bool = False) -> CausalLM:
+        """Probed at the first batch, when the model is on its device and has its final weights."""
+        if self._causal is None:
+            self._causal = CausalLM(base_of(self.model), self._torch_compile, scoring)
+            if self._causal.fallback:
+                say(self._causal.fallback)
+        return self._causal
+
+    def _next_token_sums(self, batch: Any, *, accuracy: bool) -> Sums:
+        row = row_of(batch)
+        result = self._fast_path().loss(*row, count_correct=accuracy)
+        sums: Sums = {"loss": result.total, "targets": result.targets, "tokens": row[0].numel()}
+        if result.correct is not None:
+            sums["mean_token_accuracy"] = result.correct
+        return self._with_balancing(sums, result.aux)
+
+    def _with_balancing(self, sums: Sums, aux: Tensor | None) -> Sums:
+        """The balancing loss depends on how the tokens fall into batches, so validation leaves it out."""
+        if aux is None or not self.training:
+            return sums
+        coefficient = self._fast_path().default_aux_coef if self._aux_loss_coef is None else self._aux_loss_coef
+        weighted = aux * sums["targets"]
+        return sums | {"loss": sums["loss"] + coefficient * weighted, "aux_loss": weighted}
+
+
+def row_of(batch: Any) -> Row:
+    return pack_padded(*(batch.get(key) for key in ("input_ids", "attention_mask", "labels", "position_ids")))
+
+
+def default_rate(given: float | None, settings: dict[str, Any], *, full: float, lora: float) -> float | None:
+    """A task's own default learning rate. An optimiser of the user's may bring one, so it gets none."""
+    if given is not None or settings.get("optimizer") is not None:
+        return given
+    return full if settings.get("lora") in (None, False) else lora

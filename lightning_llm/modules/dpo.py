@@ -1,0 +1,151 @@
+"""Direct preference optimisation and its relatives."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from lightning_llm.errors import UserError
+from lightning_llm.modeling.lora import base_of, snapshot
+from lightning_llm.modeling.segments import IGNORED
+from lightning_llm.modules.causal import CausalModule, Row, Sums, default_rate, row_of
+from lightning_llm.modules.reference import Reference
+from lightning_llm.objectives.preference import LossType, PreferenceLoss
+from lightning_llm.runtime.checkpoints import SECTION, require_same_settings
+
+_Scores = dict[int, list[float]]
+"""The reference's log-probabilities of the chosen and the rejected answer, by a hash of the pair."""
+
+
+class DPOModule(CausalModule):
+    """Raises the likelihood of chosen answers over rejected ones, with dropout off. Each pair counts once.
+
+    Args:
+        model: A Hub name, a folder or a model object to start from. It may be a LoRA adapter.
+        ref_model: A Hub name or a folder. Default: `model` as it is before training.
+        loss_type: `sigmoid`, `hinge`, `ipo` (on per-token means, as in TRL), `ipo_sum` (on sums), or without a
+            reference `simpo` or `orpo`.
+        beta: How strongly the policy is held to the reference. For `simpo` the scale of a reward, usually 2 or more;
+            for `orpo` the weight of the odds ratio.
+        label_smoothing: The share of preferences that are taken to be wrong. For `sigmoid` and `simpo`.
+        nll_loss_coef: The weight of the chosen answer's per-token NLL. It adds to the 1 that `orpo` has.
+        simpo_gamma: The margin of reward that `simpo` aims for.
+        learning_rate: The peak rate. Default with the default optimiser: 1e-6, or 1e-5 with `lora`.
+    """
+
+    _chats = True
+
+    def __init__(
+        self,
+        model: str | Path | PreTrainedModel | None = None,
+        *,
+        ref_model: str | Path | None = None,
+        loss_type: LossType = "sigmoid",
+        beta: float = 0.1,
+        label_smoothing: float = 0.0,
+        nll_loss_coef: float = 0.0,
+        simpo_gamma: float = 0.5,
+        learning_rate: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        learning_rate = default_rate(learning_rate, kwargs, full=1e-6, lora=1e-5)
+        super().__init__(model, learning_rate=learning_rate, **kwargs)
+        self._loss = PreferenceLoss(loss_type, beta, label_smoothing, nll_loss_coef, simpo_gamma)
+        if ref_model is not None and not self._loss.needs_reference:
+            raise UserError(f"ref_model is set, but {loss_type} uses no reference. Set it to null.")
+        self._ref_model = None if ref_model is None else os.fspath(ref_model)
+        self._reference: Reference | None = None
+        self._known: _Scores = {}
+        self._unshared: _Scores = {}
+
+    def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
+        if "shared" not in batch:
+            raise UserError("DPOModule needs batches of pairs. Give it a DPODataModule.")
+        row, shared = row_of(batch), batch["shared"]
+        _, _, labels, lengths = row
+        # The reference goes first, so that its buffers never add to the policy's activations.
+        reference = self._reference_scores(row, shared) if self._loss.needs_reference else None
+        policy = self._fast_path(scoring=True).log_probs(*row, shared)
+        of_pairs = self._loss(_by_side(policy.of_tokens, lengths), reference, _by_side(labels[0] != IGNORED, lengths))
+        sums: Sums = {name: values.sum() for name, values in of_pairs.items()}
+        return self._with_balancing(sums | {"targets": len(lengths) // 2}, policy.aux)
+
+    def on_train_epoch_end(self) -> None:
+        """A pair may fall to any rank in the next epoch, so the ranks pool what the reference said."""
+        if self.trainer.world_size > 1:
+            gathered: list[_Scores] = [{}] * self.trainer.world_size
+            torch.distributed.all_gather_object(gathered, self._unshared)
+            for scores in gathered:
+                self._known |= scores
+        self._unshared = {}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[SECTION]["reference"] = self._reference and self._reference.fingerprint
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if self._reference is not None and (saved := checkpoint[SECTION].get("reference")):
+            name = "the reference model"
+            require_same_settings({name: saved}, {name: self._reference.fingerprint}, opaque=(name,))
+
+    def _start_as(self, seed: int) -> None:
+        """The reference is the model before training, so all that was drawn for that is drawn again."""
+        if seed != self._origin.seed and (self._origin.model_config or self._origin.lora is not None):
+            self._reference = None
+            self._redraw(seed)
+
+    def _on_built(self) -> None:
+        super()._on_built()
+        if self._loss.needs_reference and self._reference is None:
+            self._reference, self._known = Reference(self._reference_model()), {}
+
+    def _reference_model(self) -> PreTrainedModel:
+        if self._ref_model is None:
+            return snapshot(base_of(self.model))
+        options = {
+            key: value for key, value in self._origin.model_kwargs.items() if key not in ("revision", "subfolder")
+        }
+        origin = replace(self._origin, model=self._ref_model, model_config=None, model_kwargs=options, lora=None)
+        if not origin.tokenizer(self._ref_model).get_vocab().items() <= self.tokenizer.get_vocab().items():
+            raise UserError(f'ref_model "{self._ref_model}" has another vocabulary than the data\'s tokenizer.')
+        return origin.build(self.auto_class, self.tokenizer)
+
+    def _reference_scores(self, row: Row, shared: Sequence[int]) -> Tensor:
+        """[pairs, 2]. The reference runs only on pairs that it has not seen."""
+        if self._reference is None:
+            self._build()
+        assert self._reference is not None
+        keys = _pair_keys(row)
+        if any(is_new := [key not in self._known for key in keys]):
+            wanted = [new for new in is_new for _ in range(2)]
+            part = _select(row, wanted)
+            log_probs = self._reference.log_probs(part, list(compress(shared, wanted)), self._trainer)
+            scores = dict(zip(compress(keys, is_new), _by_side(log_probs, part[3]).tolist(), strict=True))
+            self._known |= scores
+            self._unshared |= scores
+        return torch.tensor([self._known[key] for key in keys], dtype=torch.float32, device=row[0].device)
+
+
+def _by_side(of_tokens: Tensor, lengths: list[int]) -> Tensor:
+    """Sums over each sequence of a row, as [pairs, 2]."""
+    return torch.stack([part.sum() for part in of_tokens.split(lengths)]).view(-1, 2)
+
+
+def _pair_keys(row: Row) -> list[int]:
+    *tensors, lengths = row
+    sizes = [chosen + rejected for chosen, rejected in zip(lengths[::2], lengths[1::2], strict=True)]
+    return [xxhash.xxh3_128_intdigest(pair.numpy().tobytes()) for pair in torch.cat(tensors).cpu().split(sizes, 1)]
+
+
+def _select(row: Row, wanted: list[bool]) -> Row:
+    ids, positions, labels, lengths = row
+    kept = torch.tensor(wanted).repeat_interleave(torch.tensor(lengths)).to(ids.device)
+    return ids[:, kept], positions[:, kept], labels[:, kept], list(compress(lengths, wanted))

@@ -1,0 +1,199 @@
+"""Choosing a chat template, and finding out by trial how it writes a conversation.
+
+Stock templates do not mark the assistant's turns or say what they support. So each renders a few conversations of
+known words, and what stands between the words is its own.
+"""
+
+import copy
+import json
+import re
+from collections.abc import Sequence
+from itertools import product, takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedTokenizerBase
+
+from lightning_llm.errors import UserError
+from lightning_llm.text.messages import Message
+from lightning_llm.text.tokenizer import CORTEX_TEMPLATE, CORTEX_TOKENS, load_tokenizer
+
+ANSWER_TAGS = frozenset({"<think>", "</think>", "<answer>", "</answer>"})
+"""They belong to what the assistant says, and never open or end its turn."""
+
+_CHOICES = "Set chat_template to cortex, to a Jinja file, or to the name of a chat model whose template to take."
+_RULES, _ASK, _REPLY, _ASK_AGAIN, _REPLY_AGAIN, _THOUGHT, _TOOL, _CALL, _RESULT = (f"Zq{n}qZ" for n in range(9))
+_TALK: list[Message] = [
+    {"role": role, "content": word}
+    for role, word in zip(("user", "assistant") * 2, (_ASK, _REPLY, _ASK_AGAIN, _REPLY_AGAIN), strict=True)
+]
+_SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+_TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "x", "parameters": _SCHEMA}}]
+
+
+class Refused(Exception):
+    """The template raised an error."""
+
+
+class CallStyle(NamedTuple):
+    """What a template demands of tool calls."""
+
+    arguments_as_text: bool
+    needs_ids: bool
+
+
+class ChatTemplate:
+    """A tokenizer's template, unmodified, with what trials show of it.
+
+    Attributes:
+        header: The text after which the assistant speaks.
+        after_results: The mark that does the same after a tool's result, where no header follows one.
+        ends: The marks that end an assistant's turn.
+        gap: The text between an answer and the next question.
+        marks: The tokens and tags with which it frames turns.
+        call_style: None if it cannot write tool calls and their results.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: dict[str, Any] | None = None) -> None:
+        if not tokenizer.chat_template:
+            raise UserError(f"The tokenizer has no chat template, as is usual for a base model. {_CHOICES}")
+        self._tokenizer, self._options = tokenizer, options or {}
+        added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
+        self._mark = re.compile("|".join([*map(re.escape, added), r"<[^<>\s]+>", r"\[/?[A-Z_]+\]"]))
+        try:
+            whole, asked, prompted = self.text(_TALK), self.text(_TALK[:1]), self.text(_TALK[:1], prompt=True)
+        except Refused as error:
+            raise UserError(f"The chat template fails on a plain conversation: {error}. {_CHOICES}") from error
+        if not all(message["content"] in whole for message in _TALK):
+            raise UserError(f"The chat template does not write the content of messages. {_CHOICES}")
+        self.header = self._header(_between(whole, _ASK, _REPLY), _between(asked, _ASK), _between(prompted, _ASK))
+        self.gap = _between(whole, _REPLY, _ASK_AGAIN)
+        self.ends = self._ends(_between(whole, _REPLY_AGAIN))
+        with_system = self._trial([{"role": "system", "content": _RULES}, *_TALK])
+        self.marks = set(self._marks_in(whole + with_system))
+        self.writes_system = _RULES in with_system
+        self.writes_reasoning = _THOUGHT in self._trial([_TALK[0], _TALK[1] | {"think": _THOUGHT}])
+        self.writes_tools = _TOOL in self._trial(_TALK[:2], _TOOLS)
+        self.call_style: CallStyle | None = None
+        self.after_results = ""
+        self._try_calls()
+
+    def text(self, messages: Sequence[Message], tools: Sequence[Any] = (), *, prompt: bool = False) -> str:
+        # Templates know reasoning under several names.
+        named: list[Any] = [
+            m | dict.fromkeys(("reasoning_content", "thinking"), m["think"]) if "think" in m else m for m in messages
+        ]
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    named, tools=list(tools) or None, add_generation_prompt=prompt, tokenize=False, **self._options
+                )
+            )
+        except Exception as error:  # A template is a program, and raises whatever its expressions do.
+            raise Refused(" ".join(str(error).split()).rstrip(".")) from error
+
+    def end_ids(self) -> list[int]:
+        """The tokens at which generation must stop. The tag that closes one call may be followed by another call."""
+        added = self._tokenizer.get_added_vocab()
+        return [added[end] for end in self.ends if end in added and end != "</tool_call>"]
+
+    def _trial(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str:
+        try:
+            return self.text(messages, tools)
+        except Refused:
+            return ""
+
+    def _marks_in(self, text: str) -> list[str]:
+        return [mark for mark in self._mark.findall(text) if mark not in ANSWER_TAGS]
+
+    def _common_start(self, first: str, second: str) -> str:
+        """It never ends inside a mark."""
+        atoms = (re.findall(f"{self._mark.pattern}|.", text, re.DOTALL) for text in (first, second))
+        return "".join(atom for atom, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*atoms, strict=False)))
+
+    def _header(self, answered: str, asked: str, prompted: str) -> str:
+        """From the text that follows a question: up to its answer, at the end, and in a prompt for generation."""
+        opening = answered.rstrip(" ") if prompted == asked else self._common_start(answered, prompted)
+        opening = opening.partition("<think>")[0]
+        own = opening.removeprefix(self._common_start(asked, opening))
+        return own if own.strip() else opening
+
+    def _ends(self, closing: str) -> list[str]:
+        eos = self._tokenizer.eos_token
+        inner, last = self._marks_in(self.gap), self._marks_in(closing)
+        return [str(eos)] if eos in inner else list(dict.fromkeys(last[:1] + inner[:1]))
+
+    def _try_calls(self) -> None:
+        call = {"type": "function", "function": {"name": _CALL, "arguments": {"x": "y"}}}
+        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        talk = [_TALK[0], calling, {"role": "tool", "content": _RESULT}, _TALK[1]]
+        for style in map(CallStyle._make, product((False, True), repeat=2)):
+            styled = in_style(talk, style)
+            if _CALL in (whole := self._trial(styled, _TOOLS)) and _RESULT in whole:
+                self.call_style = style
+                self.after_results = "".join(self._marks_in(_between(whole, _RESULT, _REPLY))[-1:])
+                after_call = self._marks_in(_between(self._trial(styled[:2], _TOOLS), _CALL))
+                if not set(after_call) & set(self.ends):
+                    self.ends += after_call[-1:]
+                return
+
+
+def in_style(messages: Sequence[Message], style: CallStyle) -> list[Message]:
+    """Results without an id answer the calls in order."""
+    styled = copy.deepcopy(list(messages))
+    calls = [call for message in styled for call in message.get("tool_calls", ())]
+    results = [message for message in styled if message["role"] == "tool"]
+    for number, call in enumerate(calls):
+        if style.arguments_as_text and not isinstance(call["function"]["arguments"], str):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        if style.needs_ids:
+            # Mistral's templates take only ids of nine characters.
+            call.setdefault("id", f"call{number:05}")
+            if number < len(results):
+                results[number].setdefault("tool_call_id", call["id"])
+                results[number].setdefault("name", call["function"]["name"])
+    return styled
+
+
+def with_template(
+    tokenizer: PreTrainedTokenizerBase, choice: str, options: dict[str, Any] | None = None
+) -> PreTrainedTokenizerBase:
+    """A copy of the tokenizer with the chosen template, and with the special tokens that it needs."""
+    template, tokens, eos = _read_choice(choice)
+    changed = copy.deepcopy(tokenizer)
+    changed.chat_template = template
+    _add_special(changed, tokens)
+    if eos is not None:
+        changed.eos_token = eos
+    # A model can only stop at a turn's end if that is one token.
+    _add_special(changed, ChatTemplate(changed, options).ends)
+    return changed
+
+
+def _read_choice(choice: str) -> tuple[Any, Sequence[str], str | None]:
+    """The template, and the special tokens and the EOS that come with it."""
+    if choice == "cortex":
+        return CORTEX_TEMPLATE, CORTEX_TOKENS, CORTEX_TOKENS[0]
+    if "{%" in choice or "{{" in choice:
+        return choice, (), None
+    path = Path(choice).expanduser()
+    try:
+        if path.is_file() or path.suffix.lower() in (".jinja", ".jinja2", ".j2", ".txt"):
+            return path.read_text(encoding="utf-8-sig"), (), None
+        donor = load_tokenizer(choice)
+    except (OSError, UnicodeError, UserError) as error:
+        raise UserError(f'chat_template "{choice}" cannot be read. {_CHOICES}') from error
+    if not donor.chat_template:
+        raise UserError(f'chat_template "{choice}" names a tokenizer that has no template. {_CHOICES}')
+    used = [token for token in donor.get_added_vocab() if token.strip() and token in str(donor.chat_template)]
+    return donor.chat_template, used, None
+
+
+def _add_special(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str]) -> None:
+    if missing := [token for token in tokens if token not in tokenizer.get_added_vocab()]:
+        tokenizer.add_tokens(list(missing), special_tokens=True)
+
+
+def _between(text: str, first: str, second: str | None = None) -> str:
+    rest = text.partition(first)[2]
+    return rest if second is None else rest.partition(second)[0]
