@@ -1,6 +1,7 @@
 """From the rows of a micro-batch to padded features and labels."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 
@@ -74,7 +75,9 @@ class Collator:
             return cached
         features = frontend.fbank.compute(change_speed(_read_again(clip, reader), speed))
         if self.cache is not None:
-            self.cache.put(key, pa.RecordBatch.from_pydict({"mel": features.ravel()}))
+            # A full cache costs time, but need not stop the run.
+            with suppress(UserError):
+                self.cache.put(key, pa.RecordBatch.from_pydict({"mel": features.ravel()}))
         return features
 
 

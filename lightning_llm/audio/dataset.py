@@ -66,6 +66,7 @@ class ASRDataset(PlannedDataset):
         dedup: bool = False,
         window_size: int | str = "512MB",
         cache_dir: str | os.PathLike[str] | None = None,
+        cache_limit: int | str | None = None,
         max_bad_fraction: float = 0.01,
     ) -> None:
         task = SpeechTask(
@@ -75,13 +76,13 @@ class ASRDataset(PlannedDataset):
             tokenizer=tokenizer,
             ctc_subsampling=ctc_subsampling,
         )
-        window = parse_size("window_size", window_size)
-        options = CorpusOptions(seed, shuffle, dedup, window, cache_dir, max_bad_fraction)
+        window, limit = parse_size("window_size", window_size), parse_size("cache_limit", cache_limit)
+        options = CorpusOptions(seed, shuffle, dedup, window, cache_dir, max_bad_fraction, cache_limit=limit)
         collate = self._collate_clips
         super().__init__(manifest, task.encoder(), task.packer(), collate, options, batches_per_step, rank, world_size)
         self.tokenizer = task.known_tokenizer or tokenizer_from(self._corpus)
         self._frontend = task.frontend
-        self._collator = task.collator(self.tokenizer, self._corpus.preparer.cache)
+        self._collator = task.collator(self.tokenizer, options.cache())
 
     def __iter__(self) -> Iterator[Batch]:
         return (batch if batch["targets"] else _blank(batch) for batch in super().__iter__())

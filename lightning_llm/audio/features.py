@@ -19,7 +19,7 @@ Normalize = Literal["per_bin", "per_clip", "none"]
 
 _PREEMPHASIS = 0.97
 # The frames of a block stay in the processor's cache from the window to the mel product.
-_KALDI_BLOCK = 256
+_KALDI_BLOCK = 512
 _SLANEY_BLOCK = 64
 
 
@@ -47,14 +47,16 @@ def kaldi(samples: Samples) -> Features:
         return np.empty((0, BINS), np.float32)
     window, banks = _kaldi_filters()
     frames = torch.from_numpy(samples).unfold(0, 400, 160)
-    energies = torch.empty(len(frames), BINS)
-    padded = torch.zeros(min(len(frames), _KALDI_BLOCK), 512)
-    for block, result in zip(frames.split(_KALDI_BLOCK), energies.split(_KALDI_BLOCK), strict=True):
-        centred = (block - block.mean(dim=1, keepdim=True)).view(-1)
-        # This runs on from one frame into the next, but only at the first sample, where the window is zero.
-        centred[1:].sub_(centred[:-1] * _PREEMPHASIS)
-        torch.mul(centred.view(-1, 400), window, out=padded[: len(block), :400])
-        torch.mm(_magnitudes(padded[: len(block)]).square_(), banks, out=result)
+    energies = torch.empty(len(frames), BINS, dtype=torch.float32)
+    for start in range(0, len(frames), _KALDI_BLOCK):
+        block = frames[start : start + _KALDI_BLOCK]
+        padded = torch.empty(len(block), 512, dtype=torch.float32)
+        padded[:, 400:] = 0
+        torch.sub(block, block.mean(dim=1, keepdim=True), out=padded[:, :400])
+        # Whole rows are the fastest to work on. What spills over a frame's edges meets a zero of the window.
+        flat = padded.view(-1)
+        flat[1:].sub_(flat[:-1] * _PREEMPHASIS)
+        banks.apply(_magnitudes(padded.mul_(window)).square_(), energies[start : start + _KALDI_BLOCK])
     return energies.clamp_(min=torch.finfo(torch.float32).eps).log_().numpy()
 
 
@@ -62,7 +64,9 @@ def slaney(samples: Samples) -> Features:
     """SpeechT5's: log10 of the mel magnitudes of centred frames, 64 ms every 16 ms, with a double-precision FFT."""
     window, banks = _slaney_filters()
     frames = torch.from_numpy(np.pad(samples, 512, mode="reflect").astype(np.float64)).unfold(0, 1024, 256)
-    magnitudes = torch.cat([_magnitudes(block * window).float() @ banks for block in frames.split(_SLANEY_BLOCK)])
+    magnitudes = torch.empty(len(frames), BINS, dtype=torch.float32)
+    for block, result in zip(frames.split(_SLANEY_BLOCK), magnitudes.split(_SLANEY_BLOCK), strict=True):
+        banks.apply(_magnitudes(block * window).float(), result)
     return magnitudes.clamp_(min=1e-10).log10_().numpy()
 
 
@@ -82,14 +86,29 @@ def _magnitudes(frames: Tensor) -> Tensor:
     return torch.from_numpy(np.abs(torch.fft.rfft(frames).numpy()))
 
 
+class _MelBanks:
+    """Each filter covers few frequencies, so three narrow products do a third of the arithmetic of the whole one."""
+
+    def __init__(self, filters: NDArray[np.float64]) -> None:
+        self._parts = []
+        for bins in (slice(0, 48), slice(48, 64), slice(64, BINS)):
+            used = np.flatnonzero(filters[:, bins].any(axis=1))
+            band = slice(used[0], used[-1] + 1)
+            self._parts.append((band, bins, torch.tensor(filters[band, bins], dtype=torch.float32)))
+
+    def apply(self, spectra: Tensor, out: Tensor) -> None:
+        for band, bins, weights in self._parts:
+            torch.mm(spectra[:, band], weights, out=out[:, bins])
+
+
 @cache
-def _kaldi_filters() -> tuple[Tensor, Tensor]:
+def _kaldi_filters() -> tuple[Tensor, _MelBanks]:
     povey = torch.hann_window(400, periodic=False, dtype=torch.float32) ** 0.85
-    banks = mel_filter_bank(257, BINS, 20, 8000, SAMPLE_RATE, mel_scale="kaldi", triangularize_in_mel_space=True)
-    return povey * 32768, torch.from_numpy(banks).float()
+    filters = mel_filter_bank(257, BINS, 20, 8000, SAMPLE_RATE, mel_scale="kaldi", triangularize_in_mel_space=True)
+    return torch.nn.functional.pad(povey * 32768, (0, 112)), _MelBanks(filters)
 
 
 @cache
-def _slaney_filters() -> tuple[Tensor, Tensor]:
-    banks = mel_filter_bank(513, BINS, 80, 7600, SAMPLE_RATE, norm="slaney", mel_scale="slaney")
-    return torch.hann_window(1024, dtype=torch.float64), torch.from_numpy(banks).float()
+def _slaney_filters() -> tuple[Tensor, _MelBanks]:
+    filters = mel_filter_bank(513, BINS, 80, 7600, SAMPLE_RATE, norm="slaney", mel_scale="slaney")
+    return torch.hann_window(1024, dtype=torch.float64), _MelBanks(filters)

@@ -1,7 +1,7 @@
 """A record's audio and transcript, under the names that MELLE, NeMo, WeNet, Common Voice and WebDataset use."""
 
 # os.path is several times as fast as pathlib, which tells over a million lines.
-# ruff: noqa: PTH110, PTH111, PTH118
+# ruff: noqa: PTH110, PTH111, PTH117, PTH118
 import math
 import os.path
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def wanted_fields(source: Source) -> tuple[str, ...]:
 
 
 def locate(record: Any, folder: str) -> tuple[Located, list[str]]:
-    """The record's entry, and the paths that were tried for its audio. Relative ones start from `folder`."""
+    """The record's entry, and the paths that were tried for its audio. Relative ones start from `folder`, if any."""
     if isinstance(record, str):
         if "\n" in record.strip():
             return Fatal("a list of transcripts has one clip a line. Set sample_by to line on its source."), []
@@ -50,6 +50,8 @@ def locate(record: Any, folder: str) -> tuple[Located, list[str]]:
         return Entry(Clip(audio), name, fields), []
     if not isinstance(audio, str) or "\0" in audio:
         return _no_audio(fields), []
+    if not folder and not os.path.isabs(audio):
+        return Fatal(f"{audio} cannot be found from a remote manifest. Put the audio inside Parquet or tar shards."), []
     try:
         offset, duration = _stretch_in(fields)
     except ValueError as error:
@@ -74,12 +76,15 @@ def _text_fields(source: Source) -> tuple[str, ...]:
 
 
 def _audio_in(fields: dict[str, Any]) -> tuple[Any, str]:
-    """A path or a file's bytes, and a name for the bytes."""
-    audio = next((fields[field] for field in _AUDIO if fields.get(field) not in (None, "")), None)
-    if isinstance(audio, dict):  # An audio column of the `datasets` library.
-        content, path = audio.get("bytes"), audio.get("path")
-        return path if content is None else content, str(path or "")
-    return audio, str(fields.get("__key__", ""))
+    """A file's bytes and a name for them, else a path. Beside bytes, a path only says where they once were."""
+    given = [fields[field] for field in _AUDIO if fields.get(field) not in (None, "")]
+    # The `datasets` library stores audio as a dict of `bytes` and `path`.
+    columns = [value if isinstance(value, dict) else {"bytes": value, "path": value} for value in given]
+    paths = [column["path"] for column in columns if isinstance(column.get("path"), str)]
+    content = next((column["bytes"] for column in columns if isinstance(column.get("bytes"), bytes)), None)
+    if content is not None:
+        return content, str(fields.get("__key__") or next(iter(paths), ""))
+    return next(iter(paths), None), ""
 
 
 def _no_audio(fields: dict[str, Any]) -> Malformed:

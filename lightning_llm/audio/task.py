@@ -97,7 +97,7 @@ def tokenizer_from(corpus: Corpus) -> PreTrainedTokenizerBase:
         return char_tokenizer(note.read_text("utf-8"))
     window = next(opened.window for opened in corpus.epoch() if len(opened.window))
     alphabet = "".join(map(chr, sorted(_distinct(shard.table["labels"] for shard in window.shards if len(shard)))))
-    if not corpus.is_small():
+    if corpus.is_worth_prefetching():
         with atomic(note) as partial:
             partial.write_text(alphabet, "utf-8")
     return char_tokenizer(alphabet)

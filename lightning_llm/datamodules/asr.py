@@ -16,7 +16,6 @@ from lightning_llm.audio.task import SpeechTask, tokenizer_from
 from lightning_llm.datamodules.loader import SlotLoader
 from lightning_llm.datamodules.planned import Inputs, PlannedDataModule
 from lightning_llm.datamodules.survey import Sample
-from lightning_llm.engine.cache import Cache
 from lightning_llm.engine.dataset import Batch, Collate
 from lightning_llm.engine.encoding import Encoder
 from lightning_llm.engine.packing import Packer
@@ -114,7 +113,7 @@ class ASRDataModule(PlannedDataModule):
         return self._met or self._given
 
     def _has_tokenizer(self) -> bool:
-        return self._inputs["train"] is not None or self._given.known_tokenizer is not None
+        return "train" in self._splits or self._given.known_tokenizer is not None
 
     def _encoder(self) -> Encoder:
         return self._task.encoder()
@@ -148,5 +147,5 @@ class ASRDataModule(PlannedDataModule):
     @cached_property
     def _collators(self) -> tuple[Collator, Collator]:
         """For training and for evaluation."""
-        cache = Cache(self._options.cache_dir)
+        cache = self._options.cache()
         return self._task.collator(self.tokenizer, cache), self._task.for_evaluation().collator(self.tokenizer, cache)

@@ -96,6 +96,13 @@ def test_with_the_feature_cache_a_later_epoch_decodes_nothing_and_changes_nothin
     check_equal(ASRDataset(manifest, cache_features=True, **options), expected)
 
 
+def test_the_feature_cache_stays_under_the_limit(manifest, tmp_path):
+    expected = list(ASRDataset(manifest))
+    assert sum(mel.nbytes for mel in by_clip(expected).values()) > 1e6
+    check_equal(ASRDataset(manifest, cache_features=True, cache_dir=tmp_path, cache_limit="400KB"), expected)
+    assert 2e5 < sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) <= 4e5
+
+
 @pytest.mark.parametrize(("features", "hop"), [("kaldi", 160), ("slaney", 256)])
 @pytest.mark.parametrize("speed", [0.5, 0.9, 1.25])
 def test_a_clip_lasts_as_long_as_its_speed_says_and_the_budget_holds(manifest, features, hop, speed):

@@ -41,9 +41,9 @@ def test_features_of_real_clips_match_their_oracle(real_data, name):
 
 
 @pytest.mark.parametrize("name", ORACLES)
-@pytest.mark.parametrize("length", [400, 559, 560, 1023, 1024, 41_200, 41_360])
+@pytest.mark.parametrize("length", [400, 559, 560, 1023, 1024, 82_160, 82_320])
 def test_features_and_their_count_match_the_oracle_at_the_edges_of_frames_and_blocks(name, length):
-    samples = (speak("open the door and stop and go left", 0)[5000 : 5000 + length] + 0.1).astype(np.float32)
+    samples = (speak("open the door and stop and go left " * 2, 0)[5000 : 5000 + length] + 0.1).astype(np.float32)
     samples[length // 2 :] *= length < 1000
     fbank, expected = FBANKS[name], ORACLES[name](samples)
     np.testing.assert_allclose(fbank.compute(samples), expected, atol=1e-3, rtol=0)

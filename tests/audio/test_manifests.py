@@ -194,7 +194,16 @@ def test_a_wrong_manifest_is_refused_by_line_and_cause(tmp_path, record, message
 
 @pytest.mark.parametrize("spelling", ["1234.5", "1234,5", "1,234.5", "1.234,5", "1 234,5", " 1.2345e3"])
 def test_seconds_are_read_with_either_decimal_mark(spelling):
-    assert locate({"audio": "a.wav", "offset": spelling}, "")[0].clip.offset == 1234.5
+    assert locate({"audio": "a.wav", "offset": spelling}, ".")[0].clip.offset == 1234.5
+
+
+def test_bytes_win_over_the_path_that_they_came_from():
+    entry, paths = locate({"wav": "old/a.mp3", "mp3": b"ID3", "text": "go", "__key__": "a"}, "")
+    assert (entry.clip.audio, entry.name, paths) == (b"ID3", "a", [])
+
+
+def test_a_remote_manifest_does_not_look_for_audio_in_the_working_folder():
+    assert "remote manifest" in locate({"audio": "a.wav"}, "")[0].detail
 
 
 VALUES = st.recursive(
