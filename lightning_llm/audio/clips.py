@@ -147,7 +147,7 @@ class ClipEncoder:
         stored = StoredClip(entry.clip, entry.name, text, labels, len(samples), stretches, hasher.digest())
         notes = {
             "unknown token": self._labeller.unknown is not None and self._labeller.unknown in labels,
-            "audio ends early": (entry.clip.duration or 0) > len(samples) / SAMPLE_RATE + 0.1,
+            "not of the stated duration": manifests.misstates_duration(entry, len(samples) / SAMPLE_RATE),
         }
         return Example(stored.columns(), frames, len(labels), tuple(note for note, holds in notes.items() if holds))
 

@@ -16,6 +16,7 @@ from lightning_llm.text.fields import find_text, folded
 _AUDIO = ("audio", "audio_path", "audio_filepath", "wav", "flac", "mp3", "ogg", "opus", "path", "file", "file_name")
 _TEXT = ("transcription", "text", "txt", "transcript", "sentence")
 _TIMES = ("offset", "duration", "start", "end")
+_DURATION_TOLERANCE = 0.2
 
 
 class Entry(NamedTuple):
@@ -31,7 +32,8 @@ Located = Entry | Malformed | Fatal
 
 
 def wanted_fields(source: Source) -> tuple[str, ...]:
-    return (*_AUDIO, *_text_fields(source), *_TIMES)
+    names = (*_AUDIO, *_text_fields(source), *_TIMES)
+    return tuple(dict.fromkeys((*names, *(name.replace("_", " ") for name in names))))
 
 
 def locate(record: Any, folder: str) -> tuple[Located, list[str]]:
@@ -44,7 +46,7 @@ def locate(record: Any, folder: str) -> tuple[Located, list[str]]:
         record = {"audio": f"{name}.flac", "text": text}
     if not isinstance(record, dict):
         return Malformed("not a record", f"found {type(record).__name__}, where speech takes audio and text"), []
-    fields = folded(record)
+    fields = {name.replace(" ", "_"): value for name, value in folded(record).items()}
     audio, name = _audio_in(fields)
     if isinstance(audio, bytes):
         return Entry(Clip(audio), name, fields), []
@@ -71,8 +73,17 @@ def transcript_of(entry: Entry, source: Source) -> str | Dropped | Malformed:
     return Dropped("empty transcript", entry.name) if isinstance(text, Dropped) else text
 
 
+def misstates_duration(entry: Entry, seconds: float) -> bool:
+    """Whether the audio is not as long as the record says, which may mean that the transcript is of other audio."""
+    try:
+        stated = entry.clip.duration or _seconds("duration", entry.fields.get("duration"))
+    except ValueError:
+        return True
+    return stated is not None and abs(stated - seconds) > _DURATION_TOLERANCE
+
+
 def _text_fields(source: Source) -> tuple[str, ...]:
-    return (source.text_field.strip().lower(),) if source.text_field else _TEXT
+    return (source.text_field.strip().lower().replace(" ", "_"),) if source.text_field else _TEXT
 
 
 def _audio_in(fields: dict[str, Any]) -> tuple[Any, str]:

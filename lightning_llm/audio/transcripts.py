@@ -21,7 +21,7 @@ Labels = NDArray[np.int32]
 _SPECIAL = {"pad_token": "<pad>", "unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 # Among code points, ASCII's "start of text" and "end of text" stand for BOS and EOS. Folding removes both from a text.
 _START, _END = "\x02", "\x03"
-_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f\u200b\ufeff]")
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\u200b\ufeff]")
 _NOT_IN_A_WORD = re.compile(r"(?<!\w)'|'(?!\w)|[^\w\s']|_")
 
 

@@ -47,7 +47,7 @@ FORMS = {
     "wenet.jsonl": table("", '{{"key": "k", "wav": "{path}", "txt": "{text}"}}\n'),
     "windows.jsonl": table("\ufeff", '{{" Audio_Path": "audio\\\\{name}", "TRANSCRIPTION": " {text} "}}\r\n'),
     "plain.csv": table("audio_path,transcription\n", "{path},{text}\n"),
-    "excel.CSV": table("\ufeffMy clips;;\r\n;;\r\nText;File;Offset\r\n", '"{text}";{path};0,0\r\n'),
+    "excel.CSV": table("\ufeffMy clips;;\r\n;;\r\nText;Audio Path;Offset\r\n", '"{text}";{path};0,0\r\n'),
     "plain.tsv": table("client\tpath\tsentence\n", "c\t{path}\t{text}\n"),
 }
 
@@ -81,6 +81,14 @@ def test_stretches_of_a_long_recording_equal_the_clips_that_it_was_made_of(tmp_p
         for (_, text), start, end in zip(clips, edges.tolist(), edges[1:].tolist(), strict=False)
     ]
     check_same_batches(write_jsonl(tmp_path / "long.jsonl", records), tmp_path / "manifest.jsonl", vad=True)
+
+
+def test_a_duration_that_the_audio_does_not_have_is_reported(tmp_path, clips):
+    (path, _), *_ = clips
+    true = soundfile.info(tmp_path / path).duration
+    times = [{"duration": round(true, 1)}, {"duration": true / 2}, {"offset": 0.3, "duration": true}, {}]
+    manifest = write_jsonl(tmp_path / "m.jsonl", [{"audio": path, "text": "go"} | fields for fields in times])
+    assert ASRDataModule(manifest).report()["changed"] == {"not of the stated duration": 2}
 
 
 def write_shards(folder, clips):
