@@ -13,7 +13,7 @@ from benchmarks.harness import Options
 
 def main() -> None:
     known = [
-        m.name for m in pkgutil.iter_modules([str(Path(__file__).parent)]) if m.name not in ("__main__", "harness")
+        m.name for m in pkgutil.iter_modules([str(Path(__file__).parent)]) if m.name[0] != "_" and m.name != "harness"
     ]
     parser = argparse.ArgumentParser("python -m benchmarks", formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"Of: {', '.join(known)}. Default: all.")

@@ -14,8 +14,10 @@ _COMMANDS = {
     "test": ("run", "Compute a run's test metrics."),
     "init": ("init", "Write the shipped configs into a folder."),
     "inspect": ("inspect", "Read a config's data, and show what training would get."),
+    "prepare": ("prepare", "Fill the cache ahead of a run."),
     "export": ("export", "Turn a run or a checkpoint into a transformers folder."),
     "generate": ("generate", "Continue a prompt with an exported model."),
+    "transcribe": ("transcribe", "Turn speech into text with an exported recogniser."),
     "plot": ("plot", "Draw the curves of one or more runs."),
 }
 
@@ -24,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser(
         prog="lightning-llm",
-        description="Train language models straight from raw files.",
+        description="Train language and speech models straight from raw files.",
         epilog="lightning-llm COMMAND --help lists a command's options.",
     )
     parser.add_argument("--version", action="version", version=version("lightning-llm"))

@@ -1,27 +1,54 @@
 """LightningCLI, set up for the tasks of this package."""
 
+import inspect
 import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from lightning import LightningDataModule, LightningModule
+from lightning import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lightning_llm.errors import UserError
+from lightning_llm.datamodules.planned import PlannedDataModule
+from lightning_llm.engine.secrets import redact
+from lightning_llm.engine.sources import Source
+from lightning_llm.errors import UserError, suggestion
 from lightning_llm.runtime.run_folder import RunFolder
 
 
 class _Parser(LightningArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # A shortened option would hide a typo, and break when a later version adds one that begins alike.
+        super().__init__(*args, **kwargs | {"allow_abbrev": False})
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """jsonargparse would print the whole usage first, which is longer than a screen."""
-        raise UserError(re.sub(r"\n\s*\n", "\n", message.strip()))
+        raise UserError(redact(_plain(message)))
+
+
+def _plain(message: str) -> str:
+    """The heart of jsonargparse's report, which lists every type that a value failed to be."""
+    keys = re.findall(r'Parser key "([^"]+)"', message)
+    message = re.sub(r'Parser key "[^"]+":', "", message)
+    where = f"{'.'.join(keys)}: " if keys else ""
+    if unknown := re.search(r"Option '([^']+)' is not accepted|[Uu]nrecognized arguments: --([^\s=]+)", message):
+        name = unknown[1] or unknown[2]
+        return f"{where}there is no option {name}.{suggestion(name.rpartition('.')[2], _option_names())}"
+    noise = r"Does not validate|Subtypes:|Errors:|Given value type|- Expected a <class 'NoneType'>|$"
+    lines = [line.strip() for line in message.splitlines() if not re.match(noise, line.strip())]
+    return where + "; ".join(dict.fromkeys(line.removeprefix("- ")[:300] for line in lines))
+
+
+def _option_names() -> set[str]:
+    classes: list[type] = [LightningModule, LightningDataModule, RunFolder, Source, Trainer]
+    for known in classes:
+        classes += known.__subclasses__()
+    return {"ckpt_path", "seed_everything"}.union(*(inspect.signature(known).parameters for known in classes))
 
 
 class Config(LightningCLI):
     """Parses a command's arguments, and builds nothing until it is asked to."""
 
     def __init__(self, command: str, summary: str, arguments: Sequence[str]) -> None:
-        self._command = command
         super().__init__(
             LightningModule,
             LightningDataModule,
@@ -61,3 +88,24 @@ class Config(LightningCLI):
             while cause is not None and not isinstance(cause, UserError):
                 cause = cause.__cause__
             raise cause or error from None
+
+
+class DataConfig(Config):
+    """For the commands that need only the `data` section of a config, and the model's tokenizer if it has none."""
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--trainer", type=dict[str, Any] | None, help="Ignored, so that any config serves.")
+        parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)
+        parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
+        self.add_command_arguments(parser)
+
+    def add_command_arguments(self, parser: LightningArgumentParser) -> None:
+        raise NotImplementedError
+
+    def data(self) -> PlannedDataModule:
+        self.config.trainer = None
+        built = self.build()
+        if not isinstance(built.data, PlannedDataModule):
+            raise UserError(f"data is a {type(built.data).__name__}, which is no DataModule of lightning_llm.")
+        built.data._meet(built.get("model"))
+        return built.data

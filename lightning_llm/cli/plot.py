@@ -66,7 +66,7 @@ def draw(runs: dict[str, Curves], metrics: Sequence[str]) -> "Figure":
         for run, curves in runs.items():
             for name in (name for name in names if name in curves):
                 style = {"linewidth": 1} if name.startswith("train") else {"marker": "o", "markersize": 4}
-                axes.plot(*curves[name], label=f"{run}: {name}" if len(runs) > 1 else name, **style)  # type: ignore[arg-type]
+                axes.plot(*curves[name], label=f"{run}: {name}" if len(runs) > 1 else name, **style)
         axes.grid(alpha=0.3)
         if len(axes.lines) > 1:
             axes.legend()

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
 from lightning import Callback, LightningModule, Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_llm.cli.config import Config
 from lightning_llm.cli.terminal import tidy_output
 from lightning_llm.console import say
+from lightning_llm.engine.secrets import without_secrets
 from lightning_llm.errors import UserError
 from lightning_llm.runtime.checkpoints import Checkpoints, require_checkpoint
 from lightning_llm.runtime.journal import write_text
@@ -53,9 +55,8 @@ def _trainer(config: Config, built: Any) -> Trainer:
     given = settings.pop("callbacks") or []
     callbacks = given if isinstance(given, list) else [given]
     # Saved without ckpt_path, or the saved config would go back to that checkpoint at every start.
-    saved = config.config.clone()
-    saved.ckpt_path = None
-    callbacks.append(_SaveConfig(config.parser.dump(saved, skip_none=False)))
+    saved = yaml.safe_load(config.parser.dump(config.config, skip_unset=False)) | {"ckpt_path": None}
+    callbacks.append(_SaveConfig(yaml.safe_dump(without_secrets(saved), sort_keys=False, allow_unicode=True)))
     if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(StepProgressBar())
     if settings["enable_checkpointing"] is not False and not any(isinstance(c, RunFolder) for c in callbacks):

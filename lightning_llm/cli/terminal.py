@@ -12,7 +12,6 @@ from lightning_llm.console import console, is_first_rank, printable, say
 _NOISE = (
     r".*LeafSpec.*is deprecated",
     r".*args parameter is intended to run from within Python",
-    r".*Total length of `list` across ranks is zero",
     r".*does not have many workers",
 )
 _NOISY_LINES = ("💡 Tip", "GPU available", "TPU available", "Seed set to", "No training batches", "Restor")

@@ -1,43 +1,55 @@
 """Validation and test data: every record once, in file order, one source at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 
 from lightning_llm.engine.corpus import Corpus
+from lightning_llm.engine.cursor import WindowStart
 from lightning_llm.engine.packing import Packer
-from lightning_llm.engine.stream import evaluation_jobs
-from lightning_llm.engine.tally import Tally, announce, total
+from lightning_llm.engine.stream import Together, evaluation_jobs
+from lightning_llm.engine.tally import Tally
 from lightning_llm.engine.window import Selection, Window
 from lightning_llm.runtime.slot import Slot
 
+Labelled = tuple[str, Window, dict[str, Tally]]
+"""A window with its source's label, and the tallies up to and with it."""
 
-class Evaluation:
-    """The whole of `corpus`, or with `held_out` the records that it keeps out of training."""
 
-    def __init__(self, split: str, corpus: Corpus, *, held_out: bool) -> None:
-        self._split = split
-        self._corpus = corpus
-        self._held_out = held_out
+class SourceWindows:
+    """The windows of one corpus after another. Up to a window's worth stays open, and so in the cache."""
 
-    def check(self) -> None:
-        """Bad validation data should stop a run before its first step, not at its first validation."""
-        *_, (_, _, tallies) = self._windows()
-        announce(self._split, total(tallies))
+    def __init__(self, corpora: Mapping[str, Corpus], window_size: int, together: Together) -> None:
+        self._corpora = corpora
+        self._together = together
+        self._is_small = sum(shard.size for corpus in corpora.values() for shard in corpus.shards) <= window_size
+        self._kept: list[Labelled] = []
 
-    def slots(self, packer: Packer, rank: int, world_size: int) -> Iterator[Slot]:
-        for label, window, tallies in self._windows():
-            for job in evaluation_jobs(window, packer, self._corpus.options.seed, rank, world_size):
-                yield Slot(job, source=label, tallies=tallies)
+    def __iter__(self) -> Iterator[Labelled]:
+        if not self._is_small:
+            return self._open()
+        self._kept = self._kept or list(self._open())
+        return iter(self._kept)
 
-    def _windows(self) -> Iterator[tuple[str, Window, dict[str, Tally]]]:
-        """Each with its source's label, and the tallies so far."""
+    def _open(self) -> Iterator[Labelled]:
         tallies: dict[str, Tally] = {}
-        if self._held_out and (held_out := self._corpus.held_out) is not None:
-            for label, rows in held_out.rows.items():
-                window = Window([Selection(held_out.shard, rows)])
-                tallies = tallies | {label: Tally(len(window), int(window.lengths.sum()))}
-                yield label, window, tallies
-        else:
-            for label, corpus in self._corpus.by_source().items():
-                for opened in corpus.epoch():
-                    tallies = tallies | opened.tallies
-                    yield label, opened.window, tallies
+        for label, corpus in self._corpora.items():
+            start = WindowStart()
+            while start.epoch == 0:
+                opened = self._together(partial(corpus.open, start))
+                start, tallies = opened.following, tallies | opened.tallies
+                yield label, opened.window, tallies
+
+
+def held_out_windows(corpus: Corpus, together: Together) -> Iterator[Labelled]:
+    held_out = together(lambda: corpus.held_out)
+    tallies: dict[str, Tally] = {}
+    for label, rows in held_out.rows.items():
+        window = Window([Selection(held_out.shard, rows)])
+        tallies = tallies | {label: Tally(len(window), int(window.lengths.sum()))}
+        yield label, window, tallies
+
+
+def evaluation_slots(windows: Iterable[Labelled], packer: Packer, seed: int, rank: int, world: int) -> Iterator[Slot]:
+    for label, window, tallies in windows:
+        for job in evaluation_jobs(window, packer, seed, rank, world):
+            yield Slot(job, source=label, tallies=tallies)

@@ -30,15 +30,16 @@ class SlotLoader:
 
         def work() -> Iterator[_Work]:
             for slot in self._slots():
+                units, slot.job = slot.job.read(), slot.job.released()
                 under_way.append(slot)
-                yield slot.job.read(), slot.job.seed, slot.job.is_filler
+                yield units, slot.job.seed, slot.job.is_filler
 
         # Its own generator keeps the DataLoader from drawing on the global one.
         loader = DataLoader(
             _Collator(self._collate),
             batch_size=None,
             sampler=work(),
-            collate_fn=dict,  # type: ignore[arg-type]
+            collate_fn=dict,
             num_workers=self._workers,
             pin_memory=self._pin_memory,
             generator=torch.Generator(),

@@ -28,7 +28,7 @@ class Background:
         self._process = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM],
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             bufsize=0,
         )
@@ -36,7 +36,9 @@ class Background:
         self.stop = weakref.finalize(self, _stop, self._process, os.getpid())
 
     def wait(self) -> None:
-        self._process.wait()
+        """Until the call has returned or failed."""
+        if self._process.stdout is not None:
+            self._process.stdout.read()
 
 
 def _send(pipe: IO[bytes], payload: bytes) -> None:
@@ -51,14 +53,19 @@ def _stop(process: "subprocess.Popen[bytes]", owner: int) -> None:
     if os.getpid() == owner:
         process.kill()
         process.wait()
-        if process.stdin is not None:
-            process.stdin.close()
+        for pipe in filter(None, (process.stdin, process.stdout)):
+            pipe.close()
 
 
 def _serve() -> None:
+    sys.stdout = sys.stderr
     call = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    call()
+    # The result stays alive, and with it its hold on the cache, until the parent has its own.
+    result = call()
+    os.close(1)
+    threading.Event().wait()
+    del result
 
 
 def _exit_with_parent() -> None:

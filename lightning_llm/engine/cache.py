@@ -1,18 +1,19 @@
 """The folder of prepared shards, shared by every rank and run that points at it."""
 
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
 import xxhash
 
 from lightning_llm.engine.atomic import atomic
+from lightning_llm.engine.files import DataFile, LocalFile
 from lightning_llm.engine.hashing import digest
 from lightning_llm.engine.locks import advisory_lock
-from lightning_llm.engine.prepared import read_table, write_table
-from lightning_llm.engine.sources import DataFile
+from lightning_llm.engine.prepared import read_table, serialise
+from lightning_llm.engine.space import Space
 from lightning_llm.errors import UserError
 
 FORMAT_VERSION = 1
@@ -27,29 +28,48 @@ def default_folder() -> Path:
 
 
 class Cache:
-    """Tables by key. Each format version has a subfolder, so versions can share one `cache_dir`."""
+    """Tables by key, within a limit in bytes. Each format version has a subfolder, so versions can share a folder."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+    def __init__(self, folder: str | os.PathLike[str] | None, limit: int | None = None) -> None:
         self.folder = Path(folder or default_folder()).expanduser().resolve() / f"v{FORMAT_VERSION}"
+        self.space = Space(self.folder, limit)
 
     def get(self, key: str) -> pa.RecordBatch | None:
-        return read_table(self._entry(key))
+        return read_table(self.use(f"{key}.arrow"))
 
     def put(self, key: str, table: pa.RecordBatch) -> None:
-        with self.writing():
-            write_table(self._entry(key), table)
+        buffers = serialise(table)
+        with self.writing(), self.space.room(sum(map(len, buffers))) as partial:
+            with partial.open("wb") as file:
+                file.writelines(buffers)
+            self.adopt(partial, f"{key}.arrow")
+
+    def use(self, name: str) -> Path:
+        """The path of an entry. If it is there, it becomes the last to be evicted."""
+        path = self.folder / "entries" / name
+        with suppress(OSError):
+            os.utime(path)
+        return path
+
+    def adopt(self, finished: Path, name: str) -> Path:
+        """Make an entry of a file for which room was claimed."""
+        (self.folder / "entries").mkdir(exist_ok=True)
+        return finished.replace(self.folder / "entries" / name)
 
     def lock(self, key: str, *, wait: bool = True) -> AbstractContextManager[bool]:
         # Keys share 4,096 lock files, which then never need deleting.
-        return advisory_lock(self.folder / "locks" / key[:3], wait=wait)
+        return advisory_lock(self.folder / "locks" / digest(key)[:3], wait=wait)
 
-    def content_digest(self, files: tuple[DataFile, ...]) -> str:
-        """Of the files' bytes. It is remembered for as long as their sizes and times stay the same."""
-        note = self.folder / "digests" / digest([(f.path, f.size, f.modified, f.changed) for f in files])
-        if note.is_file() and len(remembered := note.read_text(errors="replace")) == len(note.name):
+    def content_digest(self, files: Sequence[DataFile]) -> str:
+        """Of the files' bytes. For local ones it is remembered for as long as their sizes and times stay the same."""
+        stamps = digest([file.stamp for file in files])
+        if not any(isinstance(file, LocalFile) for file in files):
+            return stamps
+        note = self.folder / "digests" / stamps
+        if note.is_file() and len(remembered := note.read_text(errors="replace")) == len(stamps):
             return remembered
-        content = digest([_file_digest(file) for file in files])
-        with self.writing(), atomic(note) as partial:
+        content = digest([_file_digest(file) if isinstance(file, LocalFile) else file.stamp for file in files])
+        with suppress(OSError), atomic(note) as partial:
             partial.write_text(content)
         return content
 
@@ -61,17 +81,14 @@ class Cache:
         except OSError as error:
             raise UserError(
                 f"The cache in {self.folder.parent} cannot be written: {error.strerror}. "
-                "Make room there, or set cache_dir to another folder."
+                "Make room there, lower cache_limit, or set cache_dir to another folder."
             ) from error
 
-    def _entry(self, key: str) -> Path:
-        return self.folder / "shards" / f"{key}.arrow"
 
-
-def _file_digest(file: DataFile) -> str:
+def _file_digest(file: LocalFile) -> str:
     file.require_unchanged()
     if file.size > _LARGEST_HASHED_FILE:
-        return digest(file.path, file.size, file.modified, file.changed)
+        return digest(file.stamp)
     hasher = xxhash.xxh3_128()
     try:
         with Path(file.path).open("rb") as handle:

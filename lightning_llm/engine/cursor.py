@@ -15,6 +15,10 @@ class WindowStart:
     ledger_entries: int = 0
     tallies: dict[str, Tally] = field(default_factory=dict)
     """Of the epoch's earlier windows, by source."""
+    done: float = 0.0
+    """The share of the epoch that those windows were."""
+    places: tuple[int, ...] = ()
+    """How far each source of a mix has been read."""
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class PlannedDataset(IterableDataset[Batch]):
         self._batches_per_step = batches_per_step or world_size
         self._packer, self._collate = packer, collate
         self._scratch = scratch_folder(self)
-        self._corpus = Corpus(sources, encoder, options, self._scratch)
+        self._corpus = Corpus.of(sources, encoder, options, self._scratch)
         # In shared memory, so that persistent workers see a new epoch.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 
@@ -73,6 +73,7 @@ class PlannedDataset(IterableDataset[Batch]):
         epoch = int(self._epoch)
         self._corpus.state_folder = self._scratch / str(epoch)
         stream = Stream(self._corpus, self._packer, prefetch=turn == 0)
+        stream.last_epoch = epoch
         steps = stream.steps(Cursor(WindowStart(epoch)), self._batches_per_step, self.rank, self.world_size)
         try:
             for step, job in islice(((step, job) for step, jobs in steps for job in jobs), turn, None, workers):

@@ -3,6 +3,8 @@
 Among ten billion documents, the chance that any two different ones share a hash is below one in a billion.
 """
 
+import mmap
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,13 +91,14 @@ class Ledger:
         self._folder = folder
         self._unsaved: dict[int, Hashes] = {}
         self._entries: dict[int, tuple[int, str]] = {}
-        self._list()
+        for path in folder.glob("*.hashes"):
+            ordinal, shard, digest = path.stem.split("-")
+            self._entries[int(shard)] = int(ordinal), digest
         if sum(ordinal < count for ordinal, _ in self._entries.values()) < count:
             raise LedgerIncomplete
 
     def keep(self, visits: Sequence[Visit]) -> list[Ints]:
         """The rows that each of these distinct shards keeps, in file order."""
-        self._list()
         for visit in visits:
             if self._entries.get(visit.shard, (0, visit.digest))[1] != visit.digest:
                 raise ShardChanged(visit.shard)
@@ -131,11 +134,6 @@ class Ledger:
         first = visit.hashes.first_copies()
         return np.sort(first[self._read(visit.shard).find(visit.hashes[first]) >= 0])
 
-    def _list(self) -> None:
-        for path in self._folder.glob("*.hashes"):
-            ordinal, shard, digest = path.stem.split("-")
-            self._entries[int(shard)] = int(ordinal), digest
-
     def _path(self, shard: int) -> Path:
         ordinal, digest = self._entries[shard]
         return self._folder / f"{ordinal}-{shard}-{digest}.hashes"
@@ -143,9 +141,7 @@ class Ledger:
     def _read(self, shard: int) -> Hashes:
         if shard in self._unsaved:
             return self._unsaved[shard]
-        path = self._path(shard)
-        count = path.stat().st_size // _BYTES_A_HASH
-        if count == 0:
-            return Hashes.join([])
-        content = np.memmap(path, mode="r").view(np.ndarray)
-        return Hashes(content[: 8 * count].view("<u8"), content[8 * count :].view("<u4"))
+        with self._path(shard).open("rb") as file:
+            count = file.seek(0, os.SEEK_END) // _BYTES_A_HASH
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if count else b""
+        return Hashes(np.frombuffer(content, "<u8", count), np.frombuffer(content, "<u4", count, 8 * count))

@@ -1,82 +1,18 @@
-"""The data behind `demo://` sources: real text that comes with every Python, so that a first run downloads nothing."""
+"""Finding the file of a `demo://` source."""
 
-import ast
-import platform
-import sysconfig
-import uuid
-import warnings
-from collections.abc import Iterator
+import pkgutil
+from importlib import import_module
 from pathlib import Path
-
-import orjson
 
 from lightning_llm.errors import UserError, suggestion
 
-_KNOWN = ("text",)
-_SHORTEST = 200
-_LONG_ENOUGH = 2000
-_LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "pydoc_data", "encodings"}
+_PACKAGE = "lightning_llm.demos"
 
 
 def demo_file(name: str, folder: Path) -> Path:
-    """The file of `demo://name` in `folder`, written on first use."""
-    if name not in _KNOWN:
-        known = ", ".join(f"demo://{each}" for each in _KNOWN)
-        raise UserError(f"demo://{name} does not exist.{suggestion(name, _KNOWN)} The demo sources are: {known}.")
-    path = folder / f"{name}-python-{platform.python_version()}.jsonl"
-    if not path.exists():
-        lines = [orjson.dumps({"text": text}) + b"\n" for text in dict.fromkeys(_documents())]
-        folder.mkdir(parents=True, exist_ok=True)
-        temporary = folder / f".{uuid.uuid4().hex}.tmp"
-        temporary.write_bytes(b"".join(lines))
-        temporary.replace(path)
-    return path
-
-
-def _documents() -> Iterator[str]:
-    from pydoc_data.topics import topics
-
-    for _, topic in sorted(topics.items()):
-        yield from _gather(topic.split("\n\n"))
-    library = Path(sysconfig.get_path("stdlib"))
-    for module in _modules(library):
-        yield from _gather(_docstrings(module))
-
-
-def _modules(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if path.suffix == ".py":
-            yield path
-        elif path.name not in _LEFT_OUT and (path / "__init__.py").exists():
-            yield from _modules(path)
-
-
-def _docstrings(module: Path) -> list[str]:
-    """In source order. The module is parsed and never imported, as some act on import."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(module.read_bytes())
-    except (SyntaxError, OSError):
-        return []
-    # A docstring is free to hold a lone surrogate, and JSON is not.
-    return [text.encode(errors="replace").decode() for text in _docstrings_under(tree)]
-
-
-def _docstrings_under(node: ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[str]:
-    if text := ast.get_docstring(node):
-        yield text
-    for child in node.body:
-        if isinstance(child, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            yield from _docstrings_under(child)
-
-
-def _gather(paragraphs: list[str]) -> Iterator[str]:
-    """Join neighbouring paragraphs into documents of a useful length."""
-    document = ""
-    for paragraph in paragraphs:
-        document = f"{document}\n\n{paragraph}".strip()
-        if len(document) >= _LONG_ENOUGH:
-            yield document
-            document = ""
-    if len(document) >= _SHORTEST:
-        yield document
+    """The file of `demo://name` in `folder`, written on first use by the `write` of the module of that name."""
+    known = [module.name for module in pkgutil.iter_modules(import_module(_PACKAGE).__path__)]
+    if name not in known:
+        listed = ", ".join(f"demo://{each}" for each in known)
+        raise UserError(f"demo://{name} does not exist.{suggestion(name, known)} The demo sources are: {listed}.")
+    return Path(import_module(f"{_PACKAGE}.{name}").write(folder))

@@ -1,7 +1,7 @@
 """What a task tells the engine about one record."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
@@ -12,7 +12,7 @@ Columns = Mapping[str, NDArray[Any]]
 
 
 class Example(NamedTuple):
-    """A record that is kept. Two with equal columns are duplicates."""
+    """A record that is kept. Two are duplicates if their columns are equal, or the one named `identity`."""
 
     columns: Columns
     """Flat arrays, with the same names and types in every example."""
@@ -20,6 +20,8 @@ class Example(NamedTuple):
     """What it takes of a micro-batch's budget. At least 1."""
     targets: int
     """How many terms it adds to the loss."""
+    notes: tuple[str, ...] = ()
+    """Short, fixed labels for what was changed in it, such as `truncated`. The report counts them."""
 
 
 class Dropped(NamedTuple):
@@ -54,3 +56,11 @@ class Encoder(Protocol):
 
     def encode(self, values: Sequence[Any], source: Source) -> Sequence[Outcome]:
         """One outcome for each value."""
+
+
+@runtime_checkable
+class RefersToFiles(Protocol):
+    """An encoder whose records name other files, such as audio. A change to one of those outdates the cache too."""
+
+    def locate(self, value: Any, folder: str) -> tuple[Any, Iterable[str]]:
+        """What `encode` gets in place of a record of a file in `folder` (empty if remote), and the paths it names."""

@@ -23,7 +23,8 @@ def scramble(values: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
     mixed = values * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ (mixed >> np.uint64(31))
+    mixed ^= mixed >> np.uint64(31)
+    return np.asarray(mixed, np.uint64)
 
 
 def permutation(count: int, seed: int | None, *purpose: object) -> Ints:

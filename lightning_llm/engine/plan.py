@@ -23,7 +23,7 @@ class Plan:
         return len(self.batches)
 
     def is_filler(self, step: int, slot: int) -> bool:
-        return slot >= self.batches.shape[1] or self.tokens[step, slot] == 0
+        return slot >= self.batches.shape[1] or not self.tokens[step, slot]
 
     def units(self, step: int, slot: int) -> list[list[Span]]:
         """A filler borrows the shortest unit: a rank with nothing to train must still run the model."""
@@ -61,4 +61,4 @@ def _fill_last_step(batches: Ints, batches_per_step: int) -> Ints:
 
 def _sums(values: Ints, batches: Ints) -> Ints:
     running = np.concatenate([[0], np.cumsum(values)])
-    return np.subtract(running[batches[..., 1]], running[batches[..., 0]], dtype=np.int64)
+    return np.diff(running[batches]).squeeze(-1)

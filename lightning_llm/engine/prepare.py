@@ -1,24 +1,27 @@
 """From shards to prepared shards, once for each cache folder."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-
 from lightning_llm.console import Meter
+from lightning_llm.engine.atomic import remove
+from lightning_llm.engine.building import Built, build, folder_of, reader_of
 from lightning_llm.engine.cache import Cache
-from lightning_llm.engine.encoding import Encoder, Example, Fatal
-from lightning_llm.engine.formats import Malformed, Reader, ReadOptions, Record, file_kind, open_reader, place
+from lightning_llm.engine.encoding import Encoder, RefersToFiles
+from lightning_llm.engine.files import DataFile, LocalFile, RemoteFile
+from lightning_llm.engine.formats import file_kind
 from lightning_llm.engine.hashing import digest
-from lightning_llm.engine.prepared import PreparedShard, ShardBuilder
+from lightning_llm.engine.leases import Hold
+from lightning_llm.engine.prepared import PreparedShard
+from lightning_llm.engine.references import are_unchanged
+from lightning_llm.engine.remote.transfer import download
 from lightning_llm.engine.shards import Shard
-from lightning_llm.engine.sources import DataFile
-from lightning_llm.errors import UserError
 
-# Enough for a tokenizer to keep every core busy, and little enough to hold as Python objects.
-_RECORDS_AT_ONCE = 4096
-_CHARACTERS_AT_ONCE = 16_000_000
+_DOWNLOADS_AT_ONCE = 8
+# What a table takes on disk besides its columns.
+TABLE_OVERHEAD = 2000
 
 
 class Preparer:
@@ -27,85 +30,117 @@ class Preparer:
     def __init__(self, encoder: Encoder, cache: Cache) -> None:
         self.encoder = encoder
         self.cache = cache
+        self.measured: dict[int, tuple[float, int]] = {}
+        """The stored and the prepared size of each shard that was met, by its number."""
+        self._file_keys: dict[int, str] = {}
+        self._references_checked: set[str] = set()
+
+    def hold(self, shards: Sequence[Shard]) -> Hold:
+        """Keep these in the cache, also if they are prepared only later."""
+        return self.cache.space.hold([self._key(shard, shard.index) for shard in shards])
 
     def open(self, shards: Sequence[Shard]) -> list[PreparedShard]:
         """Processes that want the same shards divide the work: each first takes those that no other has begun."""
-        ready = {shard.number: found for shard in shards if (found := self._cached(shard)) is not None}
+        hold = self.hold(shards)
+        ready = {shard.number: found for shard in shards if (found := self.cached(shard)) is not None}
         if len(ready) < len(shards):
             with Meter("Preparing data", done=len(ready) / len(shards)) as meter:
-                for wait in (False, True):
+                wait = False
+                while len(ready) < len(shards):
                     for shard in shards:
-                        if shard.number not in ready and (found := self._prepare(shard, wait)) is not None:
+                        if shard.number not in ready and (found := self.prepare(shard, wait=wait)) is not None:
                             ready[shard.number] = found
                             meter.update(len(ready) / len(shards))
+                    wait = True
+        for prepared in ready.values():
+            # Deleting a mapped file would free no space.
+            prepared.hold = hold
         return [ready[shard.number] for shard in shards]
 
-    def _key(self, shard: Shard, index: int | None) -> str:
-        kinds = [file_kind(file.name) for file in shard.files]
-        content = self.cache.content_digest(shard.files)
-        return digest(content, kinds, index, shard.count, shard.source.reading, self.encoder.key)
+    def cached(self, shard: Shard) -> PreparedShard | None:
+        key = self._key(shard, shard.index)
+        if (table := self.cache.get(key)) is None or not self._references_hold(key):
+            return None
+        self.measured[shard.number] = shard.size, table.nbytes
+        return PreparedShard(table, [file.name for file in shard.files])
 
-    def _cached(self, shard: Shard) -> PreparedShard | None:
-        table = self.cache.get(self._key(shard, shard.index))
-        return None if table is None else PreparedShard(table, [file.name for file in shard.files])
-
-    def _prepare(self, shard: Shard, wait: bool) -> PreparedShard | None:
-        # A file that can only be read from its start gives all of its shards in one pass.
-        only = shard.index if shard.count == 1 or self._reader(shard, shard.files[0]).seekable else None
+    def prepare(self, shard: Shard, *, wait: bool) -> PreparedShard | None:
+        """Nothing if another process is at it and `wait` is off."""
+        only = shard.index if self.is_read_alone(shard) else None
         with self.cache.lock(self._key(shard, only), wait=wait) as held:
             if not held:
                 return None
-            if (found := self._cached(shard)) is not None:
+            if (found := self.cached(shard)) is not None:
                 return found
-            for index, builder in self._build(shard, only):
-                for file in shard.files:
-                    file.require_unchanged()
-                self.cache.put(self._key(shard, index), builder.table())
-            return self._cached(shard)
+            with self._on_disk(shard.files) as paths:
+                for built in build(shard, self.encoder, paths, only):
+                    self._store(shard, built)
+            return self.cached(shard)
 
-    def _reader(self, shard: Shard, file: DataFile) -> Reader:
-        source = shard.source
+    def is_read_alone(self, shard: Shard) -> bool:
+        """A file that must be fetched, or can only be read from its start, gives all of its shards in one pass."""
+        file = shard.files[0]
+        if shard.count == 1 or isinstance(file, RemoteFile):
+            return shard.count == 1
         file.require_unchanged()
-        options = ReadOptions(source.encoding, source.sample_by, self.encoder.separator, self.encoder.fields(source))
-        return open_reader(Path(file.path), file.name, options)
+        return reader_of(shard, self.encoder, Path(file.path), file.name).seekable
 
-    def _build(self, shard: Shard, only: int | None) -> Iterator[tuple[int, ShardBuilder]]:
-        records = (
-            (number, record)
-            for number, file in enumerate(shard.files)
-            for record in self._reader(shard, file).records(shard.count, only)
-        )
-        empty = set(range(shard.count) if only is None else [only])
-        for index, of_shard in groupby(records, key=lambda item: item[1].shard):
-            builder = ShardBuilder()
-            for batch in _batches(of_shard):
-                self._encode(shard, batch, builder)
-            empty.remove(index)
-            yield index, builder
-        yield from ((index, ShardBuilder()) for index in empty)
+    def _key(self, shard: Shard, part: int | None) -> str:
+        first = shard.number - shard.index
+        if first not in self._file_keys:
+            content, kinds = self.cache.content_digest(shard.files), [file_kind(file.name) for file in shard.files]
+            folders = list(map(folder_of, shard.files)) if isinstance(self.encoder, RefersToFiles) else None
+            self._file_keys[first] = digest(
+                content, kinds, folders, shard.count, shard.source.reading, self.encoder.key
+            )
+        return f"{self._file_keys[first]}-{part}"
 
-    def _encode(self, shard: Shard, batch: list[tuple[int, Record]], builder: ShardBuilder) -> None:
-        values = [record.value for _, record in batch if not isinstance(record.value, Malformed)]
-        outcomes = iter(self.encoder.encode(values, shard.source))
-        for file, record in batch:
-            outcome = record.value if isinstance(record.value, Malformed) else next(outcomes)
-            if isinstance(outcome, Example):
-                builder.keep(outcome, file, record.position)
-            elif isinstance(outcome, Fatal):
-                raise UserError(f"{place(shard.files[file].name, record.position)}: {outcome.detail}")
-            else:
-                builder.reject(outcome, file, record.position)
+    def _references_hold(self, key: str) -> bool:
+        if isinstance(self.encoder, RefersToFiles) and key not in self._references_checked:
+            table = self.cache.get(f"{key}.references")
+            if table is None or not are_unchanged(table):
+                return False
+            self._references_checked.add(key)
+        return True
+
+    def _store(self, shard: Shard, built: Built) -> None:
+        _require_unchanged(shard.files)
+        key = self._key(shard, built.part)
+        if self.cache.get(key) is not None and self._references_hold(key):
+            return
+        self.measured[shard.number - shard.index + built.part] = shard.size, built.table.nbytes
+        # First, so that a kill cannot leave new references beside an outdated table.
+        remove(self.cache.use(f"{key}.arrow"))
+        if isinstance(self.encoder, RefersToFiles):
+            self.cache.put(f"{key}.references", built.references.table())
+            self._references_checked.add(key)
+        self.cache.put(key, built.table)
+
+    @contextmanager
+    def _on_disk(self, files: Sequence[DataFile]) -> Iterator[list[Path]]:
+        """Where the files can be read. Downloads go when the block ends."""
+        _require_unchanged(files)
+        if all(isinstance(file, LocalFile) for file in files):
+            yield [Path(file.path) for file in files if isinstance(file, LocalFile)]
+            return
+        with self.cache.writing(), self.cache.space.room(download_size(files), download=True) as folder:
+
+            def path_of(number: int) -> Path:
+                file = files[number]
+                return Path(file.path) if isinstance(file, LocalFile) else download(file, folder / str(number))
+
+            with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+                paths = list(pool.map(path_of, range(len(files))))
+            yield paths
 
 
-def _batches(records: Iterable[tuple[int, Record]]) -> Iterator[list[tuple[int, Record]]]:
-    batch, characters = [], 0
-    for item in records:
-        batch.append(item)
-        value = item[1].value
-        for part in value.values() if isinstance(value, dict) else (value,):
-            characters += len(part) if isinstance(part, str | bytes | np.ndarray) else 0
-        if len(batch) >= _RECORDS_AT_ONCE or characters >= _CHARACTERS_AT_ONCE:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
+def download_size(files: Sequence[DataFile]) -> int:
+    """With room for a client's notes beside each file, and for a streamed file to be larger than was estimated."""
+    remote = [file for file in files if isinstance(file, RemoteFile)]
+    return sum(file.size * (1 if file.streamed_records is None else 3) + 500 for file in remote)
+
+
+def _require_unchanged(files: Sequence[DataFile]) -> None:
+    for file in files:
+        if isinstance(file, LocalFile):
+            file.require_unchanged()

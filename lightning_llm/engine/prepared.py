@@ -33,26 +33,25 @@ class ShardBuilder:
         self._columns: dict[str, list[NDArray[Any]]] = {}
         self._index: list[tuple[int, int, int, int]] = []
         self._hashes = bytearray()
-        self._dropped: Counter[str] = Counter()
-        self._malformed: Counter[str] = Counter()
+        self._counts: dict[str, Counter[str]] = {kind: Counter() for kind in ("dropped", "malformed", "changed")}
         self._examples: list[tuple[str, int, int, str]] = []
 
     def keep(self, example: Example, file: int, position: int) -> None:
-        content = 0
         for name, values in example.columns.items():
             self._columns.setdefault(name, []).append(values)
+        content = 0
+        for values in [example.columns["identity"]] if "identity" in example.columns else example.columns.values():
             hashed = xxhash.xxh3_128_digest(values.data, seed=content)
             content = int.from_bytes(hashed[:8])
         self._hashes += hashed
         self._index.append((example.length, example.targets, file, position))
+        for note in example.notes:
+            self._count("changed", note, "", file, position)
 
     def reject(self, outcome: Dropped | Malformed, file: int, position: int) -> None:
-        self._dropped[outcome.reason] += 1
+        self._count("dropped", outcome.reason, outcome.detail, file, position)
         if isinstance(outcome, Malformed):
-            self._malformed[outcome.reason] += 1
-        if self._dropped[outcome.reason] <= EXAMPLES_OF_A_REASON:
-            detail = outcome.detail[:500].encode(errors="backslashreplace").decode()
-            self._examples.append((outcome.reason, file, position, detail))
+            self._counts["malformed"][outcome.reason] += 1
 
     def table(self) -> pa.RecordBatch:
         index = np.array(self._index, dtype=np.int64).reshape(-1, len(_INDEX))
@@ -62,8 +61,13 @@ class ShardBuilder:
         for name, rows in self._columns.items():
             offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
             arrays[name] = pa.LargeListArray.from_arrays(offsets, np.concatenate([r for r in rows if len(r)] or rows))
-        rejected = {"dropped": self._dropped, "malformed": self._malformed, "examples": self._examples}
-        return pa.RecordBatch.from_pydict(arrays, metadata={"rejected": orjson.dumps(rejected)})
+        remarks = orjson.dumps({"counts": self._counts, "examples": self._examples})
+        return pa.RecordBatch.from_pydict(arrays, metadata={"remarks": remarks})
+
+    def _count(self, kind: str, reason: str, detail: str, file: int, position: int) -> None:
+        self._counts[kind][reason] += 1
+        if self._counts[kind][reason] <= EXAMPLES_OF_A_REASON:
+            self._examples.append((reason, file, position, detail[:500].encode(errors="backslashreplace").decode()))
 
 
 class PreparedShard:
@@ -71,6 +75,8 @@ class PreparedShard:
 
     def __init__(self, table: pa.RecordBatch, names: Sequence[str]) -> None:
         self.names = names
+        self.hold: object = None
+        """Whatever keeps the file in the cache while this is in use."""
         self.lengths: Ints = table["_length"].to_numpy()
         self.targets: Ints = table["_targets"].to_numpy()
         self.hashes = Hashes(table["_high"].to_numpy(), table["_low"].to_numpy())
@@ -96,13 +102,14 @@ class PreparedShard:
         """Of the examples, whichever files held them."""
         return xxhash.xxh3_64_hexdigest(self.hashes.high.data)
 
-    def rejected(self) -> Tally:
-        stored = orjson.loads(self.table.schema.metadata[b"rejected"])
+    def remarks(self) -> Tally:
+        """What was dropped or changed while the shard was prepared."""
+        stored = orjson.loads(self.table.schema.metadata[b"remarks"])
         examples: dict[str, list[str]] = {}
         for reason, file, position, detail in stored["examples"]:
             message = ": ".join(filter(None, (place(self.names[file], position), reason, detail)))
             examples.setdefault(reason, []).append(message)
-        return Tally(dropped=stored["dropped"], malformed=stored["malformed"], examples=examples)
+        return Tally(**stored["counts"], examples=examples)
 
 
 def serialise(table: pa.RecordBatch) -> list[Any]:
@@ -124,7 +131,7 @@ def read_table(path: Path) -> pa.RecordBatch | None:
     try:
         with pa.memory_map(str(path)) as file:
             content = file.read_buffer()
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
     body = content.slice(0, max(content.size - _CHECKSUM_SIZE, 0))
     if xxhash.xxh3_128_digest(body) != content.slice(body.size).to_pybytes():

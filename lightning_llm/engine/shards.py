@@ -6,8 +6,9 @@ from itertools import groupby
 
 import numpy as np
 
+from lightning_llm.engine.files import DataFile
 from lightning_llm.engine.hashing import permutation
-from lightning_llm.engine.sources import DataFile, Source
+from lightning_llm.engine.sources import Source
 
 SHARDS_IN_A_WINDOW = 8
 
@@ -56,12 +57,18 @@ def epoch_order(shards: Sequence[Shard], seed: int | None, *purpose: object) -> 
     return [shard for _, parts in sorted(placed, key=lambda item: item[0]) for shard in parts]
 
 
-def cut_into_windows(shards: Sequence[Shard], window_size: int) -> list[list[Shard]]:
-    """Runs of about equal size, so that the last window is no small remainder."""
-    sizes = np.array([shard.size for shard in shards])
+def window_edges(order: Sequence[Shard], window_size: int) -> list[int]:
+    """Cuts `order` into runs of about equal size, so that the last window is no small remainder."""
+    sizes = np.array([shard.size for shard in order])
     count = np.ceil(sizes.sum() / window_size)
     numbers = ((np.cumsum(sizes) - sizes / 2) * count / sizes.sum()).astype(int)
-    return [[shard for _, shard in run] for _, run in groupby(zip(numbers, shards, strict=True), key=lambda x: x[0])]
+    return [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(order)]
+
+
+def rest_of_file(order: Sequence[Shard], index: int) -> list[Shard]:
+    """The shards of the file at `index` that follow it."""
+    shard = order[index]
+    return [later for later in order[index + 1 : index + shard.count] if later.files is shard.files]
 
 
 def _bundles(files: Sequence[DataFile], shard_size: int) -> Iterator[tuple[DataFile, ...]]:

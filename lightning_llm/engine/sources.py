@@ -1,16 +1,18 @@
-"""What to read: a source with its options, and the files that it names."""
+"""What to read: one input with its options."""
 
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from lightning_llm.engine.demo import demo_file
-from lightning_llm.engine.formats import SampleBy, is_data_file
-from lightning_llm.errors import UserError
+from lightning_llm.engine.formats import SampleBy
+from lightning_llm.engine.hashing import digest
+from lightning_llm.engine.secrets import redact, unsigned
+from lightning_llm.errors import UserError, require_positive
 
 
 @dataclass(frozen=True)
@@ -18,119 +20,99 @@ class Source:
     """One input with its options.
 
     Args:
-        path: A file, a folder (searched at any depth), a glob, or `demo://text`.
+        path: A file, a folder (searched at any depth) or a glob: local, or under `ms://owner/dataset/`,
+            `hf://datasets/owner/name/`, `s3://` or another fsspec URL. Or an `http(s)://` file, a `demo://` name, or,
+            with `config` or `split`, the name of a Hub dataset.
         name: What reports and metrics call this source. Default: the end of its path.
+        weight: Its share of the tokens, relative to the other weights. A source that runs out is repeated.
+        quota: Instead of a weight: exactly this many of its records an epoch, sampled or repeated.
         text_field: The field that holds the text. Default: `text`, else `content`.
         encoding: Of text and JSON files that are not in UTF-8, such as `gb18030`.
         sample_by: What one record of a plain text file is: the whole `document`, a `paragraph` or a `line`.
+        revision: A hub's branch, tag or commit. Default: its main branch, as it is when the run starts.
+        config: Of a Hub dataset, such as `sample-10BT`. Default: its default one.
+        split: Of a Hub dataset. Default: `train`.
+        max_records: Of a Hub dataset: use only this many, from its start.
     """
 
     path: str
     name: str | None = None
+    weight: float | None = None
+    quota: int | None = None
     text_field: str | None = None
     encoding: str | None = None
     sample_by: SampleBy = "document"
+    revision: str | None = None
+    config: str | None = None
+    split: str | None = None
+    max_records: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", os.fspath(self.path))
+        require_positive(weight=self.weight, quota=self.quota, max_records=self.max_records)
+        if self.weight is not None and self.quota is not None:
+            raise UserError(f"{self} has both a weight and a quota. Keep one.")
         if self.sample_by not in get_args(SampleBy):
-            raise UserError(f"{self.path}: sample_by is {self.sample_by!r}, not document, paragraph or line.")
+            raise UserError(f"{self}: sample_by is {self.sample_by!r}, not document, paragraph or line.")
+        if self.is_hub_dataset and not re.fullmatch(r"(hf://datasets/)?[\w-][\w.-]*/[\w.-]+/?", self.path):
+            raise UserError(
+                f"{self}: config, split and max_records belong to a Hub dataset, named as owner/name. "
+                "To use part of any other source, give it a quota."
+            )
+        if self.revision is not None and self.scheme not in ("hf", "ms"):
+            raise UserError(f"{self}: only an hf:// or ms:// source has a revision.")
+
+    def __str__(self) -> str:
+        return redact(self.path)
+
+    def __repr__(self) -> str:
+        options = {name: value for name, value in vars(self).items() if value != getattr(Source, name, self.path)}
+        return f"Source({', '.join([repr(str(self)), *(f'{name}={value!r}' for name, value in options.items())])})"
+
+    @property
+    def is_hub_dataset(self) -> bool:
+        return (self.config, self.split, self.max_records) != (None, None, None)
+
+    @property
+    def scheme(self) -> str:
+        """Empty for a local path."""
+        return "hf" if self.is_hub_dataset else self.path.partition("://")[0].lower() if "://" in self.path else ""
+
+    @property
+    def is_remote(self) -> bool:
+        return self.scheme not in ("", "demo")
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.weight is not None or self.quota is not None
+
+    @property
+    def identity(self) -> str:
+        """Of the options that decide which files it has. Credentials have no part in it."""
+        return digest(unsigned(self.path), self.revision, self.config, self.split, self.max_records)
 
     @property
     def reading(self) -> tuple[object, ...]:
         """The options that decide which records a file gives."""
         return self.text_field, self.encoding, self.sample_by
 
+    @property
+    def short_name(self) -> str:
+        parts = [part for part in re.split(r"[/\\]", str(self)) if part.strip(".") and not glob.has_magic(part)]
+        return self.name or (parts[-1].lstrip(".").split(".")[0] if parts else "data")
+
 
 Sources = str | Source | Path | Sequence[str | Source | Path]
 
 
-@dataclass(frozen=True)
-class DataFile:
-    """A file as it was when its source was listed."""
-
-    name: str
-    size: int
-    path: str
-    modified: int
-    changed: int
-    """The inode's change time, which a program that restores `modified` cannot set back."""
-
-    @classmethod
-    def at(cls, path: Path, name: str | None = None) -> "DataFile":
-        stat = path.stat()
-        return cls(name or str(path), stat.st_size, str(path.resolve()), stat.st_mtime_ns, stat.st_ctime_ns)
-
-    def require_unchanged(self) -> None:
-        try:
-            now = DataFile.at(Path(self.path))
-        except OSError as error:
-            raise UserError(f"{self.name} can no longer be read: {error.strerror}.") from error
-        if (now.size, now.modified) != (self.size, self.modified):
-            raise UserError(f"{self.name} changed while it was in use. Let it be, or start a new run.")
-
-
 def as_sources(sources: Sources) -> list[Source]:
     items = [sources] if isinstance(sources, str | Source | os.PathLike) else sources
+    if not items:
+        raise UserError("The list of sources is empty. Give a file, a folder, a glob or a URL.")
     return [item if isinstance(item, Source) else Source(os.fspath(item)) for item in items]
 
 
-def labels(sources: Sequence[Source]) -> list[str]:
-    """A distinct short name for each source: its own, else the end of its path."""
-    names = [source.name or _short_name(source.path) for source in sources]
-    return [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]
-
-
-def list_files(source: Source, demo_folder: Path) -> list[DataFile]:
-    """The source's files by name, with `part-9` before `part-10`."""
-    scheme, found, rest = source.path.partition("://")
-    if found and scheme == "demo":
-        return [DataFile.at(demo_file(rest, demo_folder), f"demo://{rest}.jsonl")]
-    if found:
-        raise UserError(f"{source.path}: {scheme}:// is not a kind of source. Give a file, a folder or a glob.")
-    try:
-        return [DataFile.at(path) for path in sorted(_local_paths(source.path), key=lambda p: natural_order(str(p)))]
-    except OSError as error:
-        raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
-
-
-def natural_order(name: str) -> tuple[list[str | int], str]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name
-
-
-def _short_name(path: str) -> str:
-    parts = [part for part in re.split(r"[/\\]", path) if part.strip(".") and not glob.has_magic(part)]
-    return parts[-1].lstrip(".").split(".")[0] if parts else "data"
-
-
-def _local_paths(pattern: str) -> list[Path]:
-    # A name that exists is taken literally, so brackets and backslashes in it need no escaping.
-    spellings = [Path(spelling).expanduser() for spelling in (pattern, pattern.replace("\\", "/")) if spelling]
-    for path in spellings:
-        if path.is_file():
-            return [path]
-        if path.is_dir():
-            if files := list(_data_files_under(path)):
-                return files
-            raise UserError(f"{pattern} holds no JSON, text, Parquet, npy or pickle file.")
-    if not glob.has_magic(pattern):
-        raise UserError(f"{pattern!r} does not exist. Relative paths start from {Path.cwd()}.")
-    if files := _glob(spellings[-1]):
-        return files
-    raise UserError(f"{pattern} matches no data file. Relative paths start from {Path.cwd()}.")
-
-
-def _glob(pattern: Path) -> list[Path]:
-    base = next(parent for parent in pattern.parents if parent.is_dir())
-    matches = [base / name for name in glob.glob(str(pattern.relative_to(base)), root_dir=base, recursive=True)]  # noqa: PTH207
-    named_extension = bool(pattern.suffix) and not glob.has_magic(pattern.suffix)
-    files = {path for path in matches if path.is_file() and (named_extension or is_data_file(path.name))}
-    return list(files.union(*(_data_files_under(path) for path in matches if path.is_dir())))
-
-
-def _data_files_under(folder: Path) -> Iterator[Path]:
-    for path in folder.iterdir():
-        if path.is_dir() and not path.name.startswith(".") and path.name != "__MACOSX":
-            yield from _data_files_under(path)
-        elif is_data_file(path.name):
-            yield path
+def distinct(names: Sequence[str]) -> list[str]:
+    """Names that occur more than once get their place in the list added."""
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]

@@ -1,9 +1,12 @@
 """One rank's micro-batches, from any cursor to the end of its epoch."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from operator import call
+from typing import Any, NamedTuple
 
 from lightning_llm.engine.background import Background
 from lightning_llm.engine.corpus import Corpus, OpenWindow
@@ -18,6 +21,10 @@ from lightning_llm.errors import UserError
 
 Unit = list[Columns]
 """One record, or the pieces of the documents that make up a block."""
+
+
+Together = Callable[[Callable[[], Any]], Any]
+"""Does a piece of work that every rank does at this point, and gives its result."""
 
 
 class Step(NamedTuple):
@@ -59,9 +66,15 @@ class Job:
         return [[self._piece(*span) for span in unit] for unit in self.plan.units(self.step, self.slot)]
 
     def places(self) -> list[str]:
-        """The file and line of each record."""
+        """The file and line of each record, if its window is still open."""
         spans = [] if self.is_filler else [span for unit in self.plan.units(self.step, self.slot) for span in unit]
-        return list(dict.fromkeys(self.window.place(span.record) for span in spans))
+        with suppress(ReferenceError):
+            return list(dict.fromkeys(self.window.place(span.record) for span in spans))
+        return []
+
+    def released(self) -> "Job":
+        """The same, for after it has been read: it no longer keeps its window in the cache."""
+        return replace(self, window=weakref.proxy(self.window))
 
     def _piece(self, record: int, start: int, stop: int) -> Columns:
         columns = self.window.columns(record)
@@ -73,10 +86,13 @@ class Job:
 class Stream:
     """Every rank computes the same plans and takes its own slots of them, so ranks exchange nothing."""
 
-    def __init__(self, corpus: Corpus, packer: Packer, *, prefetch: bool = True) -> None:
+    def __init__(self, corpus: Corpus, packer: Packer, *, prefetch: bool = True, together: Together = call) -> None:
+        self.last_epoch: int | None = None
+        """If it is known. Nothing is fetched for the one after it."""
+        self._together = together
         self.corpus = corpus
         self.packer = packer
-        self._prefetch = prefetch and not corpus.is_small()
+        self._prefetch = prefetch and corpus.is_worth_prefetching()
         self._background: Background | None = None
 
     def steps(self, cursor: Cursor, batches_per_step: int, rank: int, world: int) -> Iterator[tuple[Step, list[Job]]]:
@@ -114,9 +130,9 @@ class Stream:
     def _first_with_records(self, start: WindowStart) -> tuple[WindowStart, OpenWindow]:
         """The first window from `start` on that has a record. If none has: the next epoch's start and the last one."""
         while True:
-            opened = self.corpus.open(start)
+            opened = self._together(partial(self.corpus.open, start))
             self.close()
-            if self._prefetch:
+            if self._prefetch and (self.last_epoch is None or opened.following.epoch <= self.last_epoch):
                 self._background = Background(partial(self.corpus.open, opened.following))
             if len(opened.window):
                 return start, opened

@@ -20,8 +20,13 @@ class Tally:
     dropped: dict[str, int] = field(default_factory=dict)
     malformed: dict[str, int] = field(default_factory=dict)
     """The part of `dropped` that counts against `max_bad_fraction`."""
+    changed: dict[str, int] = field(default_factory=dict)
+    """Records that were not dropped but altered, by what was done to them."""
     examples: dict[str, list[str]] = field(default_factory=dict)
     """The first few places of each reason."""
+    repeated_records: int = 0
+    repeated_tokens: int = 0
+    """What a weight or a quota made a source give on top of its first pass."""
 
     @property
     def records_read(self) -> int:
@@ -37,14 +42,14 @@ class Tally:
             self.tokens + other.tokens,
             dict(Counter(self.dropped) + Counter(other.dropped)),
             dict(Counter(self.malformed) + Counter(other.malformed)),
+            dict(Counter(self.changed) + Counter(other.changed)),
             examples,
+            self.repeated_records + other.repeated_records,
+            self.repeated_tokens + other.repeated_tokens,
         )
 
     def as_report(self) -> dict[str, Any]:
         return {"records_read": self.records_read, **asdict(self)}
-
-    def describe_drops(self) -> str:
-        return ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
 
     def require_few_malformed(self, max_bad_fraction: float) -> None:
         count = sum(self.malformed.values())
@@ -56,12 +61,17 @@ class Tally:
             )
 
 
-def announce(split: str, tally: Tally, announced: Tally | None = None) -> Tally:
+def describe(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
+
+
+def announce(split: str, tally: Tally, unit: str, announced: Tally | None = None) -> Tally:
     """Say what the data holds: at first, and again whenever more of it turns out to be malformed."""
     if announced is None or announced.malformed != tally.malformed:
-        drops = f"; left out: {tally.describe_drops()}" if tally.dropped else ""
-        say(f"{split}: {tally.records_kept:,} records of {tally.tokens:,} tokens{drops}.")
-        for reason in tally.malformed:
+        drops = f"; left out: {describe(tally.dropped)}" if tally.dropped else ""
+        changes = f"; changed: {describe(tally.changed)}" if tally.changed else ""
+        say(f"{split}: {tally.records_kept:,} records of {tally.tokens:,} {unit}{drops}{changes}.")
+        for reason in (reason for reason in tally.dropped if reason in tally.examples):
             say(f"  The first: {tally.examples[reason][0]}")
     return tally
 
@@ -82,4 +92,14 @@ def total(tallies: Tallies) -> Tally:
 
 
 def as_report(tallies: Tallies) -> dict[str, Any]:
-    return {**total(tallies).as_report(), "sources": {label: tally.as_report() for label, tally in tallies.items()}}
+    """`share` is of all the tokens that are trained on, and `passes` is how often a kept record comes on average."""
+    whole = total(tallies)
+    sources = {
+        label: tally.as_report()
+        | {
+            "share": (tally.tokens + tally.repeated_tokens) / max(whole.tokens + whole.repeated_tokens, 1),
+            "passes": (tally.records_kept + tally.repeated_records) / max(tally.records_kept, 1),
+        }
+        for label, tally in tallies.items()
+    }
+    return whole.as_report() | {"sources": sources}

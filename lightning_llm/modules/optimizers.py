@@ -57,7 +57,7 @@ def _resolve(optimizer: Any) -> tuple[Callable[..., Optimizer], dict[str, Any]]:
         return optimizer.func, dict(optimizer.keywords)
     if callable(optimizer):
         return optimizer, {}
-    spec = {"class_path": optimizer} if isinstance(optimizer, str) else optimizer
+    spec: Any = {"class_path": optimizer} if isinstance(optimizer, str) else optimizer
     if not isinstance(spec, Mapping) or "class_path" not in spec or spec.keys() - {"class_path", "init_args"}:
         raise UserError("optimizer takes a class_path, such as torch.optim.SGD, and optionally its init_args.")
     factory, arguments = _import(spec["class_path"]), dict(spec.get("init_args") or {})

@@ -94,7 +94,7 @@ class SteppingModule(LightningModule):
         if (correction := self._assumed_targets() / max(totals["targets"], 1)) != 1:
             torch._foreach_mul_(gradients, correction)
         self._gradient_norm = torch.nn.utils.get_total_norm(gradients)
-        metrics = per_target(totals, "train") | {
+        metrics = self._metrics(totals, "train") | {
             "train/learning_rate": self._set_learning_rate(optimizer),
             "train/grad_norm": float(self._gradient_norm),
             "train/tokens_per_second": totals.get("tokens", 0) / (time.perf_counter() - self._step_began),
@@ -155,6 +155,10 @@ class SteppingModule(LightningModule):
         sums = {"targets": slot.job.targets} | sums | {"tokens": slot.job.tokens}
         return {name: value * 0 for name, value in sums.items()} if slot.job.is_filler else sums
 
+    def _metrics(self, totals: Mapping[str, float], prefix: str) -> dict[str, float]:
+        """What is logged, from the sums over all ranks."""
+        return per_target(totals, prefix)
+
     def _assumed_targets(self) -> int:
         step = self._step_slots[-1].step if self._step_slots else None
         return max(step.targets, 1) if step else _GUESSED_TARGETS
@@ -188,10 +192,12 @@ class SteppingModule(LightningModule):
         by_source = {source: sums.over_ranks(self.trainer) for source, sums in self._evaluation_sums.items()}
         if by_source:
             names = next(iter(by_source.values()))
-            self._log(per_target({name: sum(totals[name] for totals in by_source.values()) for name in names}, prefix))
+            self._log(
+                self._metrics({name: sum(totals[name] for totals in by_source.values()) for name in names}, prefix)
+            )
         if len(by_source) > 1:
             for source, totals in by_source.items():
-                self._log(per_target(totals, f"{prefix}/{source}"))
+                self._log(self._metrics(totals, f"{prefix}/{source}"))
 
     def _log(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():

@@ -71,6 +71,14 @@ def ends_training(trainer: Trainer) -> bool:
     return is_finished(trainer, trainer.current_epoch + trainer.is_last_batch)
 
 
+def validate_by_steps(trainer: Trainer) -> None:
+    """Tell the callbacks that watch a validation metric to expect it at validations, and not at each epoch's end."""
+    trainer.check_val_every_n_epoch = None
+    for callback in trainer.early_stopping_callbacks:
+        if callback.monitor.startswith("val"):
+            callback._check_on_train_epoch_end = False
+
+
 def decide_validation(trainer: Trainer, decision: bool | None) -> bool:
     """At the end of a training batch: whether validation follows it. Without a `decision`, Lightning's rule holds."""
     epoch_loop = trainer.fit_loop.epoch_loop
@@ -85,3 +93,10 @@ def decide_validation(trainer: Trainer, decision: bool | None) -> bool:
 
     epoch_loop._should_check_val_fx = once  # type: ignore[method-assign]
     return validates and not epoch_loop.val_loop.skip
+
+
+def given_datasets(trainer: Trainer) -> list[Any]:
+    """The datasets of the DataLoaders that were passed to the call that is under way."""
+    loops: dict[Any, Any] = {"fit": trainer.fit_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
+    given = loops[trainer.state.fn]._data_source.instance if trainer.state.fn in loops else None
+    return [getattr(loader, "dataset", loader) for loader in (given if isinstance(given, list | tuple) else [given])]

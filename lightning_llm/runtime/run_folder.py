@@ -46,6 +46,8 @@ class RunFolder(Checkpoint):
         self._validation_tallies: Tallies = {}
         self._trained = False
         self._active = stage == "fit" and not trainer.fast_dev_run  # type: ignore[attr-defined]
+        if self._active and self.validate_every is not None:
+            loop.validate_by_steps(trainer)
         # A Trainer that has trained holds newer weights than any checkpoint, and its caller means those.
         if trainer.global_step == 0 and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             latest = self._checkpoints.latest()

@@ -12,7 +12,13 @@ class Slot:
     """`step` is set in training; `source` and `tallies` describe the data in evaluation."""
 
     def __init__(
-        self, job: Job, step: Step | None = None, *, ends_step: bool = False, source: str = "", tallies: Tallies | None = None
+        self,
+        job: Job,
+        step: Step | None = None,
+        *,
+        ends_step: bool = False,
+        source: str = "",
+        tallies: Tallies | None = None,
     ) -> None:
         self.job = job
         self.step = step

@@ -46,7 +46,7 @@ class PackedTextDataset(PlannedDataset):
     no targets is a filler. The other arguments are those of `PretrainDataModule`.
 
     Args:
-        files: A file, folder, glob or `Source`, or a list of them.
+        files: A file, folder, glob, URL or `Source`, or a list of them.
         batches_per_step: Micro-batches in one optimiser step, over all ranks. Default: `world_size`.
     """
 
@@ -67,12 +67,14 @@ class PackedTextDataset(PlannedDataset):
         dedup: bool = True,
         window_size: int | str = "512MB",
         cache_dir: str | os.PathLike[str] | None = None,
+        cache_limit: int | str | None = None,
         max_bad_fraction: float = 0.01,
         use_tokie: bool = True,
     ) -> None:
         packer = Blocks(max_length, default_budget(batch_tokens, max_length), stride, isolate_documents)
         window = parse_size("window_size", window_size)
-        options = CorpusOptions(seed, shuffle, dedup, window, cache_dir, max_bad_fraction)
+        limit = parse_size("cache_limit", cache_limit)
+        options = CorpusOptions(seed, shuffle, dedup, window, cache_dir, max_bad_fraction, cache_limit=limit)
         self.tokenizer = load_tokenizer(tokenizer)
         encoder = DocumentEncoder(self.tokenizer, use_tokie)
         collate = partial(collate_blocks, isolate_documents=isolate_documents)

@@ -1,0 +1,50 @@
+"""`lightning-llm prepare`."""
+
+import os
+from collections.abc import Sequence
+
+from lightning.pytorch.cli import LightningArgumentParser
+
+from lightning_llm.cli.config import DataConfig
+from lightning_llm.cli.terminal import tidy_output
+from lightning_llm.engine.filling import fill_cache
+from lightning_llm.engine.tally import describe
+from lightning_llm.errors import UserError, require_positive
+
+
+class _PrepareConfig(DataConfig):
+    def add_command_arguments(self, parser: LightningArgumentParser) -> None:
+        part, parts = _place_in_slurm_array()
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        parser.add_argument("--processes", type=int, default=cores, help="How many shards to prepare at once.")
+        parser.add_argument("--parts", type=int, default=parts, help="How many machines share the work and the cache.")
+        parser.add_argument(
+            "--part", type=int, default=part, help="This machine's part, from 0. A SLURM array sets both."
+        )
+
+
+def main(command: str, summary: str, arguments: Sequence[str]) -> None:
+    tidy_output()
+    config = _PrepareConfig(command, summary, arguments)
+    part, parts, processes = config.config.part, config.config.parts, config.config.processes
+    require_positive(parts=parts, processes=processes)
+    if not 0 <= part < parts:
+        raise UserError(f"part is {part}, but of {parts} parts it must be 0 to {parts - 1}.")
+    results = []
+    for split, corpus in config.data()._corpora():
+        results.append(filled := fill_cache(corpus, part, parts, processes))
+        drops = f"; left out: {describe(filled.tally.dropped)}" if filled.tally.dropped else ""
+        print(
+            f"{split}: {filled.shards} of {filled.wanted} shards ready, {filled.tally.records_kept:,} records{drops}."
+        )
+        if filled.shards < filled.wanted:
+            print("The cache is full. A run prepares the rest as it goes; to prepare it now, raise cache_limit.")
+            return
+
+
+def _place_in_slurm_array() -> tuple[int, int]:
+    task, first, step, count = (
+        int(os.environ.get(f"SLURM_ARRAY_TASK_{name}", default))
+        for name, default in (("ID", 0), ("MIN", 0), ("STEP", 1), ("COUNT", 1))
+    )
+    return (task - first) // step, count

@@ -1,0 +1,86 @@
+"""From sources to their files, with remote ones pinned as they were when a run began."""
+
+import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from lightning_llm.console import say
+from lightning_llm.engine.atomic import atomic
+from lightning_llm.engine.cache import Cache
+from lightning_llm.engine.demo import demo_file
+from lightning_llm.engine.files import DataFile, LocalFile, RemoteFile
+from lightning_llm.engine.formats import is_data_file
+from lightning_llm.engine.hashing import digest
+from lightning_llm.engine.local import Accept, list_local
+from lightning_llm.engine.remote.retry import Unreachable
+from lightning_llm.engine.remote.transfer import list_remote
+from lightning_llm.engine.sources import Source, distinct
+
+Pins = dict[str, list[dict[str, Any]]]
+"""Remote listings as plain values, by the source's identity. A checkpoint keeps them."""
+
+_LISTINGS_AT_ONCE = 16
+
+
+class Listed(NamedTuple):
+    source: Source
+    label: str
+    files: Sequence[DataFile]
+
+
+def pin(sources: Sequence[Source], cache: Cache, pins: Pins, accept: Accept = is_data_file) -> Pins:
+    """The listings of the remote sources that `pins` lacks."""
+    wanted = {s.identity: s for s in sources if s.is_remote and s.identity not in pins}
+    with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as pool:
+        return dict(zip(wanted, pool.map(lambda source: _listing(source, cache, accept), wanted.values()), strict=True))
+
+
+def list_sources(sources: Sequence[Source], cache: Cache, pins: Pins, accept: Accept = is_data_file) -> list[Listed]:
+    pins = pins | pin(sources, cache, pins, accept)
+    labels = distinct([source.short_name for source in sources])
+    return [Listed(s, label, _files(s, cache, pins, accept)) for s, label in zip(sources, labels, strict=True)]
+
+
+def join_single_files(listing: Sequence[Listed]) -> list[Listed]:
+    """Files that are named one by one become one source, so that a list trains as the folder that holds them does."""
+
+    def kind(entry: Listed) -> object:
+        alone = len(entry.files) > 1 or entry.source.name or entry.source.is_mixed
+        return entry.label if alone else entry.source.reading
+
+    joined = []
+    for _, run in groupby(listing, key=kind):
+        first, *others = run
+        label = f"{first.label} and {len(others)} more" if others else first.label
+        joined.append(Listed(first.source, label, [file for entry in (first, *others) for file in entry.files]))
+    return joined
+
+
+def _files(source: Source, cache: Cache, pins: Pins, accept: Accept) -> Sequence[DataFile]:
+    if source.is_remote:
+        return [RemoteFile(source, **file) for file in pins[source.identity]]
+    if source.scheme == "demo":
+        with cache.writing():
+            path = demo_file(source.path.partition("://")[2], cache.folder / "demo")
+        return [LocalFile.at(path, f"{source.path}{path.suffix}")]
+    return list_local(source.path, accept)
+
+
+def _listing(source: Source, cache: Cache, accept: Accept) -> list[dict[str, Any]]:
+    """The cache keeps the last one, so that what has been prepared still trains when the source cannot be reached."""
+    note = cache.folder / "listings" / f"{digest(source.identity, accept.__name__)}.json"
+    try:
+        files = list_remote(source, accept, patient=not note.is_file())
+    except Unreachable as error:
+        if not note.is_file():
+            raise
+        say(f"{error} Going on with its files as they were last listed.")
+        return list(json.loads(note.read_bytes()))
+    plain = [{field.name: getattr(file, field.name) for field in fields(file)[1:]} for file in files]
+    if not note.is_file() or note.read_text() != json.dumps(plain):
+        with cache.writing(), atomic(note) as partial:
+            partial.write_text(json.dumps(plain))
+    return plain

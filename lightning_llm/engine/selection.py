@@ -1,0 +1,62 @@
+"""What is left of a shard for training, once duplicates and held-out records are gone."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_llm.engine.dedup import Ledger, ShardChanged, Visit
+from lightning_llm.engine.hashing import Ints
+from lightning_llm.engine.holdout import HeldOut
+from lightning_llm.engine.leases import Hold
+from lightning_llm.engine.prepare import Preparer
+from lightning_llm.engine.prepared import PreparedShard
+from lightning_llm.engine.shards import Shard, rest_of_file
+from lightning_llm.engine.tally import Tally
+from lightning_llm.errors import UserError
+
+
+class Kept(NamedTuple):
+    shard: PreparedShard
+    rows: Ints
+    left_out: Tally
+
+
+class Selector:
+    """Opens the shards of one window, each once."""
+
+    def __init__(self, preparer: Preparer, ledger: Ledger | None, held_out: Callable[[], HeldOut | None]) -> None:
+        self.holds: list[Hold] = []
+        """On the later shards of the files that were opened, which would otherwise be fetched again."""
+        self._preparer = preparer
+        self._ledger = ledger
+        self._held_out = held_out
+        self._kept: dict[int, Kept] = {}
+
+    def open(self, order: Sequence[Shard], start: int, stop: int) -> list[PreparedShard]:
+        if later := rest_of_file(order, stop - 1):
+            self.holds.append(self._preparer.hold(later))
+        return self._preparer.open(order[start:stop])
+
+    def keep(self, order: Sequence[Shard], start: int, stop: int) -> list[Kept]:
+        shards = order[start:stop]
+        if any(shard.number not in self._kept for shard in shards):
+            prepared = self.open(order, start, stop)
+            held_out = self._held_out()
+            for shard, ready, distinct in zip(shards, prepared, self._distinct(shards, prepared), strict=True):
+                rows = distinct if held_out is None else held_out.without(ready, distinct)
+                dropped = {"duplicate": len(ready) - len(distinct), "held out": len(distinct) - len(rows)}
+                self._kept[shard.number] = Kept(ready, rows, ready.remarks() + Tally(dropped=dropped))
+        return [self._kept[shard.number] for shard in shards]
+
+    def _distinct(self, shards: Sequence[Shard], ready: list[PreparedShard]) -> list[Ints]:
+        if self._ledger is None:
+            return [np.arange(len(shard)) for shard in ready]
+        try:
+            return self._ledger.keep(
+                [Visit(s.number, r.digest(), r.hashes) for s, r in zip(shards, ready, strict=True)]
+            )
+        except ShardChanged as changed:
+            first, *others = next(shard for shard in shards if shard.number == changed.args[0]).files
+            which = f"{first.name}, or one of the {len(others)} files after it," if others else first.name
+            raise UserError(f"{which} changed after this run read it. Put it back, or start a new run.") from None

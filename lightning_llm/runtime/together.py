@@ -1,0 +1,51 @@
+"""Slow work that every rank does at the same point, such as opening a window."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+import torch
+from lightning import Trainer
+
+from lightning_llm.errors import UserError
+
+T = TypeVar("T")
+
+_SECONDS_BETWEEN_CHECKS = 0.5
+
+
+def together(trainer: Trainer | None, work: Callable[[], T]) -> T:
+    """Returns once every rank has done `work`, and raises on all if it fails on one.
+
+    The work runs in a thread while the ranks keep checking on each other. So no collective waits long enough for the
+    process group to time out, however much slower one machine is.
+    """
+    if trainer is None or trainer.world_size == 1 or not torch.distributed.is_initialized():
+        return work()
+    outcome: Future[T] = Future()
+    threading.Thread(target=_run, args=(work, outcome), daemon=True).start()
+    while True:
+        finished = bool(wait([outcome], _SECONDS_BETWEEN_CHECKS).done)
+        error = outcome.exception() if finished else None
+        own = torch.tensor([not finished, error is not None], dtype=torch.int32, device=trainer.strategy.root_device)
+        busy, failed = trainer.strategy.reduce(own, reduce_op="sum").tolist()
+        if failed:
+            raise _agreed(error, trainer)
+        if not busy:
+            return outcome.result()
+
+
+def _run(work: Callable[[], T], outcome: "Future[T]") -> None:
+    try:
+        outcome.set_result(work())
+    except BaseException as error:
+        outcome.set_exception(error)
+
+
+def _agreed(error: BaseException | None, trainer: Trainer) -> BaseException:
+    """A rank's own error, or else that of the first rank that has one."""
+    messages: list[str | None] = [None] * trainer.world_size
+    torch.distributed.all_gather_object(messages, None if error is None else str(error))
+    rank, message = next((rank, message) for rank, message in enumerate(messages) if message is not None)
+    return error or UserError(f"On rank {rank}: {message}")

@@ -1,0 +1,81 @@
+from pathlib import Path
+
+import pytest
+
+from lightning_llm import Source, UserError
+from lightning_llm.engine.formats import is_data_file
+from lightning_llm.engine.local import list_local
+from lightning_llm.engine.sizes import format_size, parse_size
+from lightning_llm.engine.sources import distinct
+
+
+@pytest.fixture
+def folder(tmp_path):
+    names = ["p-10.jsonl", "p-9.JSONL", "深/a b.txt", "README.md", ".DS_Store", "._p-9.jsonl", ".git/x.json", "x.png"]
+    for name in names:
+        path = tmp_path / "data [v2]" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("{}")
+    return tmp_path / "data [v2]"
+
+
+def names(path):
+    return [Path(file.name).name for file in list_local(str(path), is_data_file)]
+
+
+def test_a_folder_gives_its_data_files_in_natural_order(folder):
+    assert names(folder) == ["p-9.JSONL", "p-10.jsonl", "a b.txt"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("p-*", ["p-9.JSONL", "p-10.jsonl"]),
+        ("**/*.txt", ["a b.txt"]),
+        ("深\\a b.txt", ["a b.txt"]),
+        ("*.md", ["README.md"]),
+    ],
+)
+def test_patterns_work_below_a_folder_with_brackets(folder, pattern, expected):
+    assert names(f"{folder}/{pattern}") == expected
+
+
+def test_a_tilde_is_the_home_folder(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder))
+    assert names("~/*.jsonl") == ["p-10.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("gone.jsonl", "gone.jsonl' does not exist"),
+        ("*.parquet", r"\*.parquet matches no data file"),
+        ("empty", "holds no"),
+    ],
+)
+def test_a_path_that_gives_nothing_is_named(folder, path, message):
+    (folder / "empty").mkdir()
+    with pytest.raises(UserError, match=message):
+        names(folder / path)
+
+
+def test_sources_get_distinct_labels():
+    sources = [Source("a/zh"), Source("b/en/*.txt"), Source("c/en.jsonl.gz"), Source("d", name="books")]
+    assert distinct([source.short_name for source in sources]) == ["zh", "en-2", "en-3", "books"]
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("50GB", 50e9), ("50 gb", 50e9), ("1.5 GiB", 1.5 * 2**30), ("1_000", 1000), (7, 7), ("2M", 2e6)]
+)
+def test_sizes_are_read_as_people_write_them(text, size):
+    assert parse_size("window_size", text) == size
+
+
+@pytest.mark.parametrize("text", ["", "0", "-1GB", "big", "5 parsecs"])
+def test_a_wrong_size_is_refused_by_name(text):
+    with pytest.raises(UserError, match="window_size"):
+        parse_size("window_size", text)
+
+
+def test_sizes_are_shown_in_three_digits():
+    assert [format_size(size) for size in (12, 3_140_000_000, 999_600)] == ["12 B", "3.14 GB", "1 MB"]

@@ -1,0 +1,54 @@
+"""Callbacks that make a run go wrong at a chosen moment."""
+
+import errno
+import fcntl
+import os
+import signal
+import time
+
+from lightning import Callback
+
+from lightning_llm.runtime import checkpoints
+
+
+def _die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+class KillSwitch(Callback):
+    """Dies where `$KILL` says, so that the killed and the resumed run have one command.
+
+    `batch:N` is after the first micro-batch that follows step N, and `save:N` half-way through writing checkpoint N.
+    """
+
+    def __init__(self):
+        self.where, _, step = os.environ.get("KILL", "never:-1").partition(":")
+        self.step = int(step)
+
+    def on_after_backward(self, trainer, pl_module):
+        if self.where == "batch" and trainer.global_step == self.step:
+            _die()
+
+    def on_save_checkpoint(self, trainer, pl_module, checkpoint):
+        if self.where == "save" and trainer.global_step == self.step:
+            checkpoints.flush_to_disk = lambda path: (os.truncate(path, path.stat().st_size // 2), _die())
+
+    def on_train_end(self, trainer, pl_module):
+        if self.where == "export":
+            _die()
+
+
+class SlowLastRank(Callback):
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        time.sleep(0.05 if trainer.global_rank == trainer.world_size - 1 else 0)
+
+
+class NoLocks(Callback):
+    """As on a network file system where `flock` succeeds for everyone, or fails."""
+
+    def __init__(self, fails: bool):
+        def flock(*_):
+            if fails:
+                raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+        fcntl.flock = flock

@@ -1,0 +1,181 @@
+"""One server on loopback that stands in for a web server, the Hugging Face Hub and ModelScope, and can misbehave.
+
+The hubs' routes follow their clients' source. They have not been compared with the real services.
+"""
+
+import hashlib
+import json
+import re
+import threading
+import time
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+HF_PAGE = 5
+
+
+class Server(ThreadingHTTPServer):
+    """Serves the latest `commit` under any repository's name, and at `/files/NAME`."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.reset()
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def reset(self):
+        self.commits, self.head = {}, None
+        self.faults = {}
+        """By file: what goes wrong with its next downloads. A status, `cut`, `corrupt` or a pause in seconds."""
+        self.downloads, self.ranges = Counter(), []
+        self.ignores_range = self.is_down = False
+        self.bytes_per_second = self.password = None
+
+    def commit(self, files):
+        self.head = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        self.commits[self.head] = dict(files)
+        return self.head
+
+    def publish(self, folder):
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        return self.commit({path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
+
+    @property
+    def files(self):
+        return self.commits[self.head]
+
+    def urls(self, query=""):
+        return [f"{self.url}/files/{name}{query}" for name in self.files]
+
+    def environment(self, home):
+        """Points both clients here, and keeps them from every other host and from the user's own settings."""
+        return {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": str(home),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "MODELSCOPE_ENDPOINT": self.url,
+            "MODELSCOPE_DOWNLOAD_INTRA_CLOUD": "false",
+            "MODELSCOPE_CACHE": str(home),
+            "MODELSCOPE_HOME": str(home),
+        }
+
+    def handle_error(self, request, client_address):
+        """Clients that are killed in the middle of a download are part of the tests."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        if self.server.is_down:
+            return None
+        address = urlsplit(self.path)
+        self.query = {name: values[0] for name, values in parse_qs(address.query).items()}
+        for route, answer in _ROUTES.items():
+            if found := re.fullmatch(route, address.path):
+                return answer(self, *(unquote(part or "") for part in found.groups()))
+        return self.reply(404)
+
+    do_HEAD = do_POST = do_GET
+
+    def reply(self, status, body=b"", headers=(), length=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body) if length is None else length, **dict(headers)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            time.sleep(len(body) / (self.server.bytes_per_second or float("inf")))
+            self.wfile.write(body)
+
+    def reply_json(self, value, headers=()):
+        self.reply(200, json.dumps(value).encode(), {"Content-Type": "application/json", **dict(headers)})
+
+    def commit_of(self, revision):
+        return revision if revision in self.server.commits else self.server.head
+
+    def download(self, name, revision=None):
+        commit = self.commit_of(revision)
+        content = self.server.commits[commit].get(name)
+        if content is None:
+            return self.reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": commit}
+        if self.command == "HEAD":
+            return self.reply(200, content, headers)
+        pending = self.server.faults.get(name)
+        fault = pending.pop(0) if pending else None
+        if isinstance(fault, int):
+            return self.reply(fault, headers={"Retry-After": 1} if fault == 429 else {})
+        time.sleep(fault if isinstance(fault, float) else 0)
+        content = content.swapcase() if fault == "corrupt" else content
+        status, asked = 200, re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        self.server.downloads[name] += not asked
+        if asked and not self.server.ignores_range:
+            first, last = int(asked[1]), min(int(asked[2] or len(content)), len(content) - 1)
+            self.server.ranges.append((name, first))
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(content)}"
+            status, content = 206, content[first : last + 1]
+        return self.reply(status, content[: len(content) // 2] if fault == "cut" else content, headers, len(content))
+
+    def web_file(self, name):
+        if self.server.password and (
+            self.command == "HEAD" or self.query.get("X-Amz-Signature") != self.server.password
+        ):
+            return self.reply(403)
+        return self.download(name)
+
+    def hf_info(self, repository, revision):
+        commit = self.commit_of(revision)
+        siblings = [{"rfilename": name} for name in self.server.commits[commit]]
+        self.reply_json({"id": repository, "sha": commit, "siblings": siblings})
+
+    def hf_entries(self, revision):
+        """Every other file is stored in LFS, so that both kinds of checksum occur."""
+        files = self.server.commits[self.commit_of(revision)]
+        folders = {"/".join(name.split("/")[:depth]) for name in files for depth in range(1, name.count("/") + 1)}
+        entries = [{"type": "directory", "path": folder, "oid": "0" * 40} for folder in sorted(folders)]
+        for number, (name, content) in enumerate(files.items()):
+            blob = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+            lfs = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+            entries.append(
+                {"type": "file", "path": name, "size": len(content), "oid": blob} | ({"lfs": lfs} if number % 2 else {})
+            )
+        return entries
+
+    def hf_tree(self, revision, folder):
+        prefix, deep = f"{folder}/" if folder else "", self.query.get("recursive", "").lower() == "true"
+        entries = [e for e in self.hf_entries(revision) if e["path"].startswith(prefix)]
+        if not entries:
+            return self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
+        entries = [entry for entry in entries if deep or "/" not in entry["path"][len(prefix) :]]
+        start = int(self.query.get("cursor", 0))
+        following = f"{self.server.url}{urlsplit(self.path).path}?recursive={deep}&cursor={start + HF_PAGE}"
+        link = {"Link": f'<{following}>; rel="next"'} if start + HF_PAGE < len(entries) else {}
+        return self.reply_json(entries[start : start + HF_PAGE], link)
+
+    def hf_paths(self, revision):
+        wanted = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode()).get("paths", [])
+        self.reply_json([entry for entry in self.hf_entries(revision) if entry["path"] in wanted])
+
+    def ms_tree(self):
+        files = self.server.commits[self.commit_of(self.query.get("Revision"))]
+        entries = [
+            {"Path": name, "Type": "blob", "Size": len(content), "Sha256": hashlib.sha256(content).hexdigest()}
+            for name, content in files.items()
+        ]
+        page, size = int(self.query.get("PageNumber", 1)), int(self.query.get("PageSize", 10_000))
+        self.reply_json({"Code": 200, "Success": True, "Data": {"Files": entries[(page - 1) * size : page * size]}})
+
+
+_NAME = r"[^/]+/[^/]+"
+_ROUTES = {
+    r"/files/(.+)": _Handler.web_file,
+    rf"/api/datasets/({_NAME})(?:/revision/([^/]+))?": _Handler.hf_info,
+    rf"/api/datasets/{_NAME}/tree/([^/]+)/?(.*)": _Handler.hf_tree,
+    rf"/api/datasets/{_NAME}/paths-info/([^/]+)": _Handler.hf_paths,
+    rf"/datasets/{_NAME}/resolve/([^/]+)/(.+)": lambda handler, revision, name: handler.download(name, revision),
+    rf"/api/v1/(?:datasets|models)/{_NAME}/repo/(?:tree|files)": _Handler.ms_tree,
+    rf"/api/v1/(?:datasets|models)/{_NAME}/repo": lambda h: h.download(h.query["FilePath"], h.query.get("Revision")),
+}
