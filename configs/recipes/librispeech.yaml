@@ -1,4 +1,4 @@
-# A Conformer of about 25 million weights on LibriSpeech (Vassil Panayotov and others, CC BY 4.0). It is meant for GPUs.
+# A Conformer of about 26 million weights on LibriSpeech (Vassil Panayotov and others, CC BY 4.0). It is meant for GPUs.
 #
 # The corpus is read as it unpacks, with no manifest to write. The settings are common ones for Conformer-CTC. They
 # have not been run to the end with this package, so no error rate is claimed for them.

@@ -72,7 +72,14 @@ class ASRDataset(PlannedDataset):
         task = SpeechTask(
             Frontend(features, normalize, vad, max_pause, max_clip_frames),
             Augmentation(tuple(speeds), frequency_masks, frequency_mask_bins, time_masks, time_mask_share),
-            *(batch_frames, min_clip_frames, lowercase, strip_punctuation, add_bos, add_eos, cache_features, alphabet),
+            batch_frames=batch_frames,
+            min_clip_frames=min_clip_frames,
+            lowercase=lowercase,
+            strip_punctuation=strip_punctuation,
+            add_bos=add_bos,
+            add_eos=add_eos,
+            cache_features=cache_features,
+            alphabet=alphabet,
             tokenizer=tokenizer,
             ctc_subsampling=ctc_subsampling,
         )

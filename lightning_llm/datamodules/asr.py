@@ -85,7 +85,14 @@ class ASRDataModule(PlannedDataModule):
         self._given = SpeechTask(
             self._frontend,
             Augmentation(tuple(speeds), frequency_masks, frequency_mask_bins, time_masks, time_mask_share),
-            *(batch_frames, min_clip_frames, lowercase, strip_punctuation, add_bos, add_eos, cache_features, alphabet),
+            batch_frames=batch_frames,
+            min_clip_frames=min_clip_frames,
+            lowercase=lowercase,
+            strip_punctuation=strip_punctuation,
+            add_bos=add_bos,
+            add_eos=add_eos,
+            cache_features=cache_features,
+            alphabet=alphabet,
             tokenizer="chars" if tokenizer is None else tokenizer,
         )
         self._follows_model = tokenizer is None and alphabet is None
@@ -103,9 +110,11 @@ class ASRDataModule(PlannedDataModule):
     def _meet(self, module: object) -> None:
         """Settles, once, what depends on the model. Any module may say so with these two attributes."""
         if self._met is None:
-            inherited = getattr(module, "tokenizer", None) if self._follows_model else None
+            theirs = getattr(module, "tokenizer", None)
+            ours = self._given.tokenizer
+            tokenizer = theirs if self._follows_model and isinstance(theirs, PreTrainedTokenizerBase) else ours
             subsampling = getattr(module, "ctc_subsampling", None)
-            self._met = replace(self._given, tokenizer=inherited or self._given.tokenizer, ctc_subsampling=subsampling)
+            self._met = replace(self._given, tokenizer=tokenizer, ctc_subsampling=subsampling)
 
     @property
     def _task(self) -> SpeechTask:

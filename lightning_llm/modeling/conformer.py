@@ -17,7 +17,7 @@ _TIME_STRIDES = {1: (1, 1), 2: (2, 1), 4: (2, 2), 8: (2, 2, 2)}
 
 @dataclass(frozen=True)
 class ConformerConfig:
-    """The defaults are the paper's small model, of about 8 million weights."""
+    """The defaults have the width and depth of the paper's small model, and about 8 million weights."""
 
     hidden_size: int = 144
     num_layers: int = 16

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_llm import ASRDataModule, ASRDataset
-from lightning_llm.audio import reading
+from lightning_llm.audio import clips, reading
 from lightning_llm.audio.transcripts import fold
 from lightning_llm.demos.speech import speak
 from lightning_llm.errors import UserError
@@ -77,6 +77,13 @@ def test_workers_change_nothing_and_each_epoch_has_its_own_order_and_masks(manif
     check_equal(loader, second)
     assert list(by_clip(first)) != list(by_clip(second))
     assert not any(torch.equal(mel, by_clip(second)[path]) for path, mel in by_clip(first).items())
+
+
+def test_preparing_on_several_threads_changes_nothing(manifest, monkeypatch, tmp_path):
+    expected = list(ASRDataset(manifest, vad=True))
+    monkeypatch.setattr(clips, "_FRAMES_WORTH_THREADS", 0)
+    monkeypatch.setattr(clips, "_CLIPS_A_TASK", 3)
+    check_equal(ASRDataset(manifest, vad=True, cache_dir=tmp_path), expected)
 
 
 def test_a_dataset_survives_the_pickling_that_spawned_workers_need(manifest):

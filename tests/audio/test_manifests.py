@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shutil
 import tarfile
 
@@ -21,6 +22,7 @@ from lightning_llm.engine.encoding import Fatal
 from lightning_llm.engine.formats import Malformed
 from lightning_llm.errors import UserError
 from tests.audio.clips import RATE, TINY, by_clip, encoded, silence, write_audio, write_clips
+from tests.harness.servers import Server
 from tests.harness.tiny import trainer, write_jsonl
 
 
@@ -92,12 +94,13 @@ def test_a_duration_that_the_audio_does_not_have_is_reported(tmp_path, clips):
 
 
 def write_shards(folder, clips):
-    """The clips as two Parquet files and as two tar files, with their audio inside."""
-    for number, half in enumerate((clips[:4], clips[4:])):
-        rows = [{"audio": {"bytes": (folder / path).read_bytes(), "path": path}, "text": text} for path, text in half]
+    """The clips as Parquet files and as tar files, four to a file, with their audio inside."""
+    for number in range(len(clips) // 4):
+        part = clips[4 * number : 4 * number + 4]
+        rows = [{"audio": {"bytes": (folder / path).read_bytes(), "path": path}, "text": text} for path, text in part]
         parquet.write_table(pa.Table.from_pylist(rows), folder / f"{number}.parquet")
         with tarfile.open(folder / f"{number}.tar", "w") as tar:
-            for path, text in half:
+            for path, text in part:
                 tar.add(folder / path, path)
                 member = tarfile.TarInfo(path.replace(".wav", ".txt"))
                 member.size = len(text)
@@ -108,6 +111,24 @@ def write_shards(folder, clips):
 def test_audio_inside_shards_gives_the_same_batches(tmp_path, clips, shards):
     write_shards(tmp_path, clips)
     check_same_batches(tmp_path / shards, tmp_path / "manifest.jsonl", vad=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", ["*.parquet", "*.tar"])
+def test_remote_shards_rotate_through_a_small_cache_and_give_the_batches_of_local_ones(tmp_path, shards):
+    write_shards(tmp_path, [tuple(record.values()) for record in write_clips(tmp_path, 80)[1]])
+    files = {path.name: path.read_bytes() for path in sorted(tmp_path.glob(shards), key=lambda path: int(path.stem))}
+    size, cache = sum(map(len, files.values())), tmp_path / "cache"
+    options = {"vad": True, "window_size": size // 12, "batch_frames": 500}
+    with Server() as server:
+        server.commit(files)
+        remote = ASRDataset(server.urls(), cache_dir=cache, cache_limit=size * 2 // 3, **options)
+        for batch, expected in zip(remote, ASRDataset(tmp_path / shards, **options), strict=True):
+            assert torch.equal(batch["mel"], expected["mel"])
+            assert torch.equal(batch["txt"], expected["txt"])
+            assert sum(entry.stat().st_size for entry in os.scandir(cache / "v1" / "entries")) <= size * 2 // 3
+        server.shutdown()
+    assert server.downloads.keys() == files.keys()
 
 
 def test_nothing_is_written_beside_the_users_files(tmp_path, clips):

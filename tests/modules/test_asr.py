@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_llm import ASRDataModule, ASRDataset, ASRModule, RunFolder
+from lightning_llm.audio.clips import ClipEncoder
 from lightning_llm.cli import main
 from lightning_llm.demos.speech import speak
 from lightning_llm.errors import UserError
@@ -209,3 +210,14 @@ def test_inspect_counts_what_the_model_of_the_config_can_train_on(corpus, tmp_pa
         main(["inspect", *data, *model])
         report = json.loads(capsys.readouterr().out)
         assert (report["records_read"], report["dropped"]) == (13, dropped)
+
+
+def test_after_prepare_a_run_measures_no_clip_again(manifest, tmp_path, monkeypatch):
+    config = ["--model=lightning_llm.ASRModule", f"--model.model_config={json.dumps(TINY)}"]
+    config += ["--data=lightning_llm.ASRDataModule", f"--data.train={manifest}", f"--data.val={manifest}"]
+    main(["prepare", *config, "--processes=1"])
+    monkeypatch.setattr(ClipEncoder, "encode", lambda *_: pytest.fail("a shard was prepared again"))
+    main(
+        ["fit", *config, "--trainer.max_steps=1", f"--trainer.default_root_dir={tmp_path}", "--trainer.accelerator=cpu"]
+    )
+    assert (tmp_path / "model" / "model.safetensors").is_file()
