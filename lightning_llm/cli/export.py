@@ -19,7 +19,6 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
 
     from lightning_llm.cli.terminal import tidy_output
     from lightning_llm.modeling.blueprint import save_model
-    from lightning_llm.modeling.recogniser import export_checkpoint
     from lightning_llm.modules.restoring import restore
     from lightning_llm.runtime.checkpoints import own_section, read_checkpoint
 
@@ -28,6 +27,8 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     section, folder = own_section(checkpoint), options.folder.expanduser()
     try:
         if section.get("kind") == "speech":
+            from lightning_llm.modeling.recogniser import export_checkpoint
+
             export_checkpoint(checkpoint, folder)
         else:
             model, tokenizer = restore(checkpoint, options.trust_remote_code)

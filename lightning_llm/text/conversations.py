@@ -98,11 +98,12 @@ def _side(fields: dict[str, Any], name: str) -> Conversation:
 
 def _prompt(fields: dict[str, Any]) -> list[Message]:
     """Alpaca's `history` is trained on, as LLaMA-Factory does. TRL's `prompt` is only context."""
-    question = first_of(fields, *_QUESTIONS)
+    main = [name for name in _QUESTIONS if name in fields and name != "input"]
+    question = first_of(fields, *main or ["input"])
     if isinstance(question, list | dict):
         return _as_context(read_messages(question, "user", "the prompt"))
     lines = [as_text(question, "the prompt")]
-    if first_of(fields, *_QUESTIONS[:-1]) is not None and fields.get("input") is not None:
+    if main and fields.get("input") is not None:
         lines.append(as_text(fields["input"], "the input"))
     return [*_history(fields.get("history") or []), {"role": "user", "content": "\n".join(filter(None, lines))}]
 

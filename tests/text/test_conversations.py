@@ -107,6 +107,7 @@ def test_every_spelling_of_a_tool_call_is_the_same_call(turn):
         ([SYSTEM, USER], Dropped, "no assistant turn"),
         ([USER, GOOD | {"content": " "}], Dropped, "empty answer"),
         ([USER | {"content": None}, GOOD], Malformed, "null text"),
+        ({"instruction": None, "input": "I", "output": "A"}, Malformed, "null text"),
         ({"instruction": "Q", "output": None}, Malformed, "null text"),
         ([USER | {"content": [{"type": "image"}]}, GOOD], Malformed, "a part of type image"),
         ([USER, {"from": "function_call", "value": "{cut"}], Malformed, "broken tool call"),
