@@ -18,7 +18,8 @@ from lightning_llm.runtime.run_folder import RunFolder
 class _Parser(LightningArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # A shortened option would hide a typo, and break when a later version adds one that begins alike.
-        super().__init__(*args, **kwargs | {"allow_abbrev": False})
+        kwargs["allow_abbrev"] = False
+        super().__init__(*args, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """jsonargparse would print the whole usage first, which is longer than a screen."""

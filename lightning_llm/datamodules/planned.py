@@ -35,7 +35,8 @@ from lightning_llm.runtime.checkpoints import FORMAT_VERSION, is_plain, require_
 from lightning_llm.runtime.slot import Slot, slot_of
 from lightning_llm.runtime.together import together
 
-Inputs = str | Source | Path | list[str | Source | Path]
+# Path comes last, because jsonargparse saves whatever reaches it as a string.
+Inputs = str | list[str | Source | Path] | Source | Path
 
 
 class PlannedDataModule(LightningDataModule):

@@ -14,6 +14,7 @@ from lightning_llm.engine.formats import Malformed, Reader, ReadOptions, Record,
 from lightning_llm.engine.prepared import ShardBuilder
 from lightning_llm.engine.references import References
 from lightning_llm.engine.shards import Shard
+from lightning_llm.engine.sizes import parse_size
 from lightning_llm.errors import UserError
 
 # Enough for a tokenizer to keep every core busy, and little enough to hold as Python objects.
@@ -32,7 +33,14 @@ class Built(NamedTuple):
 
 def reader_of(shard: Shard, encoder: Encoder, path: Path, name: str) -> Reader:
     source = shard.source
-    options = ReadOptions(source.encoding, source.sample_by, encoder.separator, encoder.fields(source))
+    options = ReadOptions(
+        source.encoding,
+        source.sample_by,
+        encoder.separator,
+        encoder.fields(source),
+        max_record_size=parse_size("max_record_size", source.max_record_size),
+        max_compression_ratio=source.max_compression_ratio,
+    )
     return open_reader(path, name, options)
 
 

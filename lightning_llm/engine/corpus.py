@@ -167,7 +167,9 @@ class Corpus:
             with self.preparer.cache.writing():
                 limit = self.preparer.cache.space.limit()
             if needed > limit:
-                raise NoRoom(limit, needed, f", or lower window_size from {format_size(self.options.window_size)}")
+                # A little more is named, since the next start may judge by other shards.
+                advice = f", or lower window_size from {format_size(self.options.window_size)}"
+                raise NoRoom(limit, int(needed * 1.1), advice)
 
     def _candidates(self) -> Iterator[list[tuple[str, PreparedShard]]]:
         """For holding out. Bad input must be named for what it is, before it can look like too few records."""

@@ -62,9 +62,8 @@ class _Lane:
                 raise UserError(f"No record of {self.source} is left to meet its weight or quota with.")
             shard, kept = self._head()
             lengths = kept.shard.lengths[kept.rows[self.row :]]
-            count = int(
-                min(np.searchsorted(np.cumsum(lengths) - lengths / 2, tokens - self.tokens), records - self.records)
-            )
+            nearest = int(np.searchsorted(np.cumsum(lengths) - lengths / 2, tokens - self.tokens))
+            count = int(min(nearest, records - self.records))
             self._advance(shard, kept, count)
             if count < len(lengths):
                 return
@@ -75,7 +74,7 @@ class _Lane:
             self.tallies.append((shard.label, Tally(dropped={"over quota": len(kept.rows) - self.row})))
 
     def _open_ahead(self, size: float) -> None:
-        """The shards that are sure to be read are opened together: ranks share the work, and the ledger is read once."""
+        """Shards that will be read are opened together: ranks share the work, and the ledger is read once."""
         later = np.cumsum([shard.size for shard in self._order[1][self.visit + 1 :]])
         self._selector.keep(self._order[1], self.visit, self.visit + 1 + int(np.searchsorted(later, size, "right")))
 

@@ -39,6 +39,13 @@ class RotatingFiles(Sequence[Path]):
         self._files: list[DataFile] = [file for entry in listing for file in entry.files]
         self._forget()
 
+    def _forget(self) -> None:
+        """A copy, or a forked worker, has neither the original's holds nor its thread."""
+        self._process: int | None = os.getpid()
+        self._holds: list[Hold] = []
+        self._ahead: tuple[DataFile, Future[Path]] | None = None
+        self._pool = ThreadPoolExecutor(1)
+
     @property
     def names(self) -> list[str]:
         """Each file's URL or path."""
@@ -73,13 +80,6 @@ class RotatingFiles(Sequence[Path]):
 
     def __getstate__(self) -> dict[str, object]:
         return {"_cache": self._cache, "_files": self._files, "_process": None}
-
-    def _forget(self) -> None:
-        """A copy, or a forked worker, has neither the original's holds nor its thread."""
-        self._process: int | None = os.getpid()
-        self._holds: list[Hold] = []
-        self._ahead: tuple[DataFile, Future[Path]] | None = None
-        self._pool = ThreadPoolExecutor(1)
 
     def _hold(self, file: DataFile) -> Hold:
         return self._cache.space.hold([digest(file.stamp)])

@@ -12,6 +12,7 @@ from typing import get_args
 from lightning_llm.engine.formats import SampleBy
 from lightning_llm.engine.hashing import digest
 from lightning_llm.engine.secrets import redact, unsigned
+from lightning_llm.engine.sizes import parse_size
 from lightning_llm.errors import UserError, require_positive
 
 
@@ -33,6 +34,8 @@ class Source:
         config: Of a Hub dataset, such as `sample-10BT`. Default: its default one.
         split: Of a Hub dataset. Default: `train`.
         max_records: Of a Hub dataset: use only this many, from its start.
+        max_record_size: A larger record stops the run, before it can fill the memory.
+        max_compression_ratio: A file that expands further stops the run.
     """
 
     path: str
@@ -46,10 +49,14 @@ class Source:
     config: str | None = None
     split: str | None = None
     max_records: int | None = None
+    max_record_size: int | str = "256MB"
+    max_compression_ratio: int = 1000
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", os.fspath(self.path))
         require_positive(weight=self.weight, quota=self.quota, max_records=self.max_records)
+        require_positive(max_compression_ratio=self.max_compression_ratio)
+        parse_size("max_record_size", self.max_record_size)
         if self.weight is not None and self.quota is not None:
             raise UserError(f"{self} has both a weight and a quota. Keep one.")
         if self.sample_by not in get_args(SampleBy):

@@ -49,6 +49,7 @@ class Space:
     def __init__(self, folder: Path, limit: int | None) -> None:
         self._folder = folder
         self._limit = limit
+        self._count = 0
 
     def limit(self) -> int:
         """By default, half of the disk space that the cache could take."""
@@ -83,7 +84,9 @@ class Space:
 
     def _claim(self, tenant: Tenant, size: int, download: bool) -> None:
         # Looking for room reads the whole folder, so a small write claims for the next few as well.
-        spare = min(256 * size, self.limit() // 200) if size < _SMALL_WRITE and not download else 0
+        spare = (
+            min(max(256, self._count // 4) * size, self.limit() // 200) if size < _SMALL_WRITE and not download else 0
+        )
         began, told = time.monotonic(), False
         while not self._try_claim(tenant, size, spare, download):
             waited = time.monotonic() - began
@@ -116,6 +119,7 @@ class Space:
     def _evict_for(self, tenant: Tenant, download: bool) -> bool:
         # Leases first: a claim that becomes an entry in between is then counted twice, and never missed.
         others, entries, limit = tenant.others(), self._entries(), self.limit()
+        self._count = len(entries)
         own = self._fixed_size() + tenant.claimed + sum(entry.size for entry in entries if entry.key in tenant.held)
         if own > limit:
             raise NoRoom(limit, own)

@@ -62,6 +62,15 @@ def test_the_saved_config_is_the_command_and_says_that_it_has_finished(run):
     assert "has already finished, after step 4" in run("fit", "--config", "run/config.yaml").err
 
 
+@pytest.mark.parametrize(
+    "train",
+    [["corpus.jsonl", "*.jsonl"], {"path": "corpus.jsonl", "quota": 9}, [{"path": "corpus.jsonl", "weight": 2}]],
+)
+def test_any_form_of_source_is_saved_so_that_the_run_resumes_from_it(run, tmp_path, train):
+    run("fit", "--config=config.yaml", f"--data.train={json.dumps(train)}", f"--trainer.default_root_dir={tmp_path}")
+    assert "Resuming" in run("fit", "--config", tmp_path / "config.yaml", "--trainer.max_steps=5").err
+
+
 def test_validate_and_test_use_the_latest_checkpoint_or_the_one_given(run):
     losses = {row["step"]: row.get("val/loss") for row in metrics(Path("run"))}
     assert str(losses[4])[:6] in run("validate", "--config=config.yaml").out

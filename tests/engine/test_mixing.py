@@ -1,6 +1,7 @@
 """Weights and quotas, counted from the windows themselves."""
 
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -115,7 +116,7 @@ def test_a_window_opens_from_its_stored_start_alone(corpus_of):
     options = [{"weight": 1}, {"weight": 2}, {"quota": 30}]
     corpus = corpus_of(options, 2500)
     windows = list(corpus.epoch())
-    for before, expected in zip(windows, windows[1:], strict=False):
+    for before, expected in pairwise(windows):
         again = corpus_of(options, 2500)
         again.state_folder = corpus.state_folder
         start = Cursor.from_plain(Cursor(before.following).to_plain()).start

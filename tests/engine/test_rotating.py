@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from lightning_llm import PackedTextDataset, RotatingFiles, UserError
+from lightning_llm import PackedTextDataset, PretrainDataModule, RotatingFiles, UserError
 from lightning_llm.engine.cache import Cache
 from lightning_llm.engine.sizes import parse_size
 from tests.harness.remote import disk_use, watching_disk_use
@@ -101,6 +101,20 @@ def test_too_small_a_limit_is_refused_at_the_start_with_a_size_that_then_suffice
     gc.collect()
     assert sum(batch["input_ids"].sum() for batch in batches(needed)) == sum(sum(ids_of(text)) for text in texts)
     assert disk_use(tmp_path / "c") <= needed < disk_use(tmp_path / "in") * 0.75
+
+
+@pytest.mark.parametrize(("last_epoch", "ahead"), [(0, [(0, 1), (0, 2)]), (1, [(0, 1), (0, 2), (1, 0)])])
+def test_each_window_starts_the_next_also_across_an_epochs_end_but_not_past_the_last(
+    server, tmp_path, monkeypatch, last_epoch, ahead
+):
+    started = []
+    monkeypatch.setattr("lightning_llm.engine.stream.Background", lambda call: started.extend(call.args))
+    size = write_jsonl(tmp_path / "in" / "a.jsonl", documents(90)).stat().st_size
+    server.publish(tmp_path / "in")
+    data = PretrainDataModule(server.urls(), tokenizer="bytes", window_size=size // 3 + 1)
+    data._stream().last_epoch = last_epoch
+    list(data.train_dataloader())
+    assert [(start.epoch, start.window) for start in started] == ahead
 
 
 def hold_everything(folder, ready):

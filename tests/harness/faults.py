@@ -1,4 +1,4 @@
-"""Callbacks that make a run go wrong at a chosen moment."""
+"""Classes for configs to name: most make a run go wrong at a chosen moment."""
 
 import errno
 import fcntl
@@ -6,7 +6,8 @@ import os
 import signal
 import time
 
-from lightning import Callback
+import torch
+from lightning import Callback, LightningModule
 
 from lightning_llm.runtime import checkpoints
 
@@ -52,3 +53,17 @@ class NoLocks(Callback):
                 raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
         fcntl.flock = flock
+
+
+class Checksum(LightningModule):
+    """Its one weight ends as the sum of all the ids that were trained on, over the number of ranks."""
+
+    def __init__(self):
+        super().__init__()
+        self.total = torch.nn.Parameter(torch.zeros((), dtype=torch.float64))
+
+    def training_step(self, batch, batch_idx):
+        return -self.total * batch["input_ids"].sum() * (batch["labels"] != -100).any()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)

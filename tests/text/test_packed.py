@@ -179,6 +179,13 @@ def test_bad_input_gets_one_message_before_any_batch_and_the_mended_file_then_wo
     assert tokens(dataset(tmp_path / name, shuffle=False)) == LINE
 
 
+def test_a_source_sets_its_own_limit_on_a_records_size(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", ["x" * 3000])
+    with pytest.raises(UserError, match="max_record_size"):
+        tokens(dataset(Source(path, max_record_size="2kB")))
+    assert tokens(dataset(Source(path, max_record_size="4kB"), shuffle=False)) == ids_of("x" * 3000)
+
+
 def test_text_field_names_the_field(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "no", "Body": "yes"}, {"body": 10}])
     assert tokens(dataset(Source(path, text_field="body"), shuffle=False)) == ids_of("yes") + ids_of("10")

@@ -39,7 +39,8 @@ def list_files(source: Source, accept: Accept) -> list[RemoteFile]:
     plain = builder.name in ("parquet", "json") and not any(
         getattr(builder.config, option, None) for option in ("field", "filters", "columns")
     )
-    files, left = [], source.max_records
+    files: list[RemoteFile] = []
+    left = source.max_records
     for file in (listed[key] for key in keys):
         require_safe_name(file)
         count = 0 if left is None else _count(file, builder.name == "parquet" and plain)
@@ -92,4 +93,4 @@ def _count(file: RemoteFile, from_footer: bool) -> int:
 def _tables(file: RemoteFile, records: int) -> Iterator[Any]:
     stream = _builder(file.source, file.revision, data_files={"train": [_url(file)]}).as_streaming_dataset("train")
     stream = stream if records == _ALL else stream.take(records)
-    return iter(stream.with_format("arrow").iter(_ROWS_AT_ONCE))
+    yield from (stream.with_format("arrow").iter(_ROWS_AT_ONCE))

@@ -160,7 +160,7 @@ def test_a_hub_dataset_is_found_by_config_and_split_and_cut_at_max_records(serve
     assert not server.downloads[f"small/train-2.{suffix}"]
     assert tokens(Source("owner/name", config="small")) == line(TEXTS[:50])
     assert tokens(Source("hf://datasets/owner/name", config="small", split="test")) == line(TEXTS[50:])
-    with pytest.raises(UserError, match="has no split tset. Did you mean test"):
+    with pytest.raises(UserError, match=r"has no split tset\. Did you mean test"):
         tokens(Source("owner/name", config="small", split="tset"))
     with pytest.raises(UserError, match=r"smal.*other"):
         tokens(Source("owner/name", config="smal"))

@@ -10,7 +10,7 @@ from lightning_llm import PretrainDataModule, PretrainModule, RunFolder, Source
 from tests.harness.launch import launch, succeed, write_config
 from tests.harness.promises import Runs, metrics
 from tests.harness.remote import disk_use, watching_disk_use
-from tests.harness.tiny import SGD, WITH_DROPOUT, check_same_weights, documents, exported, trainer, write_jsonl
+from tests.harness.tiny import SGD, WITH_DROPOUT, check_same_weights, documents, exported, ids_of, trainer, write_jsonl
 
 pytestmark = pytest.mark.slow
 MODEL = {"model_config": WITH_DROPOUT, "optimizer": SGD, "learning_rate": 0.1}
@@ -103,18 +103,20 @@ def test_a_killed_run_resumes_on_other_ranks_into_an_empty_cache_and_keeps_no_se
 
 
 def test_a_corpus_ten_times_the_limit_rotates_under_it_with_one_rank_slow(server, tmp_path):
-    """Its records carry a field that is not trained on, so that two epochs take few steps."""
-    for number in range(56):
-        records = [{"text": text, "other": "x" * 25_000} for text in documents(40, number)]
-        write_jsonl(tmp_path / "in" / f"{number}.jsonl", records[: 10 if number % 2 else 20])
+    texts = documents(4000, longest=900)
+    for number in range(120):
+        write_jsonl(tmp_path / "in" / f"{number}.jsonl", texts[number::120])
     server.publish(tmp_path / "in")
     limit = disk_use(tmp_path / "in") // 10
-    data = {"window_size": "2MB", "cache_dir": str(tmp_path / "cache"), "cache_limit": limit, "num_workers": 2}
-    arguments = command(tmp_path, config(server.urls(), callback("SlowLastRank") | {"max_epochs": 2}, **data))
-    with watching_disk_use(tmp_path / "cache") as sizes:
-        succeed(arguments, 2, timeout=240)
-    assert max(sizes) <= limit
-    assert set(server.downloads.values()) <= {1, 2}
+    data = {"tokenizer": "bytes", "val_size": None, "batch_tokens": 8192, "window_size": "90kB", "num_workers": 2}
+    settings = config(server.urls(), callback("SlowLastRank"), cache_dir=str(tmp_path / "c"), cache_limit=limit, **data)
+    settings |= {"model": {"class_path": "tests.harness.faults.Checksum"}, "save_every": 10_000}
+    with watching_disk_use(tmp_path / "c") as sizes:
+        succeed(command(tmp_path, settings), 2, timeout=280)
+    assert limit / 2 < max(sizes) <= limit
+    assert server.downloads == dict.fromkeys(server.files, 1)
+    (checkpoint,) = (tmp_path / "run" / "checkpoints").iterdir()
+    assert torch.load(checkpoint)["state_dict"]["total"] * 2 == sum(sum(ids_of(text)) for text in texts)
 
 
 @pytest.mark.parametrize("fails", [False, True])
