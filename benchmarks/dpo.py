@@ -1,5 +1,8 @@
 """One epoch of DPO on ShareGPT pairs against TRL, the reference's work included, from the same weights."""
 
+import json
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,19 +12,29 @@ from benchmarks.harness import Options
 from benchmarks.pretraining import new_model
 
 PAIRS = 16
+SHORT_PAIR = 500
 _ROLES = {"system": "system", "human": "user", "gpt": "assistant"}
 
 
 def main(options: Options) -> None:
-    records = shared.spread(options.data / "preference" / "dpo_sharegpt_en.json", PAIRS)
+    path = options.data / "preference" / "dpo_sharegpt_en.json"
+    tuned = {f"TRL, batch size {size}": size for size in shared.peer_batch_sizes(options)}
+    against(tuned, shared.spread(path, PAIRS), "ShareGPT pairs", options)
+    # TRL's default batch is sixteen padded sequences, and its memory follows the longest.
+    records = json.loads(path.read_bytes())
+    short = [record for record, size in zip(records, sizes(records), strict=True) if 0 < size <= SHORT_PAIR]
+    defaults = {"TRL, its defaults in float32": None}
+    against(defaults, short[: shared.RECORDS_A_STEP], "short ShareGPT pairs", replace(options, repeats=1))
+
+
+def against(peers: Mapping[str, int | None], records: Records, what: str, options: Options) -> None:
     # Both libraries drop a pair whose prompt fills max_length, so it is no work for either.
     kept = [(record, size) for record, size in zip(records, sizes(records), strict=True) if size]
     records, tokens = [record for record, _ in kept], sum(size for _, size in kept)
     trains = {"lightning_llm": partial(shared.train_ours, "DPO", options)}
-    trains |= {f"TRL, batch size {size}": partial(with_trl, options, size) for size in shared.peer_batch_sizes(options)}
-    trains["TRL, its defaults in float32"] = partial(with_trl, options, None)
+    trains |= {name: partial(with_trl, options, size) for name, size in peers.items()}
     sides = {name: partial(shared.measure, train, records, tokens) for name, train in trains.items()}
-    shared.run(f"DPO of the small Llama on {len(records)} ShareGPT pairs", sides, options, "tokens")
+    shared.run(f"DPO of the small Llama on {len(records)} {what}", sides, options, "tokens")
 
 
 def as_text(records: Records) -> list[dict[str, str]]:

@@ -1,4 +1,4 @@
-# Teaches a small Llama to prefer right answers, offline, in under a minute.
+# Teaches a small Llama to prefer right answers, offline, in about a minute.
 #
 # As the stage after sft.yaml:  --model.model runs/sft/model --model.model_config null --model.learning_rate 1e-4
 # To tune a real model on your own files, start from recipes/smollm2_dpo.yaml.
