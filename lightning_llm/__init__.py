@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from lightning_llm.datamodules.asr import ASRDataModule
     from lightning_llm.datamodules.base import TaskDataModule
     from lightning_llm.datamodules.dpo import DPODataModule
+    from lightning_llm.datamodules.mlm import MLMDataModule
     from lightning_llm.datamodules.pretrain import PretrainDataModule
     from lightning_llm.datamodules.sft import SFTDataModule
     from lightning_llm.engine.rotating import RotatingFiles
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from lightning_llm.modules.asr import ASRModule
     from lightning_llm.modules.base import TaskModule
     from lightning_llm.modules.dpo import DPOModule
+    from lightning_llm.modules.mlm import MLMModule
     from lightning_llm.modules.pretrain import PretrainModule
     from lightning_llm.modules.sft import SFTModule
     from lightning_llm.runtime.cuda_cache import EmptyCudaCache
@@ -30,6 +32,8 @@ __all__ = [
     "DPODataModule",
     "DPOModule",
     "EmptyCudaCache",
+    "MLMDataModule",
+    "MLMModule",
     "PackedTextDataset",
     "PretrainDataModule",
     "PretrainModule",
@@ -52,6 +56,8 @@ _HOMES = {
     "DPODataModule": "datamodules.dpo",
     "DPOModule": "modules.dpo",
     "EmptyCudaCache": "runtime.cuda_cache",
+    "MLMDataModule": "datamodules.mlm",
+    "MLMModule": "modules.mlm",
     "PackedTextDataset": "text.packed",
     "PretrainDataModule": "datamodules.pretrain",
     "PretrainModule": "modules.pretrain",

@@ -15,10 +15,11 @@ class PretrainDataModule(TaskDataModule):
     """Documents with an EOS after each, cut into blocks of `max_length`.
 
     Args:
-        train: A file, folder, glob or `Source`, or a list of them.
+        train: A file, folder, glob, URL or `Source`, or a list of them.
         isolate_documents: Attention and positions restart at each document. Off, they restart only at each block.
         stride: Tokens from one training block to the next. Below `max_length`, blocks overlap. Default: `max_length`.
         dedup: Train on only one copy of equal documents.
+        normalize: Apply masked LM's normaliser to each line of a text.
         use_tokie: Tokenise with tokie where it gives the ids of `tokenizers`. Off, always use `tokenizers`.
     """
 
@@ -29,17 +30,19 @@ class PretrainDataModule(TaskDataModule):
         isolate_documents: bool = True,
         stride: int | None = None,
         dedup: bool = True,
+        normalize: bool = False,
         use_tokie: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(train, dedup=dedup, **kwargs)
         self.isolate_documents = isolate_documents
         self.stride = stride
+        self.normalize = normalize
         self._use_tokie = use_tokie
         self._blocks = Blocks(self.max_length, self.batch_tokens, stride, isolate_documents)
 
     def _encoder(self) -> Encoder:
-        return DocumentEncoder(self.tokenizer, self._use_tokie)
+        return DocumentEncoder(self.tokenizer, self._use_tokie, self.normalize)
 
     def _packer(self) -> Packer:
         return self._blocks

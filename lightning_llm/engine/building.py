@@ -3,18 +3,19 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 
-from lightning_llm.engine.encoding import Encoder, Example, Fatal, RefersToFiles
+from lightning_llm.engine.encoding import Encoder, Example, Fatal, JoinsRecords, Outcome, RefersToFiles
 from lightning_llm.engine.files import DataFile, LocalFile
 from lightning_llm.engine.formats import Malformed, Reader, ReadOptions, Record, open_reader, place
 from lightning_llm.engine.prepared import ShardBuilder
 from lightning_llm.engine.references import References
 from lightning_llm.engine.shards import Shard
 from lightning_llm.engine.sizes import parse_size
+from lightning_llm.engine.sources import Source
 from lightning_llm.errors import UserError
 
 # Enough for a tokenizer to keep every core busy, and little enough to hold as Python objects.
@@ -59,37 +60,49 @@ def build(shard: Shard, encoder: Encoder, paths: Sequence[Path], only: int | Non
     empty = set(range(shard.count) if only is None else [only])
     for part, of_part in groupby(records, key=lambda item: item[1].shard):
         builder, references = ShardBuilder(), References()
-        for batch in _batches(of_part):
-            _encode(shard, encoder, batch, builder, references)
+        _encode(shard, encoder, of_part, builder, references)
         empty.remove(part)
         yield Built(part, builder.table(), references)
     yield from (Built(part, ShardBuilder().table(), References()) for part in empty)
 
 
-def _encode(shard: Shard, encoder: Encoder, batch: list[_Numbered], builder: ShardBuilder, seen: References) -> None:
-    readable = [(file, record.value) for file, record in batch if not isinstance(record.value, Malformed)]
-    values: list[Any] = [value for _, value in readable]
-    if isinstance(encoder, RefersToFiles):
-        folders = [folder_of(file) for file in shard.files]
-        for index, (file, value) in enumerate(readable):
-            values[index], paths = encoder.locate(value, folders[file])
-            seen.add(paths)
-    outcomes = iter(encoder.encode(values, shard.source))
-    for file, record in batch:
-        outcome = record.value if isinstance(record.value, Malformed) else next(outcomes)
+def _encode(
+    shard: Shard, encoder: Encoder, records: Iterable[_Numbered], builder: ShardBuilder, seen: References
+) -> None:
+    places: list[tuple[int, int]] = []
+    folders = [folder_of(file) for file in shard.files] if isinstance(encoder, RefersToFiles) else []
+
+    def values() -> Iterator[Any]:
+        for file, (_, position, value) in records:
+            if isinstance(value, Malformed):
+                builder.reject(value, file, position)
+                continue
+            if folders:
+                value, paths = cast(RefersToFiles, encoder).locate(value, folders[file])
+                seen.add(paths)
+            places.append((file, position))
+            yield value
+
+    for number, outcome in _outcomes(encoder, _batches(values()), shard.source):
+        file, position = places[number]
         if isinstance(outcome, Example):
-            builder.keep(outcome, file, record.position)
+            builder.keep(outcome, file, position)
         elif isinstance(outcome, Fatal):
-            raise UserError(f"{place(shard.files[file].name, record.position)}: {outcome.detail}")
+            raise UserError(f"{place(shard.files[file].name, position)}: {outcome.detail}")
         else:
-            builder.reject(outcome, file, record.position)
+            builder.reject(outcome, file, position)
 
 
-def _batches(records: Iterable[_Numbered]) -> Iterator[list[_Numbered]]:
+def _outcomes(encoder: Encoder, batches: Iterable[list[Any]], source: Source) -> Iterable[tuple[int, Outcome]]:
+    if isinstance(encoder, JoinsRecords):
+        return encoder.join(batches, source)
+    return enumerate(outcome for batch in batches for outcome in encoder.encode(batch, source))
+
+
+def _batches(values: Iterable[Any]) -> Iterator[list[Any]]:
     batch, characters = [], 0
-    for item in records:
-        batch.append(item)
-        value = item[1].value
+    for value in values:
+        batch.append(value)
         for part in value.values() if isinstance(value, dict) else (value,):
             characters += len(part) if isinstance(part, str | bytes | np.ndarray) else 0
         if len(batch) >= _RECORDS_AT_ONCE or characters >= _CHARACTERS_AT_ONCE:

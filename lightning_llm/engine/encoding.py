@@ -40,9 +40,7 @@ class Fatal(NamedTuple):
 Outcome = Example | Dropped | Malformed | Fatal
 
 
-class Encoder(Protocol):
-    """Turns records into examples. It is pickled for the process that prepares the next window."""
-
+class _Reads(Protocol):
     @property
     def key(self) -> str:
         """A digest of everything that decides the outcomes."""
@@ -52,10 +50,22 @@ class Encoder(Protocol):
         """The id that ends a document in a flat array of ids."""
 
     def fields(self, source: Source) -> tuple[str, ...] | None:
-        """The only fields that `encode` looks at, if it can tell."""
+        """The only fields that it looks at, if it can tell."""
 
+
+class EncodesRecords(_Reads, Protocol):
     def encode(self, values: Sequence[Any], source: Source) -> Sequence[Outcome]:
         """One outcome for each value."""
+
+
+@runtime_checkable
+class JoinsRecords(_Reads, Protocol):
+    def join(self, batches: Iterable[Sequence[Any]], source: Source) -> Iterable[tuple[int, Outcome]]:
+        """Any number of outcomes from all the values of a shard, each with the number of the value that it begins in."""
+
+
+Encoder = EncodesRecords | JoinsRecords
+"""Turns records into examples. It is pickled for the process that prepares the next window."""
 
 
 @runtime_checkable

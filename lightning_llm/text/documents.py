@@ -13,6 +13,7 @@ from lightning_llm.engine.sources import Source
 from lightning_llm.errors import UserError
 from lightning_llm.text.bulk import BulkTokenizer
 from lightning_llm.text.fields import find_text, text_fields
+from lightning_llm.text.normalizer import normalize_lines
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 class DocumentEncoder:
     """Text gets the tokenizer's own BOS, if it adds one, and an EOS. Ids are taken as they are."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", use_tokie: bool) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", use_tokie: bool, normalize: bool = False) -> None:
         # Imported here so that the process that prepares the next window starts without transformers.
         from lightning_llm.text.tokenizer import tokenizer_digest
 
@@ -29,12 +30,12 @@ class DocumentEncoder:
         if end is None:
             raise UserError("The tokenizer has no EOS token to end documents with. Set its eos_token.")
         self.separator = int(end)
-        self.key = digest("documents", tokenizer_digest(tokenizer))
+        self.key = digest("documents", tokenizer_digest(tokenizer), normalize)
+        self._normalize = normalize
         self._vocabulary = max(tokenizer.get_vocab().values()) + 1
         self._type = np.uint16 if self._vocabulary <= 2**16 else np.uint32
         self._bulk = BulkTokenizer(tokenizer, use_tokie)
-        framed, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
-        self._opening = np.array(framed[: framed.index(bare[0])] if bare else [], self._type)
+        self._opening = np.array(frame_of(tokenizer)[0], self._type)
         self._closing = np.array([self.separator], self._type)
 
     def fields(self, source: Source) -> tuple[str, ...]:
@@ -42,7 +43,8 @@ class DocumentEncoder:
 
     def encode(self, values: Sequence[Any], source: Source) -> list[Outcome]:
         contents = [_ids_in(value) if _holds_ids(value, source) else find_text(value, source) for value in values]
-        tokenised = iter(self._bulk.encode([content for content in contents if isinstance(content, str)]))
+        texts = [content for content in contents if isinstance(content, str)]
+        tokenised = iter(self._bulk.encode(list(map(normalize_lines, texts)) if self._normalize else texts))
         outcomes: list[Outcome] = []
         for content in contents:
             if isinstance(content, str):
@@ -66,6 +68,13 @@ class DocumentEncoder:
                     "Set tokenizer to the one that made this file."
                 )
         return _document(ids.astype(self._type))
+
+
+def frame_of(tokenizer: "PreTrainedTokenizerBase") -> tuple[list[int], list[int]]:
+    """The special tokens that the tokenizer puts before a text, and those that it puts after."""
+    framed, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    start = framed.index(bare[0]) if bare else 0
+    return framed[:start], framed[start + len(bare) :]
 
 
 def _document(ids: NDArray[Any]) -> Example:

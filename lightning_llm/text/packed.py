@@ -20,13 +20,16 @@ from lightning_llm.text.documents import DocumentEncoder
 from lightning_llm.text.tokenizer import load_tokenizer
 
 
-def pack_row(sequences: Sequence[NDArray[Any]], labels: Sequence[NDArray[Any]] | None = None) -> Batch:
-    """Sequences end to end in tensors [1, T]. Positions restart at each, and its first token is never a label."""
+def pack_row(
+    sequences: Sequence[NDArray[Any]], labels: Sequence[NDArray[Any]] | None = None, *, causal: bool = True
+) -> Batch:
+    """Sequences end to end in tensors [1, T]. Positions restart at each. A causal model cannot predict the first."""
     lengths = np.array([len(sequence) for sequence in sequences])
     starts = np.cumsum(lengths) - lengths
     input_ids = np.concatenate(sequences, dtype=np.int64)
     targets = input_ids.copy() if labels is None else np.concatenate(labels, dtype=np.int64)
-    targets[starts] = IGNORE
+    if causal:
+        targets[starts] = IGNORE
     positions = np.arange(len(input_ids)) - np.repeat(starts, lengths)
     row = {"input_ids": input_ids, "position_ids": positions, "labels": targets}
     return {name: torch.from_numpy(values[None]) for name, values in row.items()}
@@ -69,6 +72,7 @@ class PackedTextDataset(PlannedDataset):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_limit: int | str | None = None,
         max_bad_fraction: float = 0.01,
+        normalize: bool = False,
         use_tokie: bool = True,
     ) -> None:
         packer = Blocks(max_length, default_budget(batch_tokens, max_length), stride, isolate_documents)
@@ -76,6 +80,6 @@ class PackedTextDataset(PlannedDataset):
         limit = parse_size("cache_limit", cache_limit)
         options = CorpusOptions(seed, shuffle, dedup, window, cache_dir, max_bad_fraction, cache_limit=limit)
         self.tokenizer = load_tokenizer(tokenizer)
-        encoder = DocumentEncoder(self.tokenizer, use_tokie)
+        encoder = DocumentEncoder(self.tokenizer, use_tokie, normalize)
         collate = partial(collate_blocks, isolate_documents=isolate_documents)
         super().__init__(files, encoder, packer, collate, options, batches_per_step, rank, world_size)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import yaml
 
-_TASKS = ("pretrain", "sft", "dpo", "asr")
+_TASKS = ("pretrain", "sft", "dpo", "asr", "mlm")
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [

@@ -1,0 +1,57 @@
+"""A few steps on Lightning and on transformers' `Trainer`, with one recipe. Each gives its seconds and its last loss."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Options, StepClock
+
+LEARNING_RATE = 1e-3
+
+
+def time_ours(module: Callable[..., Any], data: Any, steps: int, options: Options, folder: Path) -> tuple[float, float]:
+    import lightning as L
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    clock = StepClock(options.device)
+    trainer = L.Trainer(
+        default_root_dir=folder,
+        accelerator=options.device,
+        devices=1,
+        max_steps=steps,
+        gradient_clip_val=1.0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        callbacks=LambdaCallback(on_before_optimizer_step=clock.tick),
+    )
+    trainer.fit(module(learning_rate=LEARNING_RATE), datamodule=data)
+    return clock.seconds, float(trainer.callback_metrics["train/loss"])
+
+
+def time_trainer(
+    model: Any, records: list[Any], collator: Any, shape: tuple[int, int], steps: int, options: Options, folder: Path
+) -> tuple[float, float]:
+    """`shape` is the batch size and the accumulation. The records are in memory, and it uses SDPA and fused AdamW."""
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    clock, callback = StepClock(options.device), TrainerCallback()
+    callback.on_pre_optimizer_step = clock.tick
+    arguments = TrainingArguments(
+        str(folder),
+        use_cpu=options.device == "cpu",
+        max_steps=steps,
+        per_device_train_batch_size=shape[0],
+        gradient_accumulation_steps=shape[1],
+        train_sampling_strategy="sequential",
+        learning_rate=LEARNING_RATE,
+        lr_scheduler_type="constant",
+        optim="adamw_torch_fused",
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    trainer = Trainer(model, arguments, collator, train_dataset=records, callbacks=[callback])
+    trainer.train()
+    return clock.seconds, trainer.state.log_history[steps - 1]["loss"]
