@@ -1,4 +1,4 @@
-"""A few steps on Lightning and on transformers' `Trainer`, with one recipe. Each gives its seconds and its last loss."""
+"""A few steps on Lightning and on transformers' `Trainer`, with one recipe. Each gives seconds and the last loss."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -8,6 +8,7 @@ and a model that computes with its mask fails the probe instead of training wron
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -67,16 +68,21 @@ current_mask: ContextVar[PackedMask] = ContextVar("current_mask")
 def describe_mask(
     *, mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: Any
 ) -> PackedMask:
-    """Recognise the causal, sliding or chunked mask that a model asks for."""
+    """Recognise the whole, sliding or chunked mask that a model asks for."""
 
     def sees(query: int, key: int) -> bool:
         return bool(mask_function(*torch.tensor([0, 0, query, key])))
 
-    if use_vmap or sees(0, 1):
-        raise Unsupported("its attention mask is not causal, sliding or chunked")
     mask = current_mask.get()
+    if use_vmap or sees(0, 1) == mask.segments.causal:
+        kinds = "causal, sliding or chunked" if mask.segments.causal else "bidirectional"
+        raise Unsupported(f"its attention mask is not {kinds}")
     if local_size is None:
         return mask
+    if not mask.segments.causal:
+        if sees(0, local_size + 1) or not (sees(0, local_size) and sees(local_size, 0)):
+            raise Unsupported("its local attention is no window around each token")
+        return replace(mask, window=local_size + 1)
     if sees(local_size, local_size - 1):
         return replace(mask, window=local_size)
     if mask.segments.shared:
@@ -127,10 +133,11 @@ def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segme
     sizes = [count * length for count, length in segments.runs]
     # The backward pass of one split is one concatenation, while every slice would fill a whole row with zeros.
     parts = [states.split(sizes) if len(sizes) > 1 else (states,) for states in (query, key, value)]
+    attend = _attend_in_blocks if segments.causal else _attend_both_ways
     outputs = []
     for run, *part in zip(segments.runs, *parts, strict=True):
         queries, keys, values = (states.unflatten(0, run).transpose(1, 2) for states in part)
-        outputs.append(_attend_in_blocks(queries, keys, values, scoring).transpose(1, 2).flatten(0, 1))
+        outputs.append(attend(queries, keys, values, scoring).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
 
 
@@ -155,6 +162,24 @@ def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, scoring: Scorin
     for index, queries in enumerate(query.split(block, 2)):
         near = slice(max(index - 1, 0), index + 1)
         outputs.append(_attend(queries, torch.cat(keys[near], 2), torch.cat(values[near], 2), scoring))
+    return torch.cat(outputs, 2)
+
+
+def _attend_both_ways(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    """Bidirectional attention. Under a window, a block of queries needs only its own keys and those next to them."""
+    if scoring.softcap or scoring.sinks is not None or query.shape[1] != key.shape[1]:
+        raise Unsupported("its bidirectional attention has a soft cap, sinks or shared keys")
+    attend = partial(functional.scaled_dot_product_attention, dropout_p=scoring.dropout, scale=scoring.scale)
+    length = query.shape[2]
+    if scoring.window is None or scoring.window >= length:
+        return attend(query, key, value)
+    reach, places = scoring.window - 1, torch.arange(length, device=query.device)
+    block = max(2 * reach, _SMALLEST_BLOCK // 2)
+    outputs = []
+    for start, queries in zip(range(0, length, block), query.split(block, 2), strict=True):
+        near = slice(max(start - reach, 0), start + block + reach)
+        visible = (places[start : start + block, None] - places[near]).abs() <= reach
+        outputs.append(attend(queries, key[:, :, near], value[:, :, near], visible))
     return torch.cat(outputs, 2)
 
 

@@ -150,6 +150,17 @@ def feeding(head: nn.Module, choose: Callable[[Tensor], Tensor]) -> Iterator[lis
         yield collected
 
 
+@contextmanager
+def narrowing(encoder: nn.Module, rows: Tensor) -> Iterator[None]:
+    """Let all that follows `encoder` see only the chosen positions. A masked model's head has layers of its own."""
+
+    def narrow(_: nn.Module, __: Any, output: Any) -> None:
+        output.last_hidden_state = at_rows(output.last_hidden_state, rows)[None]
+
+    with encoder.register_forward_hook(narrow):
+        yield
+
+
 def at_rows(states: Tensor, rows: Tensor) -> Tensor:
     """The chosen positions of [B, L, width], counted through all rows, as [N, width]."""
     return states.flatten(0, 1).index_select(0, rows)

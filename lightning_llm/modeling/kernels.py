@@ -24,7 +24,8 @@ def torch_varlen(
         options["enable_gqa"] = True
     elif groups > 1:
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    reach = (-1 if window is None else window - 1, 0)
+    back = -1 if window is None else window - 1
+    reach = (back, 0 if segments.causal else back)
     output: Tensor = attend(query, *_keys_and_bounds(key, value, segments), scale=scale, window_size=reach, **options)
     return output
 
@@ -34,9 +35,9 @@ def flash_varlen(
 ) -> Tensor:
     """The kernel of the flash-attn package."""
     attend = importlib.import_module("flash_attn").flash_attn_varlen_func
-    reach = (-1, -1) if window is None else (window - 1, 0)
+    reach = (-1, -1) if window is None else (window - 1, 0 if segments.causal else window - 1)
     output: Tensor = attend(
-        query, *_keys_and_bounds(key, value, segments), softmax_scale=scale, causal=True, window_size=reach
+        query, *_keys_and_bounds(key, value, segments), softmax_scale=scale, causal=segments.causal, window_size=reach
     )
     return output
 
@@ -54,11 +55,15 @@ def offered_kernels(device: torch.device) -> Sequence[Kernel]:
 
 
 def trusted_kernels(
-    shapes: Iterable[HeadShape], offered: Sequence[Kernel], device: torch.device, branches: bool = False
+    shapes: Iterable[HeadShape],
+    offered: Sequence[Kernel],
+    device: torch.device,
+    branches: bool = False,
+    causal: bool = True,
 ) -> dict[tuple[HeadShape, torch.dtype], Kernel]:
     """The first kernel that is right for each shape, in both dtypes that autocast may choose later."""
     trusted = {}
-    segments = Segments([19, 1, 12], device, [0, 7, 5] if branches else ())
+    segments = Segments([19, 1, 12], device, [0, 7, 5] if branches else (), causal)
     for shape, dtype in product(shapes, HALF_DTYPES):
         for kernel in offered:
             if _matches_sdpa(kernel, shape, dtype, segments):

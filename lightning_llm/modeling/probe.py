@@ -4,7 +4,8 @@ Small weights hide most differences, so each check that can be is independent of
 must be exactly zero, and the head is examined on large logits of our own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -16,7 +17,7 @@ from transformers import PreTrainedModel
 
 from lightning_llm.modeling import kernels
 from lightning_llm.modeling.attention import HeadShape, Kernel, PackedMask, Unsupported
-from lightning_llm.modeling.forward import Runner, at_rows, feeding, padded_batches
+from lightning_llm.modeling.forward import Runner, at_rows, feeding, narrowing, padded_batches
 from lightning_llm.modeling.head import LogitTransform, fused_cross_entropy
 from lightning_llm.modeling.segments import Segments, share_prompts
 from lightning_llm.modeling.state import evaluating, quiet, seeded
@@ -38,13 +39,15 @@ class Route:
     takes_positions: bool = False
     balanced: bool = False
     selects_rows: bool = False
+    narrows: bool = False
+    first_position: int = 0
     transform: LogitTransform | None = None
     kernels: dict[tuple[HeadShape, torch.dtype], Kernel] = field(default_factory=dict)
     branch_kernels: dict[tuple[HeadShape, torch.dtype], Kernel] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
-def probe(model: PreTrainedModel, runner: Runner, sharing: bool = False) -> Route:
+def probe(model: PreTrainedModel, runner: Runner, sharing: bool = False, causal: bool = True) -> Route:
     """Choose the route, leaving random state, modes and gradients as they were."""
     device = model.device
     with (
@@ -55,7 +58,7 @@ def probe(model: PreTrainedModel, runner: Runner, sharing: bool = False) -> Rout
         evaluating(model),
         quiet(),
     ):
-        checks = _Probe(model, runner)
+        checks = _Probe(model, runner, causal)
         checks.choose_layout()
         checks.choose_head()
         if sharing and checks.route.packed:
@@ -77,7 +80,8 @@ def _failure(check: Callable[[], None]) -> str | None:
 
 
 class _Probe:
-    def __init__(self, model: PreTrainedModel, runner: Runner) -> None:
+    def __init__(self, model: PreTrainedModel, runner: Runner, causal: bool) -> None:
+        self.causal = causal
         self.model, self.runner, self.route = model, runner, Route()
         self.config = model.config.get_text_config()
         self.head: Any = model.get_output_embeddings()
@@ -86,17 +90,19 @@ class _Probe:
         self.ids = torch.randint(vocabulary // 4, vocabulary // 2 + 1, (1, sum(_LENGTHS))).to(model.device)
         self.positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None].to(model.device)
         self.first = {"input_ids": self.ids[:, : _LENGTHS[0]]}
-        self.mask = PackedMask(Segments(_LENGTHS, model.device))
+        self.mask = PackedMask(Segments(_LENGTHS, model.device, causal=causal))
         self.tolerance = max(_tolerance(weight) for weight in model.parameters() if weight.is_floating_point())
 
     def choose_layout(self) -> None:
         route, device = self.route, self.model.device
         reason = _failure(self._check_packed)
+        if reason is not None and not self.causal and _failure(self._check_packed_after_padding) is None:
+            reason = None
         route.packed = reason is None
         if route.packed:
             offered = kernels.offered_kernels(device)
             with torch.enable_grad():
-                route.kernels = kernels.trusted_kernels(self.mask.seen, offered, device)
+                route.kernels = kernels.trusted_kernels(self.mask.seen, offered, device, causal=self.causal)
             if offered and self.mask.seen and not route.kernels:
                 route.notes.append("attention runs on each sequence in turn, as no variable-length kernel works here")
         else:
@@ -109,6 +115,7 @@ class _Probe:
     def choose_head(self) -> None:
         self.route.selects_rows = (reason := _failure(self._check_rows)) is None
         reason = reason or _failure(self._check_fused)
+        self.route.narrows = not self.causal and _failure(self._check_narrowing) is None
         if reason is not None:
             self.route.notes.append(f"logits come from the model's own head, as {reason}")
 
@@ -127,7 +134,10 @@ class _Probe:
     def _run(self, **options: Any) -> Any:
         """A forward pass in the chosen layout."""
         if self.route.packed:
-            return self.runner({"input_ids": self.ids, "position_ids": self.positions, **options}, self.mask)
+            return self.runner(
+                {"input_ids": self.ids, "position_ids": self.positions + self.route.first_position, **options},
+                self.mask,
+            )
         return self.runner(self.first | options)
 
     def _alone(self) -> Tensor:
@@ -152,8 +162,9 @@ class _Probe:
         if getattr(self.config, "attn_temperature_tuning", False):
             raise Unsupported("its attention temperature depends on a token's place in the row")
 
-    def _check_packed(self) -> None:
-        self._check_structure()
+    @contextmanager
+    def _tracing(self) -> Iterator[Callable[[Tensor], Tensor]]:
+        """Yields a function that says, for each token of the block's forward pass, whether some logits depend on it."""
         embedded: list[Tensor] = []
 
         def watch(_: nn.Module, __: Any, output: Tensor) -> Tensor:
@@ -161,18 +172,27 @@ class _Probe:
             return embedded[-1].clone()
 
         with torch.enable_grad(), self.model.get_input_embeddings().register_forward_hook(watch):
+            yield lambda logits: torch.autograd.grad(logits, embedded[0], torch.randn_like(logits))[0].any(-1)
+
+    def _check_packed(self, first_position: int = 0) -> None:
+        self._check_structure()
+        inputs = {"input_ids": self.ids, "position_ids": self.positions + first_position}
+        with self._tracing() as sources_of:
             try:
-                logits = self.runner({"input_ids": self.ids, "position_ids": self.positions}, self.mask).logits[0]
+                logits = self.runner(inputs, self.mask).logits[0]
             except (TypeError, AttributeError, KeyError) as error:
                 raise Unsupported("its attention cannot be replaced through transformers' interface") from error
-            middle = logits.split(list(_LENGTHS))[1]
-            (gradient,) = torch.autograd.grad(middle, embedded[0], torch.randn_like(middle))
-        before, _, after = gradient[0].split(list(_LENGTHS))
+            before, _, after = sources_of(logits.split(list(_LENGTHS))[1])[0].split(list(_LENGTHS))
         if before.any() or after.any():
             raise Unsupported("its layers would mix packed sequences")
         # Eager attention is the definition: SDPA drops a soft cap, and flash attention refuses float32.
         with self.runner.attending("eager"):
             self._require_close(logits.detach(), self._alone(), "a packed row changes its output")
+
+    def _check_packed_after_padding(self) -> None:
+        """RoBERTa's family counts positions from just after the padding id."""
+        self._check_packed(self.config.pad_token_id + 1)
+        self.route.first_position = self.config.pad_token_id + 1
 
     def _check_sharing(self) -> None:
         segments, kept = share_prompts(_LENGTHS, _SHARED, self.model.device)
@@ -196,6 +216,10 @@ class _Probe:
         inputs = {"input_ids": self.ids[0, index], "attention_mask": real.long()}
         if self.route.takes_positions:
             inputs["position_ids"] = self.positions[0, index]
+        if not self.causal:
+            with self._tracing() as sources_of:
+                if sources_of(self.runner(inputs).logits[real])[~real].any():
+                    raise Unsupported("padding reaches its output")
         logits = self.runner(inputs).logits
         # Only the shortest sequence, the last in both orders, has any padding.
         self._require_close(logits[-1][real[-1]], self._alone()[-_LENGTHS[-1] :], "padding changes its output")
@@ -216,6 +240,12 @@ class _Probe:
         if len(collected) != 1 or collected[0].shape[:2] != logits.shape[:2]:
             raise Unsupported(complaint)
         self._require_close(found, at_rows(logits, rows), complaint)
+
+    def _check_narrowing(self) -> None:
+        rows = torch.tensor([3, 1, 4], device=self.model.device)
+        with narrowing(self.model.base_model, rows):
+            found = self._run().logits[0]
+        self._require_close(found, at_rows(self._run().logits, rows), "its head looks at other positions")
 
     def _check_fused(self) -> None:
         # An adapter on the head starts at zero, so only its type gives it away.

@@ -1,6 +1,6 @@
 """Where the sequences of a packed row lie, and how a padded batch becomes such a row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
 
@@ -10,10 +10,12 @@ from torch import Tensor
 from lightning_llm.errors import UserError
 
 IGNORED = -100
+Row = tuple[Tensor, Tensor, Tensor, list[int]]
+"""Sequences end to end: `input_ids`, `position_ids` and `labels` of shape [1, T], and their lengths."""
 
 
 class Segments:
-    """Sequences that lie end to end in one row. Each attends only to its own past.
+    """Sequences that lie end to end in one row. Each attends only to itself: if `causal`, only to its past.
 
     A segment with a `shared` count is a branch: it also attends to that many leading tokens of its trunk, the last
     segment before it that has none. That is how several answers use one copy of their prompt.
@@ -21,7 +23,10 @@ class Segments:
     This is not a tuple, because torch.compile would look inside one and compile again for each set of lengths.
     """
 
-    def __init__(self, lengths: Sequence[int], device: torch.device, shared: Sequence[int] = ()) -> None:
+    def __init__(
+        self, lengths: Sequence[int], device: torch.device, shared: Sequence[int] = (), causal: bool = True
+    ) -> None:
+        self.causal = causal
         self.lengths = [length for length in lengths if length]
         self.shared = list(shared) if any(shared) else []
         self.device = device
@@ -76,7 +81,7 @@ def pack_padded(
     attention_mask: Tensor | None = None,
     labels: Tensor | None = None,
     position_ids: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, list[int]]:
+) -> Row:
     """Turn a batch [B, L], padded on either side, into `input_ids`, `position_ids`, `labels` [1, T] and lengths.
 
     Without labels every real token is one. A sequence starts at each row, and wherever `position_ids` do not
@@ -95,6 +100,11 @@ def pack_padded(
     targets = input_ids if labels is None else labels
     lengths = [end - start for start, end in pairwise(edges)]
     return input_ids[real].long()[None], positions[None], targets[real].long()[None], lengths
+
+
+def row_of(batch: Mapping[str, Tensor]) -> Row:
+    """A batch, padded or already packed, as `pack_padded` gives it."""
+    return pack_padded(batch["input_ids"], batch.get("attention_mask"), batch.get("labels"), batch.get("position_ids"))
 
 
 def _check_shapes(input_ids: Tensor, **others: Tensor | None) -> None:

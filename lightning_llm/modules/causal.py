@@ -8,16 +8,15 @@ from transformers import PreTrainedModel
 
 from lightning_llm.console import say
 from lightning_llm.errors import require_positive
-from lightning_llm.modeling.causal import CausalLM, pack_padded
+from lightning_llm.modeling.causal import CausalLM
 from lightning_llm.modeling.generation import complete, reply
 from lightning_llm.modeling.loading import add_stop_tokens
 from lightning_llm.modeling.lora import base_of
+from lightning_llm.modeling.segments import row_of
 from lightning_llm.modules.base import TaskModule
 from lightning_llm.text.template import ChatTemplate
 
 Sums = dict[str, Tensor | float]
-Row = tuple[Tensor, Tensor, Tensor, list[int]]
-"""Sequences end to end: `input_ids`, `position_ids` and `labels` of shape [1, T], and their lengths."""
 
 
 class CausalModule(TaskModule):
@@ -94,10 +93,6 @@ class CausalModule(TaskModule):
         coefficient = self._fast_path().default_aux_coef if self._aux_loss_coef is None else self._aux_loss_coef
         weighted = aux * sums["targets"]
         return sums | {"loss": sums["loss"] + coefficient * weighted, "aux_loss": weighted}
-
-
-def row_of(batch: Any) -> Row:
-    return pack_padded(*(batch.get(key) for key in ("input_ids", "attention_mask", "labels", "position_ids")))
 
 
 def default_rate(given: float | None, settings: dict[str, Any], *, full: float, lora: float) -> float | None:

@@ -14,8 +14,8 @@ from transformers import PreTrainedModel
 
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.lora import base_of, snapshot
-from lightning_llm.modeling.segments import IGNORED
-from lightning_llm.modules.causal import CausalModule, Row, Sums, default_rate, row_of
+from lightning_llm.modeling.segments import IGNORED, Row, row_of
+from lightning_llm.modules.causal import CausalModule, Sums, default_rate
 from lightning_llm.modules.reference import Reference
 from lightning_llm.objectives.preference import LossType, PreferenceLoss
 from lightning_llm.runtime.checkpoints import SECTION, require_same_settings

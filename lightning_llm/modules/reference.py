@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from lightning_llm.modeling.causal import CausalLM
 from lightning_llm.modeling.origin import fingerprint
-from lightning_llm.modules.causal import Row
+from lightning_llm.modeling.segments import Row
 
 
 class Reference:

@@ -6,6 +6,8 @@ import torch
 
 from lightning_llm.modeling import kernels
 from lightning_llm.modeling.causal import CausalLM
+from lightning_llm.modeling.masked import MaskedLM
+from tests.modeling import test_masked
 
 
 def dense_attention(query, key, value, bounds, scale, window):
@@ -82,6 +84,19 @@ def test_kernels_take_shared_prompts(stand_ins, offer, tiny, branching_row, plai
     assert causal.fallback is None
     assert rows == [sum(whole[3]) - sum(shared)] * 2
     torch.testing.assert_close(found, plain_loss(model, *whole), rtol=3e-4, atol=0)
+
+
+@pytest.mark.parametrize("stand_ins", [(torch_new, None), (None, flash)])
+def test_kernels_take_whole_and_local_bidirectional_attention(stand_ins, offer):
+    model, packed = test_masked.new_model("modernbert"), test_masked.row(*test_masked.sequences())
+    expected = MaskedLM(model).loss(*packed).total
+    rows = offer(*stand_ins)
+    masked = MaskedLM(model)
+    rows.clear()
+    with torch.autocast("cpu", torch.bfloat16):
+        found = masked.loss(*packed).total
+    assert rows == [sum(test_masked.LENGTHS)] * 2
+    torch.testing.assert_close(found, expected, atol=0, rtol=2e-3)
 
 
 @pytest.mark.parametrize("ignored", [{"scale": None}, {"window_size": (-1, 0)}])

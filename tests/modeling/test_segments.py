@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.causal import CausalLM, pack_padded
+from lightning_llm.modeling.causal import CausalLM
 from lightning_llm.modeling.forward import padded_batches
+from lightning_llm.modeling.segments import pack_padded
 
 
 def as_lists(packed):

@@ -1,0 +1,136 @@
+"""The loss of a language model on a packed row, by the fastest route that gives the model's own result."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from lightning_llm.modeling.attention import PackedMask
+from lightning_llm.modeling.forward import Runner, at_rows, feeding, narrowing, padded_batches
+from lightning_llm.modeling.head import fused_cross_entropy
+from lightning_llm.modeling.probe import probe
+from lightning_llm.modeling.segments import IGNORED, Segments, share_prompts
+
+
+class Loss(NamedTuple):
+    """One micro-batch: summed cross-entropy, its number of targets, the unscaled balancing loss, and argmax hits."""
+
+    total: Tensor
+    targets: Tensor
+    aux: Tensor | None
+    correct: Tensor | None = None
+
+
+class _Pass(NamedTuple):
+    """One forward pass at the `places` that predict a label: hidden states for the fused head, or else logits."""
+
+    states: Tensor
+    targets: Tensor
+    places: Tensor
+    aux: Tensor | None
+
+
+class PackedModel:
+    """Computes the loss of `model`, which stays an ordinary transformers model between calls.
+
+    Build it once the model is on its device and has its final layers. `fallback` is None on the full fast path, and
+    otherwise one line that says what is slower and why. With `scoring`, dropout is off whatever the model's mode, and
+    sequences may share their prompts.
+    """
+
+    causal: ClassVar[bool]
+    """Whether a position sees only its past and predicts the next label, or sees its sequence and predicts its own."""
+
+    def __init__(self, model: PreTrainedModel, torch_compile: bool = False, scoring: bool = False) -> None:
+        self.model = model
+        self._runner = Runner(model, dropout=not scoring)
+        self.route = probe(model, self._runner, sharing=scoring, causal=self.causal)
+        notes = list(self.route.notes)
+        if torch_compile and not self._runner.compile():
+            notes.append("torch_compile has no effect, as it has no standard transformers layers")
+        self.fallback = f"{type(model).__name__}: {'; '.join(notes)}." if notes else None
+
+    def loss(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        labels: Tensor,
+        lengths: Sequence[int],
+        count_correct: bool = False,
+    ) -> Loss:
+        """The loss of sequences that lie end to end in tensors [1, T]. Labels are unshifted, and -100 is ignored."""
+        states, targets, _, aux = self._pass(input_ids, position_ids, labels, lengths)
+        if self.route.transform is None:
+            total = functional.cross_entropy(states.float(), targets, reduction="sum")
+            correct = (states.argmax(1) == targets).sum() if count_correct else None
+        else:
+            head = self.model.get_output_embeddings()
+            total, correct = fused_cross_entropy(states, head, targets, self.route.transform, count_correct)
+        return Loss(total, targets.new_full((), len(targets)), aux, correct)
+
+    def _pass(
+        self, ids: Tensor, positions: Tensor, labels: Tensor, lengths: Sequence[int], shared: Sequence[int] = ()
+    ) -> _Pass:
+        if not ids.shape == positions.shape == labels.shape == (1, sum(lengths)):
+            shapes = [list(tensor.shape) for tensor in (ids, positions, labels)]
+            raise ValueError(f"The lengths call for tensors of shape [1, {sum(lengths)}], but they have {shapes}.")
+        segments = Segments(lengths, ids.device, causal=self.causal)
+        predicted = segments.next_labels(labels) if self.causal else labels.flatten().long()
+        if not self.route.packed:
+            return self._forward_padded(ids[0], positions[0], predicted, segments)
+        inputs = {"input_ids": ids, "position_ids": positions + self.route.first_position}
+        if not any(shared):
+            return self._forward(inputs, predicted, PackedMask(segments, self.route.kernels))
+        segments, kept = share_prompts(lengths, shared, ids.device)
+        inputs = {name: row[:, kept] for name, row in inputs.items()}
+        result = self._forward(inputs, predicted[kept], PackedMask(segments, self.route.branch_kernels))
+        return result._replace(places=kept[result.places])
+
+    def _forward(self, inputs: dict[str, Any], predicted: Tensor, mask: PackedMask | None = None) -> _Pass:
+        rows = (predicted != IGNORED).nonzero().flatten()
+        if self.route.balanced:
+            inputs = inputs | {"output_router_logits": True}
+        if self.route.narrows:
+            with narrowing(self.model.base_model, rows):
+                output, states = self._states(inputs, mask, torch.arange(len(rows), device=rows.device))
+        else:
+            output, states = self._states(inputs, mask, rows)
+        return _Pass(states, predicted[rows], rows, output.aux_loss if self.route.balanced else None)
+
+    def _states(self, inputs: dict[str, Any], mask: PackedMask | None, rows: Tensor) -> tuple[Any, Tensor]:
+        """The model's output, and at `rows` the hidden states for the fused head, or else the logits."""
+        head = self.model.get_output_embeddings()
+        if self.route.transform is not None:
+            with feeding(head, lambda hidden: hidden.detach()[:, :0]) as collected:
+                return self._runner(inputs, mask), at_rows(collected[0], rows)
+        if self.route.selects_rows:
+            with feeding(head, lambda hidden: at_rows(hidden, rows)[None]):
+                output = self._runner(inputs, mask)
+            return output, output.logits.squeeze(0)
+        output = self._runner(inputs, mask)
+        return output, at_rows(output.logits, rows)
+
+    def _forward_padded(self, ids: Tensor, positions: Tensor, predicted: Tensor, segments: Segments) -> _Pass:
+        if not self.route.padded:
+            batches = padded_batches(segments.lengths, ids.device, most_padding=0)
+        elif self.route.balanced:
+            # A balancing loss is not a sum over sequences, so the model must see them all at once.
+            batches = padded_batches(segments.lengths, ids.device, most_padding=torch.inf)
+        else:
+            batches = padded_batches(segments.lengths, ids.device)
+        passes, balancing = [], []
+        for index, real in batches:
+            inputs = {"input_ids": ids[index]}
+            if self.route.padded:
+                inputs["attention_mask"] = real.long()
+            if self.route.takes_positions:
+                inputs["position_ids"] = positions[index]
+            part = self._forward(inputs, predicted[index].where(real, IGNORED).flatten())
+            passes.append((part.states, part.targets, index.flatten()[part.places]))
+            if part.aux is not None:
+                balancing.append(part.aux * (real.sum() / len(ids)))
+        states, targets, places = map(torch.cat, zip(*passes, strict=True))
+        return _Pass(states, targets, places, torch.stack(balancing).sum() if balancing else None)

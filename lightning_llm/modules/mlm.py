@@ -1,0 +1,52 @@
+"""Pretraining a masked language model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AutoModelForMaskedLM, PreTrainedModel
+
+from lightning_llm.console import say
+from lightning_llm.errors import UserError
+from lightning_llm.modeling.lora import base_of
+from lightning_llm.modeling.masked import MaskedLM
+from lightning_llm.modeling.segments import row_of
+from lightning_llm.modules.base import TaskModule
+
+
+class MLMModule(TaskModule):
+    """Masked-token prediction for any `AutoModelForMaskedLM`. Logs `loss` and `masked_accuracy`.
+
+    Args:
+        model: A Hub name, a folder or a model object to start from.
+    """
+
+    auto_class = AutoModelForMaskedLM
+
+    def __init__(self, model: str | Path | PreTrainedModel | None = None, **kwargs: Any) -> None:
+        super().__init__(model, **kwargs)
+        self._masked: MaskedLM | None = None
+
+    def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
+        if "labels" not in batch:
+            raise UserError("A batch has no labels. Mask it first, such as with DataCollatorForLanguageModeling.")
+        if self._masked is None:
+            # Probed at the first batch, when the model is on its device and has its final weights.
+            self._masked = MaskedLM(base_of(self.model), self._torch_compile)
+            if self._masked.fallback:
+                say(self._masked.fallback)
+        row = row_of(batch)
+        total, targets, _, correct = self._masked.loss(*row, count_correct=True)
+        assert correct is not None
+        return {"loss": total, "masked_accuracy": correct, "targets": targets, "tokens": row[0].numel()}
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        self._masked = None
+
+    def on_fit_start(self) -> None:
+        # A head that is tied to the embeddings counts once, with them.
+        tables = sum(module.weight.numel() for module in self.model.modules() if isinstance(module, nn.Embedding))
+        everything = sum(weight.numel() for weight in self.model.parameters())
+        say(f"Parameters: {tables:,} in embeddings and {everything - tables:,} in layers, {everything:,} in all.")

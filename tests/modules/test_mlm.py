@@ -1,0 +1,188 @@
+import json
+import math
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from transformers import AutoConfig, AutoModelForMaskedLM, DataCollatorForLanguageModeling, pipeline
+
+from lightning_llm import MLMDataModule, MLMModule, Source, UserError
+from lightning_llm.cli.init import shipped_configs
+from tests.harness.launch import succeed
+from tests.harness.promises import Runs, metrics
+from tests.harness.tiny import LLAMA, SGD, check_same_weights, documents, trainer, write_jsonl
+
+BERT = {
+    "model_type": "bert",
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+DATA = {"tokenizer": "bytes", "mask_token": "<mask>", "max_length": 24, "batch_tokens": 72}
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return write_jsonl(tmp_path / "a.jsonl", documents(30))
+
+
+def new_model(vocabulary=268):
+    torch.manual_seed(0)
+    return AutoModelForMaskedLM.from_config(AutoConfig.for_model(**BERT, **NO_DROPOUT, vocab_size=vocabulary))
+
+
+def plain_steps(model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for batch in batches:
+        optimizer.zero_grad()
+        model(**batch).loss.backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def test_training_equals_a_plain_loop_on_the_same_masks(tmp_path, corpus):
+    settings = DATA | {"batches_per_step": 2, "shuffle": False}
+    module = MLMModule(new_model(), optimizer=SGD, learning_rate=0.1)
+    trainer(tmp_path, max_steps=3).fit(module, MLMDataModule(corpus, **settings))
+    rows = list(MLMDataModule(corpus, **settings).train_dataloader())
+    steps = [
+        {k: torch.cat([a[k], b[k]]).view(6, 24) for k in ("input_ids", "labels")}
+        for a, b in zip(rows[:6:2], rows[1:6:2], strict=True)
+    ]
+    check_same_weights(module.model.state_dict(), plain_steps(new_model(), steps))
+
+
+def test_it_takes_the_padded_batches_of_transformers_own_collator(tmp_path):
+    tokenizer = MLMDataModule(**DATA).tokenizer
+    collate = DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.3, seed=1)
+    batches = [dict(collate([tokenizer(text) for text in documents(4, seed)])) for seed in range(3)]
+    module = MLMModule(new_model(), tokenizer=tokenizer, optimizer=SGD, learning_rate=0.1)
+    trainer(tmp_path, max_epochs=1).fit(module, DataLoader(batches, batch_size=None))
+    check_same_weights(module.model.state_dict(), plain_steps(new_model(), batches))
+
+
+def test_validation_is_the_same_for_any_budget_and_workers_and_is_logged_by_source(tmp_path, corpus):
+    sources = [Source(corpus, name="first"), Source(write_jsonl(tmp_path / "b.jsonl", ["cat"]), name="word")]
+    results = [
+        trainer(tmp_path).validate(MLMModule(new_model()), MLMDataModule(val=sources, **DATA | more), verbose=False)[0]
+        for more in ({}, {}, {"batch_tokens": 24}, {"batch_tokens": 4096, "num_workers": 2})
+    ]
+    assert results[0].keys() == {
+        f"val/{s}{name}" for s in ("", "first/", "word/") for name in ("loss", "masked_accuracy")
+    }
+    assert results[0] == results[1]
+    assert results[2] == results[3] == pytest.approx(results[0], abs=1e-6)
+    assert results[0]["val/word/loss"] == pytest.approx(math.log(268), abs=0.3)
+
+
+def test_the_embeddings_grow_to_the_tokenizer_and_the_parameters_are_counted(tmp_path, corpus, capsys):
+    module = MLMModule(new_model(vocabulary=200))
+    trainer(tmp_path, max_steps=1).fit(module, MLMDataModule(corpus, **DATA))
+    assert module.model.get_output_embeddings().weight.shape == (268, 16)
+    tables = (268 + 512 + 2) * 16
+    assert (
+        f"{tables:,} in embeddings and {module.model.num_parameters() - tables:,} in layers" in capsys.readouterr().err
+    )
+
+
+def test_a_lora_adapter_trains_and_its_merged_export_fills_masks(tmp_path, corpus):
+    module = MLMModule(new_model(), lora=True, learning_rate=1e-2)
+    trainer(tmp_path, max_steps=3).fit(module, MLMDataModule(corpus, **DATA))
+    module.export(tmp_path / "out")
+    ids = torch.tensor([module.tokenizer.encode("the c<mask>t")])
+    expected = module.model.eval()(input_ids=ids).logits[0, 5].softmax(0).max().item()
+    assert pipeline("fill-mask", str(tmp_path / "out"), device="cpu")("the c<mask>t")[0]["score"] == pytest.approx(
+        expected, abs=1e-6
+    )
+
+
+def test_a_causal_model_is_refused(tmp_path, corpus):
+    with pytest.raises(UserError, match="llama model, which AutoModelForMaskedLM cannot load"):
+        trainer(tmp_path, max_steps=1).fit(MLMModule(model_config=LLAMA), MLMDataModule(corpus, **DATA))
+
+
+def test_a_models_own_code_does_not_run_unless_it_is_asked_for(tmp_path):
+    new_model().save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    own = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config", "AutoModelForMaskedLM": "mine.Model"}}
+    (tmp_path / "config.json").write_text(json.dumps(config | own))
+    (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(UserError, match="custom code"):
+        MLMModule(tmp_path, tokenizer="bytes").export(tmp_path / "out")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Two sources with quotas, one of them repeated, in several windows, with dropout on."""
+    folder = tmp_path_factory.mktemp("mlm")
+    paths = [str(write_jsonl(folder / f"{seed}.jsonl", documents(count, seed))) for seed, count in enumerate([60, 8])]
+    data = DATA | {"train": [{"path": paths[0], "quota": 40}, {"path": paths[1], "quota": 30}], "val_size": 5}
+    model = {"model_config": BERT, "optimizer": SGD, "learning_rate": 0.1}
+    config = {
+        "model": {"class_path": "lightning_llm.MLMModule", "init_args": model},
+        "data": {
+            "class_path": "lightning_llm.MLMDataModule",
+            "init_args": data | {"batches_per_step": 4, "window_size": 1200},
+        },
+        "trainer": {"max_epochs": 2, "gradient_clip_val": 1.0},
+        "save_every": 1,
+        "validate_every": 3,
+    }
+    return Runs(folder, config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("processes", "workers"), [(2, 2), (3, 0)])
+def test_any_number_of_ranks_and_workers_gives_the_same_weights_and_validation(runs, tmp_path, processes, workers):
+    runs.check_hardware(tmp_path, processes, workers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("where", "before", "after"), [("batch:1", 1, 2), ("save:6", 2, 3), ("batch:8", 3, 1)])
+def test_a_killed_run_resumes_on_other_ranks_to_the_same_weights(runs, tmp_path, where, before, after):
+    runs.check_kill_and_resume(tmp_path, where, before, after)
+
+
+def shipped(run, *overrides):
+    config = shipped_configs() / "mlm.yaml"
+    succeed(["fit", f"--config={config}", f"--trainer.default_root_dir={run}", *overrides], timeout=900)
+    return [row for row in metrics(run) if "val/loss" in row], pipeline("fill-mask", str(run / "model"), device="cpu")
+
+
+def languages(real_data):
+    sources = [{"path": str(real_data / "text" / language), "quota": 200} for language in ("zh", "en", "ja", "ko")]
+    return f"--data.train={json.dumps(sources)}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("steps", "reach"), [(40, 3.4), pytest.param(600, 2.2, marks=pytest.mark.acceptance)])
+def test_the_shipped_config_learns_offline(tmp_path, steps, reach):
+    rows, fill = shipped(tmp_path, f"--trainer.max_steps={steps}", f"--validate_every={steps // 2}")
+    assert rows[1]["val/loss"] < min(rows[0]["val/loss"], reach)
+    assert " " in [guess["token_str"] for guess in fill("Return the<mask>value")]
+
+
+@pytest.mark.slow
+def test_a_tiny_modernbert_learns_four_languages_from_scratch(tmp_path, real_data):
+    data = [languages(real_data), "--data.tokenizer=answerdotai/ModernBERT-base", "--data.val_size=150"]
+    (first, last), fill = shipped(tmp_path, *data, "--trainer.max_steps=24", "--validate_every=12")
+    assert last["val/loss"] < first["val/loss"]
+    untrained = math.log(fill.model.config.vocab_size)
+    assert all(last[f"val/{language}/loss"] < untrained - 1.5 for language in ("zh", "en", "ja", "ko"))
+    assert len(fill("吾輩は[MASK]である。")) == 5
+
+
+@pytest.mark.slow
+def test_distilbert_is_continued_and_still_knows_english(tmp_path, real_data):
+    model = [
+        "--model.model=distilbert/distilbert-base-uncased",
+        "--model.model_config=null",
+        "--model.learning_rate=5e-5",
+    ]
+    data = [languages(real_data), "--data.val_size=16", "--data.batch_tokens=256"]
+    (first, last), fill = shipped(tmp_path, *model, *data, "--trainer.max_steps=6", "--validate_every=3")
+    assert last["val/loss"] < first["val/loss"]
+    assert "paris" in [guess["token_str"] for guess in fill("[MASK] is the capital of France.")]
