@@ -4,7 +4,6 @@ Among ten billion documents, the chance that any two different ones share a hash
 """
 
 import mmap
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_llm.engine.atomic import atomic
+from lightning_llm.engine.atomic import atomic, flush_to_disk
 from lightning_llm.engine.hashing import Ints
 
 _BYTES_A_HASH = 12
@@ -70,6 +69,12 @@ class Visit(NamedTuple):
     hashes: Hashes
 
 
+class _Entry(NamedTuple):
+    ordinal: int
+    digest: str
+    size: int
+
+
 class ShardChanged(Exception):
     """The ledger holds other content for the shard whose number this carries."""
 
@@ -83,18 +88,19 @@ class Ledger:
 
     Each shard adds one entry, the sorted hashes that were new in it, in a file that is never rewritten. Every rank
     meets the shards in one order, so all write the same files, and a cursor needs only their `count`. Later epochs
-    add nothing.
+    add nothing. An entry's name holds its number of hashes: one that is cut short would pass documents off as copies.
     """
 
     def __init__(self, folder: Path, count: int) -> None:
         self.count = count
         self._folder = folder
         self._unsaved: dict[int, Hashes] = {}
-        self._entries: dict[int, tuple[int, str]] = {}
+        self._entries: dict[int, _Entry] = {}
         for path in folder.glob("*.hashes"):
-            ordinal, shard, digest = path.stem.split("-")
-            self._entries[int(shard)] = int(ordinal), digest
-        if sum(ordinal < count for ordinal, _ in self._entries.values()) < count:
+            ordinal, shard, digest, size = path.stem.split("-")
+            if path.stat().st_size == int(size) * _BYTES_A_HASH:
+                self._entries[int(shard)] = _Entry(int(ordinal), digest, int(size))
+        if sum(entry.ordinal < count for entry in self._entries.values()) < count:
             raise LedgerIncomplete
 
     def keep(self, visits: Sequence[Visit]) -> list[Ints]:
@@ -111,20 +117,21 @@ class Ledger:
         for shard, hashes in self._unsaved.items():
             with atomic(self._path(shard)) as partial:
                 partial.write_bytes(hashes.high.tobytes() + hashes.low.tobytes())
+                flush_to_disk(partial)
 
     def _decide(self, new: Sequence[Visit]) -> dict[int, Ints]:
         hashes = Hashes.join(visit.hashes for visit in new)
         first = hashes.first_copies()
         distinct = hashes[first]
         unseen = np.ones(len(first) + 1, dtype=bool)  # The spare last place takes the -1 of what is not found.
-        for shard, (ordinal, _) in self._entries.items():
-            if ordinal < self.count:
+        for shard, entry in self._entries.items():
+            if entry.ordinal < self.count:
                 unseen[distinct.find(self._read(shard))] = False
         kept = first[unseen[:-1]]
         decided, start = {}, 0
         for ordinal, visit in enumerate(new, self.count):
             rows = kept[(kept >= start) & (kept < start + len(visit.hashes))] - start
-            self._entries[visit.shard] = ordinal, visit.digest
+            self._entries[visit.shard] = _Entry(ordinal, visit.digest, len(rows))
             self._unsaved[visit.shard] = visit.hashes[rows]
             decided[visit.shard] = np.sort(rows)
             start += len(visit.hashes)
@@ -135,13 +142,13 @@ class Ledger:
         return np.sort(first[self._read(visit.shard).find(visit.hashes[first]) >= 0])
 
     def _path(self, shard: int) -> Path:
-        ordinal, digest = self._entries[shard]
-        return self._folder / f"{ordinal}-{shard}-{digest}.hashes"
+        ordinal, digest, size = self._entries[shard]
+        return self._folder / f"{ordinal}-{shard}-{digest}-{size}.hashes"
 
     def _read(self, shard: int) -> Hashes:
         if shard in self._unsaved:
             return self._unsaved[shard]
+        count = self._entries[shard].size
         with self._path(shard).open("rb") as file:
-            count = file.seek(0, os.SEEK_END) // _BYTES_A_HASH
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if count else b""
         return Hashes(np.frombuffer(content, "<u8", count), np.frombuffer(content, "<u4", count, 8 * count))

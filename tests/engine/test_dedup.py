@@ -41,3 +41,14 @@ def test_missing_entries_and_changed_shards_are_noticed(tmp_path):
         Ledger(tmp_path, 1).keep([visit(7, [(2, 2)], digest="b")])
     with pytest.raises(LedgerIncomplete):
         Ledger(tmp_path, 2)
+
+
+def test_an_entry_that_is_cut_short_is_decided_again_and_loses_no_document(tmp_path):
+    visits = [visit(0, [(1, 1), (2, 2), (1, 1), (3, 3)])]
+    ledger = Ledger(tmp_path, 0)
+    ledger.keep(visits)
+    ledger.save()
+    next(tmp_path.iterdir()).write_bytes(b"")
+    with pytest.raises(LedgerIncomplete):
+        Ledger(tmp_path, 1)
+    assert Ledger(tmp_path, 0).keep(visits)[0].tolist() == [0, 1, 3]
