@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -56,9 +56,17 @@ class Cache:
         (self.folder / "entries").mkdir(exist_ok=True)
         return finished.replace(self.folder / "entries" / name)
 
-    def lock(self, key: str, *, wait: bool = True) -> AbstractContextManager[bool]:
+    @contextmanager
+    def lock(self, key: str, *, wait: bool = True, stalls: bool = True) -> Iterator[bool]:
+        """Yields False if another process holds it and `wait` is off. `stalls` is as for `Space.room`."""
         # Keys share 4,096 lock files, which then never need deleting.
-        return advisory_lock(self.folder / "locks" / digest(key)[:3], wait=wait)
+        path = self.folder / "locks" / digest(key)[:3]
+        with ExitStack() as stack:
+            held = stack.enter_context(advisory_lock(path, wait=False))
+            if wait and not held:
+                with self.space.stalled() if stalls else nullcontext():
+                    held = stack.enter_context(advisory_lock(path))
+            yield held
 
     def content_digest(self, files: Sequence[DataFile]) -> str:
         """Of the files' bytes. For local ones it is remembered for as long as their sizes and times stay the same."""

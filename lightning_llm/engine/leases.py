@@ -9,8 +9,8 @@ import time
 import uuid
 import weakref
 from collections import Counter
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +26,8 @@ class Lease(NamedTuple):
     held: list[str]
     claimed: int
     downloading: int
+    stalled: bool
+    """It waits for room or for a lock, and so releases nothing."""
 
 
 class Hold:
@@ -38,7 +40,7 @@ class Tenant:
     def __init__(self, folder: Path) -> None:
         self.work = folder / uuid.uuid4().hex[:16]
         self.held: Counter[str] = Counter()
-        self.claimed = self.downloading = 0
+        self.claimed = self.downloading = self._stalls = 0
         self.credit = 0
         """The part of `claimed` that small writes may use without asking."""
         self.guard = threading.RLock()
@@ -56,7 +58,16 @@ class Tenant:
 
     def publish(self) -> None:
         with self.guard, atomic(self._lease) as partial:
-            partial.write_text(json.dumps([_machine(), self._process, list(self.held), self.claimed, self.downloading]))
+            lease = Lease(_machine(), self._process, list(self.held), self.claimed, self.downloading, self._stalls > 0)
+            partial.write_text(json.dumps(lease))
+
+    @contextmanager
+    def stalled(self) -> Iterator[None]:
+        self._count_stall(1)
+        try:
+            yield
+        finally:
+            self._count_stall(-1)
 
     def others(self) -> list[Lease]:
         """The leases of the other live processes. What a dead one left behind is deleted."""
@@ -74,6 +85,11 @@ class Tenant:
     def beat(self) -> None:
         with suppress(OSError):
             os.utime(self._lease)
+
+    def _count_stall(self, change: int) -> None:
+        with self.guard, suppress(OSError):
+            self._stalls += change
+            self.publish()
 
     def _release(self, counts: Counter[str]) -> None:
         # A forked worker holds copies of its parent's holds.

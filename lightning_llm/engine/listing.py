@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from lightning_llm.engine.local import Accept, list_local
 from lightning_llm.engine.remote.retry import Unreachable
 from lightning_llm.engine.remote.transfer import list_remote
 from lightning_llm.engine.sources import Source, distinct
+from lightning_llm.engine.threads import map_in_threads
 
 Pins = dict[str, list[dict[str, Any]]]
 """Remote listings as plain values, by the source's identity. A checkpoint keeps them."""
@@ -34,8 +34,8 @@ class Listed(NamedTuple):
 def pin(sources: Sequence[Source], cache: Cache, pins: Pins, accept: Accept = is_data_file) -> Pins:
     """The listings of the remote sources that `pins` lacks."""
     wanted = {s.identity: s for s in sources if s.is_remote and s.identity not in pins}
-    with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as pool:
-        return dict(zip(wanted, pool.map(lambda source: _listing(source, cache, accept), wanted.values()), strict=True))
+    listings = map_in_threads(lambda source: _listing(source, cache, accept), list(wanted.values()), _LISTINGS_AT_ONCE)
+    return dict(zip(wanted, listings, strict=True))
 
 
 def list_sources(sources: Sequence[Source], cache: Cache, pins: Pins, accept: Accept = is_data_file) -> list[Listed]:

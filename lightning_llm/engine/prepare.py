@@ -1,7 +1,6 @@
 """From shards to prepared shards, once for each cache folder."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from lightning_llm.engine.prepared import PreparedShard
 from lightning_llm.engine.references import are_unchanged
 from lightning_llm.engine.remote.transfer import download
 from lightning_llm.engine.shards import Shard
+from lightning_llm.engine.threads import map_in_threads
 
 _DOWNLOADS_AT_ONCE = 8
 # What a table takes on disk besides its columns.
@@ -129,9 +129,7 @@ class Preparer:
                 file = files[number]
                 return Path(file.path) if isinstance(file, LocalFile) else download(file, folder / str(number))
 
-            with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-                paths = list(pool.map(path_of, range(len(files))))
-            yield paths
+            yield map_in_threads(path_of, range(len(files)), _DOWNLOADS_AT_ONCE)
 
 
 def download_size(files: Sequence[DataFile]) -> int:

@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from copy import copy
+from functools import partial
 from pathlib import Path, PurePath
 from typing import overload
 
@@ -17,6 +18,7 @@ from lightning_llm.engine.prepare import download_size
 from lightning_llm.engine.remote.transfer import download, is_intact
 from lightning_llm.engine.sizes import parse_size
 from lightning_llm.engine.sources import Sources, as_sources
+from lightning_llm.engine.threads import in_thread
 
 
 class RotatingFiles(Sequence[Path]):
@@ -44,7 +46,6 @@ class RotatingFiles(Sequence[Path]):
         self._process: int | None = os.getpid()
         self._holds: list[Hold] = []
         self._ahead: tuple[DataFile, Future[Path]] | None = None
-        self._pool = ThreadPoolExecutor(1)
 
     @property
     def names(self) -> list[str]:
@@ -75,7 +76,7 @@ class RotatingFiles(Sequence[Path]):
         path = ahead[1].result() if ahead and ahead[0] == file and not ahead[1].exception() else self._fetch(file)
         for following in upcoming:
             self._holds.append(self._hold(following))
-            self._ahead = following, self._pool.submit(self._fetch, following)
+            self._ahead = following, in_thread(partial(self._fetch, following))
         return path
 
     def __getstate__(self) -> dict[str, object]:
@@ -90,10 +91,10 @@ class RotatingFiles(Sequence[Path]):
     def _download(self, file: RemoteFile) -> Path:
         key = digest(file.stamp)
         name = key + "." + re.sub(r"[^\w.-]", "_", PurePath(file.name).name)[-60:]
-        with self._cache.lock(key), self._cache.writing():
+        with self._cache.lock(key, stalls=False), self._cache.writing():
             if (path := self._cache.use(name)).exists() and is_intact(path, file):
                 return path
-            with self._cache.space.room(download_size([file]), download=True) as folder:
+            with self._cache.space.room(download_size([file]), download=True, stalls=False) as folder:
                 return self._cache.adopt(download(file, folder), name)
 
 

@@ -6,7 +6,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,13 +18,15 @@ from lightning_llm.engine.sizes import format_size
 from lightning_llm.errors import UserError
 
 _PATIENCE_SECONDS = 1800
+# Longer than any pause between two looks for room, so a process that could go on has done so by then.
+_DEADLOCK_SECONDS = 5
 # Two downloads that left no room for what they are prepared into would wait for each other for ever.
 _ROOM_FOR_A_SECOND_DOWNLOAD = 4
 _SMALL_WRITE = 1_000_000
 
 
 class NoRoom(UserError):
-    """What this process alone needs at once is more than the limit."""
+    """What is needed at once, by this process or by several that wait for each other, is more than the limit."""
 
     def __init__(self, limit: int, needed: int, advice: str = "") -> None:
         super().__init__(limit, needed, advice)
@@ -41,6 +43,12 @@ class _Entry(NamedTuple):
     size: int
     path: str
     key: str
+
+
+class _Shortage(NamedTuple):
+    needed: int
+    is_deadlock: bool
+    """Every other process that takes room is stalled too."""
 
 
 class Space:
@@ -61,15 +69,22 @@ class Space:
     def hold(self, keys: Iterable[str]) -> Hold:
         return self._tenant.hold(keys)
 
+    def stalled(self) -> AbstractContextManager[None]:
+        """For a wait on another process, which must then not wait for this one to release anything."""
+        return self._tenant.stalled()
+
     @contextmanager
-    def room(self, size: int, *, download: bool = False) -> Iterator[Path]:
-        """Yields a name to write up to `size` bytes under. What is still there afterwards is deleted."""
+    def room(self, size: int, *, download: bool = False, stalls: bool = True) -> Iterator[Path]:
+        """Yields a name to write up to `size` bytes under. What is still there afterwards is deleted.
+
+        Turn `stalls` off if another thread may release entries while this one waits.
+        """
         tenant = self._tenant
         with tenant.guard:
             on_credit = not download and size <= tenant.credit
             tenant.credit -= size if on_credit else 0
         if not on_credit:
-            self._claim(tenant, size, download)
+            self._claim(tenant, size, download, stalls)
         path = tenant.work / uuid.uuid4().hex
         try:
             tenant.work.mkdir(exist_ok=True)
@@ -82,13 +97,23 @@ class Space:
     def _tenant(self) -> Tenant:
         return tenant_of(self._folder / "leases")
 
-    def _claim(self, tenant: Tenant, size: int, download: bool) -> None:
+    def _claim(self, tenant: Tenant, size: int, download: bool, stalls: bool) -> None:
         # Looking for room reads the whole folder, so a small write claims for the next few as well.
         spare = (
             min(max(256, self._count // 4) * size, self.limit() // 200) if size < _SMALL_WRITE and not download else 0
         )
-        began, told = time.monotonic(), False
-        while not self._try_claim(tenant, size, spare, download):
+        if self._try_claim(tenant, size, spare, download) is not None:
+            with tenant.stalled() if stalls else nullcontext():
+                self._wait_for_room(tenant, size, download, stalls)
+
+    def _wait_for_room(self, tenant: Tenant, size: int, download: bool, stalls: bool) -> None:
+        began = hopeful = time.monotonic()
+        told = False
+        while (shortage := self._try_claim(tenant, size, 0, download)) is not None:
+            if not (stalls and shortage.is_deadlock):
+                hopeful = time.monotonic()
+            elif time.monotonic() - hopeful > _DEADLOCK_SECONDS:
+                raise NoRoom(self.limit(), shortage.needed)
             waited = time.monotonic() - began
             if waited > _PATIENCE_SECONDS:
                 raise UserError(
@@ -100,7 +125,7 @@ class Space:
                 told = True
             time.sleep(random.uniform(0.5, 1) * min(0.05 + waited / 10, 2))
 
-    def _try_claim(self, tenant: Tenant, size: int, spare: int, download: bool) -> bool:
+    def _try_claim(self, tenant: Tenant, size: int, spare: int, download: bool) -> _Shortage | None:
         """The claim is published before the count, so two that race both see it even where locks do not work."""
         with advisory_lock(self._folder / "locks" / "space"):
             with tenant.guard:
@@ -108,21 +133,22 @@ class Space:
             self._account(tenant, size + spare, download)
             granted = False
             try:
-                granted = self._evict_for(tenant, download)
+                shortage = self._evict_for(tenant, download, spare)
+                granted = shortage is None
             finally:
                 if not granted:
                     self._account(tenant, -size - spare, download)
             with tenant.guard:
                 tenant.credit += spare if granted else 0
-            return granted
+            return shortage
 
-    def _evict_for(self, tenant: Tenant, download: bool) -> bool:
+    def _evict_for(self, tenant: Tenant, download: bool, spare: int) -> _Shortage | None:
         # Leases first: a claim that becomes an entry in between is then counted twice, and never missed.
         others, entries, limit = tenant.others(), self._entries(), self.limit()
         self._count = len(entries)
         own = self._fixed_size() + tenant.claimed + sum(entry.size for entry in entries if entry.key in tenant.held)
-        if own > limit:
-            raise NoRoom(limit, own)
+        if own - spare > limit:
+            raise NoRoom(limit, own - spare)
         held = set(tenant.held).union(*(lease.held for lease in others))
         unheld = sorted(entry for entry in entries if entry.key not in held)
         kept = own + sum(entry.size for entry in entries if entry.key in held and entry.key not in tenant.held)
@@ -130,14 +156,14 @@ class Space:
         theirs = sum(lease.downloading for lease in others)
         margin = (_ROOM_FOR_A_SECOND_DOWNLOAD - 1) * (theirs + tenant.downloading) if download and theirs else 0
         if kept + margin > limit:
-            return False
+            return _Shortage(kept + margin, all(lease.stalled for lease in others if lease.held or lease.claimed))
         excess = kept + sum(entry.size for entry in unheld) - limit
         for entry in unheld:
             if excess <= 0:
                 break
             remove(Path(entry.path))
             excess -= entry.size
-        return True
+        return None
 
     def _account(self, tenant: Tenant, size: int, download: bool, tell: bool = True) -> None:
         with tenant.guard:

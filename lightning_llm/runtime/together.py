@@ -1,13 +1,13 @@
 """Slow work that every rank does at the same point, such as opening a window."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import TypeVar
 
 import torch
 from lightning import Trainer
 
+from lightning_llm.engine.threads import in_thread
 from lightning_llm.errors import UserError
 
 T = TypeVar("T")
@@ -23,8 +23,7 @@ def together(trainer: Trainer | None, work: Callable[[], T]) -> T:
     """
     if trainer is None or trainer.world_size == 1 or not torch.distributed.is_initialized():
         return work()
-    outcome: Future[T] = Future()
-    threading.Thread(target=_run, args=(work, outcome), daemon=True).start()
+    outcome = in_thread(work)
     while True:
         finished = bool(wait([outcome], _SECONDS_BETWEEN_CHECKS).done)
         error = outcome.exception() if finished else None
@@ -34,13 +33,6 @@ def together(trainer: Trainer | None, work: Callable[[], T]) -> T:
             raise _agreed(error, trainer)
         if not busy:
             return outcome.result()
-
-
-def _run(work: Callable[[], T], outcome: "Future[T]") -> None:
-    try:
-        outcome.set_result(work())
-    except BaseException as error:
-        outcome.set_exception(error)
 
 
 def _agreed(error: BaseException | None, trainer: Trainer) -> BaseException:

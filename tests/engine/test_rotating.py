@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import signal
+import threading
 import time
 
 import pytest
@@ -13,6 +14,7 @@ import pytest
 from lightning_llm import PackedTextDataset, PretrainDataModule, RotatingFiles, UserError
 from lightning_llm.engine.cache import Cache
 from lightning_llm.engine.sizes import parse_size
+from lightning_llm.engine.space import NoRoom
 from tests.harness.remote import disk_use, watching_disk_use
 from tests.harness.tiny import documents, ids_of, write_jsonl
 
@@ -138,3 +140,46 @@ def test_a_killed_process_leaves_no_lock_claim_or_partial_file_in_the_way(server
         assert RotatingFiles(server.urls()[0], cache_dir=tmp_path, cache_limit=150_000)[0].read_bytes() == contents[0]
     holder.join()
     assert disk_use(tmp_path) < SIZE + 5000
+
+
+def write_under_a_lock(folder, ready, size):
+    cache = Cache(folder, 150_000)
+    with cache.lock("next"):
+        ready.set()
+        try:
+            with cache.space.room(size):
+                os._exit(0)
+        except NoRoom:
+            os._exit(3)
+
+
+@pytest.mark.parametrize("releases", [False, True])
+def test_a_process_waits_for_room_only_while_the_holder_can_go_on(tmp_path, monkeypatch, releases):
+    """As when the next window does not fit beside this one, and the rank waits for the process that prepares it."""
+    monkeypatch.setattr("lightning_llm.engine.space._DEADLOCK_SECONDS", 0.2)
+    monkeypatch.setattr("lightning_llm.engine.space._PATIENCE_SECONDS", 20)
+    cache, context = Cache(tmp_path, 150_000), multiprocessing.get_context("fork")
+    hold = cache.space.hold(["this"])
+    with cache.space.room(SIZE) as partial:
+        partial.write_bytes(bytes(SIZE))
+        cache.adopt(partial, "this")
+    ready = context.Event()
+    writer = context.Process(target=write_under_a_lock, args=(tmp_path, ready, SIZE))
+    writer.start()
+    assert ready.wait(60)
+    if releases:
+        time.sleep(0.6)
+        del hold
+    with cache.lock("next"):
+        writer.join()
+    assert writer.exitcode == (0 if releases else 3)
+
+
+def test_a_program_ends_without_waiting_for_the_file_that_is_fetched_ahead(server, contents):
+    server.faults["part-1.bin"] = [0.5]
+    before = set(threading.enumerate())
+    assert RotatingFiles(server.urls())[0].read_bytes() == contents[0]
+    fetching = [thread for thread in set(threading.enumerate()) - before if "process_request" not in thread.name]
+    assert fetching
+    assert all(thread.daemon for thread in fetching)
+    wait_for(lambda: server.downloads["part-1.bin"])

@@ -7,6 +7,9 @@ import json
 import logging
 import os
 import pickle
+import signal
+import threading
+import time
 
 import fsspec
 import pyarrow as pa
@@ -267,6 +270,7 @@ def test_a_signed_url_works_is_never_shown_and_may_be_signed_anew(server, capsys
     ("text", "shown"),
     [
         ("https://me:p@ss@host/a.jsonl?sig=1&b=2 failed", "https://host/a.jsonl failed"),
+        ("https://host/a.jsonl?secret failed", "https://host/a.jsonl failed"),
         ("s3://key:secret@bucket/a", "s3://bucket/a"),
         ("https://token@host/a", "https://host/a"),
         ("Max retries with url: /a?X-Amz-Signature=1 (Caused", "Max retries with url: /a (Caused"),
@@ -315,3 +319,35 @@ def test_a_source_that_cannot_work_is_explained(server, source, message):
     server.commit(FILES)
     with pytest.raises(UserError, match=message):
         tokens(source())
+
+
+@pytest.mark.parametrize(
+    ("url", "is_the_same_file"),
+    [
+        ("https://host/data.jsonl?split={}", False),
+        ("https://host/data.jsonl?shard={}&X-Amz-Signature=s", False),
+        ("https://host/data.jsonl?key={}", False),
+        ("https://host/data.jsonl?{}", False),
+        ("https://host/download?token={}", False),
+        ("https://host/data.jsonl?token={}", True),
+        ("https://host/data.jsonl?sv=1&se={0}&sp=r&sig={0}", True),
+        ("https://host/data.jsonl?OSSAccessKeyId={0}&Expires={0}&Signature={0}", True),
+    ],
+)
+def test_only_a_signature_is_left_out_of_what_names_a_file(url, is_the_same_file):
+    assert (Source(url.format("a")).identity == Source(url.format("b")).identity) is is_the_same_file
+
+
+def test_ctrl_c_does_not_wait_for_a_download(server):
+    server.commit({"slow.jsonl": jsonl(TEXTS)})
+    server.faults["slow.jsonl"] = [2.0]
+    batches = PackedTextDataset(server.urls()[0], "bytes")
+    threading.Timer(0.3, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        next(iter(batches))
+    signal.signal(signal.SIGINT, previous)
+    assert not server.downloads["slow.jsonl"]
+    # The server outlives this test, and must not count the download in the next.
+    while not server.downloads["slow.jsonl"]:
+        time.sleep(0.05)

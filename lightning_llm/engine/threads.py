@@ -1,0 +1,38 @@
+"""Threads that neither Ctrl-C nor the program's end waits for, as both do for those of a `ThreadPoolExecutor`."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def in_thread(work: Callable[[], R]) -> "Future[R]":
+    outcome: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
+def map_in_threads(work: Callable[[T], R], items: Sequence[T], at_once: int) -> list[R]:
+    """After a failure no more is begun, and the error is raised once the work under way has ended."""
+    outcomes: list[Future[R]] = []
+    running: set[Future[R]] = set()
+    for item in items:
+        if len(running) == at_once:
+            ended, running = wait(running, return_when=FIRST_COMPLETED)
+            if any(outcome.exception() for outcome in ended):
+                break
+        outcomes.append(in_thread(partial(work, item)))
+        running.add(outcomes[-1])
+    wait(running)
+    return [outcome.result() for outcome in outcomes]
