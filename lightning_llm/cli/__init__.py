@@ -1,10 +1,12 @@
 """The `lightning-llm` command. This file imports nothing heavy, so that `--help` answers at once."""
 
 import argparse
+import errno
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
+from typing import NoReturn
 
 from lightning_llm.errors import UserError
 
@@ -20,6 +22,7 @@ _COMMANDS = {
     "transcribe": ("transcribe", "Turn speech into text with an exported recogniser."),
     "plot": ("plot", "Draw the curves of one or more runs."),
 }
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -38,6 +41,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         import_module(f"{__name__}.{module}").main(command, summary, arguments[1:])
     except UserError as error:
-        from lightning_llm.cli.terminal import fail
+        _fail(str(error))
+    except OSError as error:
+        if error.errno not in _DISK_FAULTS:
+            raise
+        _fail(f"{error.filename or 'A file'} cannot be used: {error.strerror}.")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
-        fail(str(error))
+
+def _fail(message: str) -> NoReturn:
+    from lightning_llm.cli.terminal import fail
+
+    fail(message)

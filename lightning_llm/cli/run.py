@@ -33,7 +33,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
         getattr(trainer, command)(built.model, datamodule=built.data, ckpt_path=checkpoint)
     except MisconfigurationException as error:
         raise UserError(str(error)) from error
-    except UserError:
+    except (UserError, OSError):
         if trainer.strategy.launcher is not None and trainer.is_global_zero:
             trainer.strategy.launcher.kill(signal.SIGKILL)
         raise

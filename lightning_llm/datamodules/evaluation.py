@@ -6,6 +6,7 @@ from functools import partial
 from lightning_llm.engine.corpus import Corpus
 from lightning_llm.engine.cursor import WindowStart
 from lightning_llm.engine.packing import Packer
+from lightning_llm.engine.prepare import TABLE_OVERHEAD
 from lightning_llm.engine.stream import Together, evaluation_jobs
 from lightning_llm.engine.tally import Tally
 from lightning_llm.engine.window import Selection, Window
@@ -29,6 +30,12 @@ class SourceWindows:
             return self._open()
         self._kept = self._kept or list(self._open())
         return iter(self._kept)
+
+    def room_needed(self) -> int:
+        """In the cache, once all have been opened."""
+        if self._is_small:
+            return sum(shard.table.nbytes + TABLE_OVERHEAD for _, window, _ in self._kept for shard in window.shards)
+        return max(corpus.room_needed() for corpus in self._corpora.values())
 
     def _open(self) -> Iterator[Labelled]:
         tallies: dict[str, Tally] = {}

@@ -1,120 +1,46 @@
-"""What the DataModules of text and speech share: sources, the plan, and the cursor that makes a resume exact."""
+"""What the DataModules of text and speech share in training: the step's size, and the cursor of an exact resume."""
 
-import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import LightningDataModule
-from lightning.pytorch.utilities.types import EVAL_DATALOADERS
 
-from lightning_llm.datamodules.evaluation import Labelled, SourceWindows, evaluation_slots, held_out_windows
+from lightning_llm.datamodules.corpora import CorpusDataModule, Inputs
 from lightning_llm.datamodules.loader import SlotLoader
 from lightning_llm.datamodules.position import Position
-from lightning_llm.datamodules.splits import Splits
-from lightning_llm.datamodules.survey import Sample, survey
-from lightning_llm.engine.corpus import Corpus, CorpusOptions
 from lightning_llm.engine.cursor import Cursor
-from lightning_llm.engine.dataset import Batch, Collate, scratch_folder
-from lightning_llm.engine.encoding import Encoder
-from lightning_llm.engine.hashing import digest
-from lightning_llm.engine.listing import Listed, Pins
-from lightning_llm.engine.packing import Packer
-from lightning_llm.engine.sizes import parse_size
-from lightning_llm.engine.sources import Source
-from lightning_llm.engine.stream import Stream, Unit
 from lightning_llm.engine.tally import Tally, announce, total
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.runtime import loop
-from lightning_llm.runtime.checkpoints import FORMAT_VERSION, is_plain, require_known_version, require_same_settings
+from lightning_llm.runtime.checkpoints import FORMAT_VERSION, require_known_version, require_same_settings
 from lightning_llm.runtime.slot import Slot, slot_of
-from lightning_llm.runtime.together import together
 
-# Path comes last, because jsonargparse saves whatever reaches it as a string.
-Inputs = str | list[str | Source | Path] | Source | Path
+__all__ = ["Inputs", "PlannedDataModule"]
 
 
-class PlannedDataModule(LightningDataModule):
+class PlannedDataModule(CorpusDataModule):
     """Every record once an epoch, in steps that do not depend on the hardware.
 
     Args:
         train: A file, folder, glob, URL or `Source`, or a list of them.
-        val: The same, for validation.
-        test: The same, for testing.
-        val_size: Instead of `val`: hold this many records out of `train`. No copy of one stays in training.
         batches_per_step: Micro-batches in one optimiser step, over all devices. It sets the Trainer's accumulation.
             Default: devices x `accumulate_grad_batches`; a resumed run keeps its own.
-        seed: Decides the order of the data, the held-out records and dropout.
-        shuffle: Off, records come in file order.
-        dedup: Train on only one copy of equal records.
-        num_workers: Processes that collate for each rank. They never change a batch.
-        window_size: How much of the files, as stored, is shuffled together. Memory follows it.
-        cache_dir: Where prepared data is kept. Default: `$LIGHTNING_LLM_CACHE`, else `~/.cache/lightning_llm`.
-        cache_limit: The most disk space for the cache, such as `50GB`. Default: half of what it could take.
-        max_bad_fraction: The share of malformed records to skip and report before the run stops.
     """
 
-    _unit = "tokens"
-    """What a record's length counts."""
-
-    def __init__(
-        self,
-        train: Inputs | None = None,
-        *,
-        val: Inputs | None = None,
-        test: Inputs | None = None,
-        val_size: int | None = None,
-        batches_per_step: int | None = None,
-        seed: int = 0,
-        shuffle: bool = True,
-        dedup: bool = False,
-        num_workers: int = 0,
-        window_size: int | str = "512MB",
-        cache_dir: str | Path | None = None,
-        cache_limit: int | str | None = None,
-        max_bad_fraction: float = 0.01,
-    ) -> None:
-        super().__init__()
+    def __init__(self, train: Inputs | None = None, *, batches_per_step: int | None = None, **kwargs: Any) -> None:
+        super().__init__(train, **kwargs)
         require_positive(batches_per_step=batches_per_step)
-        if num_workers < 0:
-            raise UserError(f"num_workers is {num_workers}, but it must be zero or above.")
-        if val is not None and val_size:
-            raise UserError("Both val and val_size are set. Keep one: set the other to null.")
-        window, limit = parse_size("window_size", window_size), parse_size("cache_limit", cache_limit)
-        self._options = CorpusOptions(
-            seed, shuffle, dedup, window, cache_dir, max_bad_fraction, val_size or None, cache_limit=limit
-        )
-        self._splits = Splits(self._options.cache(), train=train, val=val, test=test)
         self._chosen_batches_per_step = self._batches_per_step = batches_per_step
-        self._workers = num_workers
         self._position = Position()
         self._restored = False
-        self._training: Stream | None = None
-        self._evaluations: dict[str, SourceWindows] = {}
-
-    def report(self) -> dict[str, Any]:
-        """Read all the data, and count what is kept and what is dropped, by reason and by source."""
-        return {
-            key: value
-            for split, corpus in self._corpora()
-            for key, value in (survey(corpus) if split == "train" else {split: survey(corpus)}).items()
-        }
-
-    def preview(self, count: int = 3) -> list[Sample]:
-        """The first sequences of training, as stretches of text with whether each is trained on."""
-        stream = Stream(self._stream().corpus, self._packer(), prefetch=False)
-        jobs = (job for _, jobs in stream.steps(Cursor(), 1, 0, 1) for job in jobs)
-        batches = (self._collate(job.read(), job.seed) for job in jobs)
-        return list(islice((sample for batch in batches for sample in self._samples_of(batch)), count))
 
     def setup(self, stage: str) -> None:
         if stage != "fit":
             return
+        if self.trainer is not None and self.trainer.overfit_batches:
+            self._options = replace(self._options, shuffle=False)
         if self.trainer is not None and self.trainer.global_step == 0:
             self._position, self._restored = Position(), False
             self._set_step_size(self._chosen_batches_per_step, keep_accumulation=True)
@@ -123,13 +49,6 @@ class PlannedDataModule(LightningDataModule):
         if self._splits.are_local:
             self._check_data()
 
-    def teardown(self, stage: str) -> None:
-        if self._training is not None:
-            self._training.close()
-
-    def on_exception(self, exception: BaseException) -> None:
-        self.teardown("fit")
-
     def train_dataloader(self) -> SlotLoader:
         if self.trainer is not None and self.trainer.training:
             if self.trainer.global_step > 0 and not self._restored and self._cursor() == Cursor():
@@ -137,20 +56,10 @@ class PlannedDataModule(LightningDataModule):
                     f"The checkpoint does not say where {type(self).__name__} stood, so resuming would repeat data. "
                     "To start a new run from its weights, export it and give that folder as model."
                 )
+            loop.limit_to_whole_steps(self.trainer)
             loop.align_with_cursor(self.trainer, self._cursor())
             self._check_data()
         return self._loader(self._training_slots, self._collate)
-
-    def val_dataloader(self) -> EVAL_DATALOADERS:
-        if "val" in self._splits or self._options.val_size is not None:
-            return self._evaluation_loader("val")
-        if self.trainer is not None and self.trainer.state.fn != "fit":
-            raise UserError("There is nothing to validate on. Set val or val_size.")
-        warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
-        return []
-
-    def test_dataloader(self) -> SlotLoader:
-        return self._evaluation_loader("test")
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """Lightning reads a batch ahead, so this is the first moment at which a batch is known to be trained on."""
@@ -181,92 +90,18 @@ class PlannedDataModule(LightningDataModule):
             return
         saved = state_dict["settings"]
         step_size = self._chosen_batches_per_step or saved["batches_per_step"]
+        self._set_step_size(step_size, keep_accumulation=False)
         now = self._plan_settings() | {"batches_per_step": step_size}
         require_same_settings(saved, now, opaque=("train", "tokenizer"))
         corpus = self._stream().corpus
         corpus.state_folder = corpus.state_folder.with_name(Path(state_dict["state_folder"]).name)
         self._position, self._restored = Position(Cursor.from_plain(state_dict["cursor"])), True
-        self._set_step_size(step_size, keep_accumulation=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"trainer": None, "_training": None, "_evaluations": {}}
-
-    def _encoder(self) -> Encoder:
-        raise NotImplementedError
-
-    def _encoder_for_evaluation(self) -> Encoder:
-        return self._shared_encoder
-
-    def _meet(self, module: object) -> None:
-        """Take from the module whatever the data's own settings leave open."""
-
-    def _packer(self) -> Packer:
-        raise NotImplementedError
-
-    def _collate(self, units: list[Unit], seed: int) -> Batch:
-        raise NotImplementedError
-
-    def _collate_for_evaluation(self, units: list[Unit], seed: int) -> Batch:
-        return self._collate(units, seed)
-
-    def _samples_of(self, batch: Batch) -> list[Sample]:
-        raise NotImplementedError
-
-    def _task_settings(self) -> dict[str, Any]:
-        """A subclass's public attributes of plain types, since they may decide what its records become."""
-        shared = vars(LightningDataModule()).keys()
-        own = {name: value for name, value in vars(self).items() if name not in shared and not name.startswith("_")}
-        return {name: value for name, value in own.items() if is_plain(value)}
 
     def _plan_settings(self) -> dict[str, Any]:
-        """All that decides the order and content of the steps."""
-        options = self._options
-        return {
-            "train": self._stream().corpus.listing_digest,
-            **self._stream().corpus.mix,
-            **{name: getattr(options, name) for name in ("val_size", "seed", "shuffle", "dedup", "window_size")},
-            **self._task_settings(),
-        }
+        return super()._plan_settings() | {"limit_train_batches, in steps,": self._steps_an_epoch()}
 
-    @cached_property
-    def _shared_encoder(self) -> Encoder:
-        return self._encoder()
-
-    def _corpus(self, split: str, listing: Sequence[Listed]) -> Corpus:
-        if split == "train":
-            return Corpus(listing, self._shared_encoder, self._options, scratch_folder(self))
-        return Corpus(listing, self._encoder_for_evaluation(), self._options.for_evaluation(), scratch_folder(self))
-
-    def _corpora(self) -> Iterator[tuple[str, Corpus]]:
-        """Each split that is set. The sources of an evaluation stay apart, as they do when it runs."""
-        yield "train", self._stream().corpus
-        for split in (split for split in ("val", "test") if split in self._splits):
-            listing = self._splits.listing(split, self.trainer)
-            yield split, self._corpus(split, [e._replace(source=replace(e.source, name=e.label)) for e in listing])
-
-    def _stream(self) -> Stream:
-        if self._training is None:
-            corpus = self._corpus("train", self._splits.listing("train", self.trainer))
-            self._training = Stream(corpus, self._packer(), together=self._together)
-            if self.trainer is not None and "://" not in str(self.trainer.default_root_dir):
-                name = digest(self._plan_settings(), self._shared_encoder.key, corpus.version_digest())[:16]
-                corpus.state_folder = Path(self.trainer.default_root_dir).resolve() / "data_state" / name
-        return self._training
-
-    def _together(self, work: Callable[[], Any]) -> Any:
-        return together(self.trainer, work)
-
-    def _start_over(self, pins: Pins) -> None:
-        self.teardown("fit")
-        self._splits.start_over(pins)
-        self._training, self._evaluations = None, {}
-
-    def _check_data(self) -> None:
-        """Bad validation data should stop a run before its first step, not at its first validation."""
-        self._stream()
-        if "val" in self._splits and "val" not in self._evaluations:
-            ((_, _, tallies),) = deque(self._windows_of("val"), maxlen=1)
-            announce("val", total(tallies), self._unit)
+    def _steps_an_epoch(self) -> int | None:
+        return None if self.trainer is None else loop.steps_an_epoch(self.trainer)
 
     def _set_step_size(self, batches_per_step: int | None, *, keep_accumulation: bool) -> None:
         self._batches_per_step = batches_per_step
@@ -288,18 +123,12 @@ class PlannedDataModule(LightningDataModule):
     def _cursor(self) -> Cursor:
         return self._position.cursor(self.trainer.global_step if self.trainer else 0)
 
-    def _place_in_job(self) -> tuple[int, int]:
-        if self.trainer is not None:
-            return self.trainer.global_rank, self.trainer.world_size
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return torch.distributed.get_rank(), torch.distributed.get_world_size()
-        return 0, 1
-
     def _training_slots(self) -> Iterator[Slot]:
         if self.trainer is not None and self.trainer.training and loop.is_finished(self.trainer):
             return
         if self.trainer is not None and (self.trainer.max_epochs or 0) > 0:
             self._stream().last_epoch = (self.trainer.max_epochs or 0) - 1
+        self._stream().steps_an_epoch = self._steps_an_epoch()
         announced: Tally | None = None
         for step, jobs in self._stream().steps(self._cursor(), self._step_size(), *self._place_in_job()):
             if step.before.start.epoch == 0:
@@ -308,21 +137,3 @@ class PlannedDataModule(LightningDataModule):
                 yield Slot(job, step, ends_step=job is jobs[-1])
         if self.trainer is None:
             self._position = Position(step.after)
-
-    def _windows_of(self, split: str) -> Iterable[Labelled]:
-        if split == "val" and split not in self._splits:
-            return held_out_windows(self._stream().corpus, self._together)
-        if split not in self._evaluations:
-            corpora = {e.label: self._corpus(split, [e]) for e in self._splits.listing(split, self.trainer)}
-            self._evaluations[split] = SourceWindows(corpora, self._options.window_size, self._together)
-        return self._evaluations[split]
-
-    def _evaluation_loader(self, split: str) -> SlotLoader:
-        def slots() -> Iterator[Slot]:
-            return evaluation_slots(self._windows_of(split), self._packer(), self._options.seed, *self._place_in_job())
-
-        return self._loader(slots, self._collate_for_evaluation)
-
-    def _loader(self, slots: Callable[[], Iterator[Slot]], collate: Collate) -> SlotLoader:
-        on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        return SlotLoader(slots, collate, self._workers, pin_memory=on_gpu)

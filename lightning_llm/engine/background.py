@@ -20,11 +20,18 @@ import cloudpickle
 _PROGRAM = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as b; b._serve()"
 
 
+class Unsendable(Exception):
+    """The call holds something that cannot be pickled, such as a lock or an open file."""
+
+
 class Background:
     """A call in a child process, which ends when this object goes, or its own process."""
 
     def __init__(self, call: Callable[[], object]) -> None:
-        payload = pickle.dumps(sys.path) + cloudpickle.dumps(call)
+        try:
+            payload = pickle.dumps(sys.path) + cloudpickle.dumps(call)
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError) as error:
+            raise Unsendable(f"Data is prepared by one process only, as the task cannot be copied: {error}.") from error
         self._process = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM],
             stdin=subprocess.PIPE,

@@ -87,6 +87,11 @@ class Corpus:
         self.epochs: Epochs = (Mix if mixed else EachOnce)(self.shards, options.window_size, seed)
         self._is_one_window = not mixed and sum(shard.size for shard in self.shards) <= options.window_size
         self._room_checked = False
+        self.room_for_others = 0
+        """What validation data takes of the cache while this corpus is in use."""
+
+    def room_needed(self) -> int:
+        return cache_needed(self.shards, self.options.window_size, self.preparer) + self.room_for_others
 
     @classmethod
     def of(
@@ -163,7 +168,7 @@ class Corpus:
             needed = error.needed
         if needed or (not self._room_checked and not self._is_one_window):
             self._room_checked = True
-            needed = max(needed, cache_needed(self.shards, self.options.window_size, self.preparer))
+            needed = max(needed, self.room_needed())
             with self.preparer.cache.writing():
                 limit = self.preparer.cache.space.limit()
             if needed > limit:

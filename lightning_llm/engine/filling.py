@@ -5,8 +5,8 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-from lightning_llm.console import Meter
-from lightning_llm.engine.background import Background
+from lightning_llm.console import Meter, say
+from lightning_llm.engine.background import Background, Unsendable
 from lightning_llm.engine.corpus import Corpus
 from lightning_llm.engine.leases import Hold
 from lightning_llm.engine.prepare import Preparer
@@ -32,7 +32,7 @@ def fill_cache(corpus: Corpus, part: int, parts: int, processes: int) -> Filled:
     work = _pieces_of_work(corpus.shards, preparer)
     shards = [shard for shard in order if work[shard.number] % parts == part]
     hold = preparer.hold(shards if parts == 1 else _known_without_reading(order, shards))
-    helpers = [Background(partial(_help, preparer, shards)) for _ in range(min(processes, len(shards)) - 1)]
+    helpers = _helpers(preparer, shards, min(processes, len(shards)) - 1)
     done: dict[int, Tally] = {}
     try:
         with Meter("Preparing data") as meter:
@@ -70,6 +70,14 @@ def _known_without_reading(order: Sequence[Shard], own: Sequence[Shard]) -> list
 def _ready(preparer: Preparer, shard: Shard, wait: bool) -> PreparedShard | None:
     found = preparer.cached(shard)
     return preparer.prepare(shard, wait=wait) if found is None else found
+
+
+def _helpers(preparer: Preparer, shards: Sequence[Shard], count: int) -> list[Background]:
+    try:
+        return [Background(partial(_help, preparer, shards)) for _ in range(count)]
+    except Unsendable as error:
+        say(str(error))
+        return []
 
 
 def _help(preparer: Preparer, shards: Sequence[Shard]) -> None:

@@ -1,5 +1,6 @@
 """One rank's micro-batches, from any cursor to the end of its epoch."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -8,7 +9,8 @@ from functools import partial
 from operator import call
 from typing import Any, NamedTuple
 
-from lightning_llm.engine.background import Background
+from lightning_llm.console import say
+from lightning_llm.engine.background import Background, Unsendable
 from lightning_llm.engine.corpus import Corpus, OpenWindow
 from lightning_llm.engine.cursor import Cursor, WindowStart
 from lightning_llm.engine.encoding import Columns
@@ -89,6 +91,8 @@ class Stream:
     def __init__(self, corpus: Corpus, packer: Packer, *, prefetch: bool = True, together: Together = call) -> None:
         self.last_epoch: int | None = None
         """If it is known. Nothing is fetched for the one after it."""
+        self.steps_an_epoch: int | None = None
+        """Cuts each epoch short."""
         self._together = together
         self.corpus = corpus
         self.packer = packer
@@ -108,7 +112,11 @@ class Stream:
             for index in range(cursor.step_in_window, len(plan)):
                 after = Cursor(start, index + 1, cursor.step_in_epoch + 1, window.digest)
                 done = epoch + begin + (end - begin) * (index + 1) / len(plan)
-                if index + 1 == len(plan):
+                done = max(done, epoch + after.step_in_epoch / (self.steps_an_epoch or math.inf))
+                if after.step_in_epoch == self.steps_an_epoch:
+                    start = WindowStart(epoch + 1, ledger_entries=opened.following.ledger_entries)
+                    after = Cursor(start)
+                elif index + 1 == len(plan):
                     # Only the next window tells whether the epoch ends here: the rest may be all duplicates.
                     start = opened.following
                     if start.epoch == epoch:
@@ -121,19 +129,30 @@ class Stream:
                     _jobs(window, plan, index, seed, rank, world),
                 )
                 cursor = after
+                if start.epoch != epoch:
+                    return
 
     def close(self) -> None:
         if self._background is not None:
             self._background.stop()
             self._background = None
 
+    def _should_prefetch(self, start: WindowStart) -> bool:
+        """A window that a cut epoch never reaches would leave wrong entries in the ledger."""
+        within_run = self.last_epoch is None or start.epoch <= self.last_epoch
+        return self._prefetch and within_run and self.steps_an_epoch is None
+
     def _first_with_records(self, start: WindowStart) -> tuple[WindowStart, OpenWindow]:
         """The first window from `start` on that has a record. If none has: the next epoch's start and the last one."""
         while True:
             opened = self._together(partial(self.corpus.open, start))
             self.close()
-            if self._prefetch and (self.last_epoch is None or opened.following.epoch <= self.last_epoch):
-                self._background = Background(partial(self.corpus.open, opened.following))
+            if self._should_prefetch(opened.following):
+                try:
+                    self._background = Background(partial(self.corpus.open, opened.following))
+                except Unsendable as error:
+                    say(str(error))
+                    self._prefetch = False
             if len(opened.window):
                 return start, opened
             if opened.following.epoch != start.epoch:

@@ -43,7 +43,13 @@ class Checkpoints:
         """Called on every rank."""
         path = self.folder / f"step-{trainer.global_step}.ckpt"
         partial = Path(trainer.strategy.broadcast(str(partial_name(path))))
-        trainer.save_checkpoint(partial, weights_only=False)
+        try:
+            trainer.save_checkpoint(partial, weights_only=False)
+        except OSError as error:
+            remove(partial)
+            raise UserError(
+                f"{path} cannot be written: {error.strerror}. Make room, and start the run again."
+            ) from error
         if trainer.is_global_zero:
             flush_to_disk(partial)
             publish(partial, path)

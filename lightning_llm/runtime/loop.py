@@ -26,6 +26,18 @@ def align_with_cursor(trainer: Trainer, cursor: Cursor) -> None:
     fit_loop._restarting = epoch_loop._restarting = trainer.global_step > 0
 
 
+def steps_an_epoch(trainer: Trainer) -> int | None:
+    """The most that `limit_train_batches` allows, which `overfit_batches` and `fast_dev_run` also set."""
+    limit = trainer.limit_train_batches
+    return -(-limit // trainer.accumulate_grad_batches) if isinstance(limit, int) else None
+
+
+def limit_to_whole_steps(trainer: Trainer) -> None:
+    """Lightning would step on the part of a step that fits the limit."""
+    if (steps := steps_an_epoch(trainer)) is not None:
+        trainer.limit_train_batches = steps * trainer.accumulate_grad_batches
+
+
 def align_logger_step(trainer: Trainer) -> None:
     """Lightning counts a step that never was when it resumes at a validation."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step

@@ -2,11 +2,14 @@
 
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from transformers.utils.logging import set_tqdm_hook
 
 from lightning_llm.console import say
 from lightning_llm.engine.atomic import atomic, flush_to_disk, recover
@@ -59,7 +62,7 @@ class RunFolder(Checkpoint):
         if not self._active:
             return
         self._trained = True
-        step = self._saved_step = trainer.global_step
+        step = self._first_step = self._saved_step = trainer.global_step
         if step:
             say(f"Resuming {self._folder} after step {step:,}.")
         if trainer.is_global_zero:
@@ -121,7 +124,7 @@ class RunFolder(Checkpoint):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._active or trainer.global_step == 0:
             return
-        if self._trained:
+        if self._trained and trainer.global_step > self._first_step:
             say(f"Finished after step {trainer.global_step:,}. The run is in {self._folder}.")
         else:
             # The last start may have been killed between its final checkpoint and its export.
@@ -154,7 +157,7 @@ class RunFolder(Checkpoint):
 
     def _export(self, trainer: Trainer, module: LightningModule, name: str, about: object = None) -> None:
         if trainer.is_global_zero and hasattr(module, "export"):
-            with atomic(self._folder / name) as partial:
+            with atomic(self._folder / name) as partial, _without_transformers_bars():
                 module.export(partial)  # type: ignore[operator]
                 if about is not None:
                     write_json(partial / f"{name}.json", about)
@@ -172,6 +175,16 @@ class RunFolder(Checkpoint):
     def _read(self, name: str) -> dict[str, Any]:
         path = self._folder / name
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+
+@contextmanager
+def _without_transformers_bars() -> Iterator[None]:
+    """Each export would draw one across the run's own."""
+    previous = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(previous)
 
 
 def _metrics(trainer: Trainer, *, validation: bool) -> dict[str, float]:

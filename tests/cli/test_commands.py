@@ -175,3 +175,9 @@ def test_help_imports_nothing_heavy():
     )
     assert "inspect" in result.stdout
     assert not {"torch", "numpy", "lightning"} & {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+
+
+def test_a_run_folder_that_cannot_be_made_is_one_message(run, capsys):
+    with pytest.raises(SystemExit):
+        run("fit", "--config=config.yaml", "--trainer.default_root_dir=corpus.jsonl/run")
+    assert "corpus.jsonl/run cannot be used: Not a directory." in capsys.readouterr().err

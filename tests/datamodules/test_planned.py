@@ -1,7 +1,10 @@
 """What every DataModule does, seen from a user's own LightningModule on a bare Trainer."""
 
+import gc
 import os
+import re
 import shutil
+import threading
 
 import lightning as L
 import pytest
@@ -9,6 +12,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_llm import PretrainDataModule, TaskDataModule, TaskModule, UserError
+from lightning_llm.engine.sizes import parse_size
 from lightning_llm.text.tokenizer import load_tokenizer
 from tests.harness.tiny import LLAMA, documents, ids_of, sequences_of, trainer, write_jsonl
 
@@ -225,3 +229,57 @@ def test_a_new_task_needs_only_encode_and_a_loss(tmp_path):
         module = Regression(model_config=LLAMA, optimizer="SGD", learning_rate=1)
         trainer(tmp_path, max_epochs=1).fit(module, Lengths(scale, batches_per_step=5, **settings))
         assert module.model.lm_head.weight[0, 0].item() == pytest.approx(3 * scale)
+
+
+@pytest.mark.parametrize("limit", [5, 6])
+def test_limit_train_batches_gives_whole_steps_of_each_epochs_own_order(tmp_path, corpus, limit):
+    whole, _ = fit(tmp_path / "whole", data(corpus, dedup=False), max_epochs=3)
+    cut, run = fit(tmp_path / "cut", data(corpus, dedup=False), max_epochs=3, limit_train_batches=limit)
+    firsts = [[batch for epoch, _, batch, _ in whole.seen if epoch == number][:6] for number in range(3)]
+    assert [(epoch, batch) for epoch, _, batch, _ in cut.seen] == [(n, b) for n in range(3) for b in firsts[n]]
+    assert run.global_step == 9
+
+
+def test_a_run_with_limit_train_batches_resumes_exactly_and_only_with_that_limit(tmp_path, corpus):
+    saver = ModelCheckpoint(tmp_path / "saved", "{step}", every_n_train_steps=1, save_top_k=-1)
+    unbroken, _ = fit(tmp_path, data(corpus), max_epochs=3, limit_train_batches=4, callbacks=[saver])
+    for step in range(1, 7):
+        checkpoint = tmp_path / "saved" / f"step={step}.ckpt"
+        resumed, _ = fit(tmp_path, data(corpus), checkpoint, max_epochs=3, limit_train_batches=4)
+        assert resumed.seen == unbroken.seen[2 * step :]
+    with pytest.raises(UserError, match="limit_train_batches, in steps, was 2 and is now None"):
+        fit(tmp_path, data(corpus), checkpoint, max_epochs=4)
+
+
+def test_overfit_batches_trains_on_the_same_batches_in_every_epoch(tmp_path, corpus):
+    module, _ = fit(tmp_path, data(corpus), max_epochs=3, overfit_batches=2)
+    batches = [batch for _, _, batch, _ in module.seen]
+    assert batches == batches[:2] * 3
+
+
+def test_a_task_that_cannot_be_pickled_trains_without_prefetching(tmp_path, corpus, monkeypatch, capsys):
+    class Guarded(TaskDataModule):
+        def encode(self, record):
+            return {"input_ids": ids_of(record["text"])}
+
+    monkeypatch.setattr("lightning_llm.engine.corpus._WORTH_A_PROCESS", 0)
+    datamodule = Guarded(corpus, tokenizer="bytes", window_size=900, dedup=True)
+    datamodule._guard = threading.Lock()
+    module, _ = fit(tmp_path, datamodule, max_epochs=1)
+    assert sorted(ids for _, _, batch, _ in module.seen for ids in batch) == sorted(map(ids_of, TEXTS))
+    assert capsys.readouterr().err.count("cannot be copied") == 1
+
+
+def test_the_cache_must_have_room_for_validation_data_too_before_the_first_step(tmp_path):
+    train = write_jsonl(tmp_path / "train.jsonl", documents(3000, longest=80))
+    val = write_jsonl(tmp_path / "val.jsonl", documents(400, 1, longest=80))
+
+    def size_needed(limit, **settings):
+        with pytest.raises(UserError, match="Raise cache_limit") as refusal:
+            fit(tmp_path, data(train, window_size="80kB", cache_limit=limit, **settings), max_steps=1)
+        return parse_size("", re.search(r"but (.*) is needed", str(refusal.value))[1])
+
+    alone = size_needed("250kB")
+    gc.collect()
+    # A token takes two bytes.
+    assert size_needed(alone, val=val) > alone + 2 * sum(len(ids_of(text)) for text in documents(400, 1, longest=80))

@@ -1,3 +1,4 @@
+import errno
 import json
 from types import SimpleNamespace
 
@@ -176,3 +177,33 @@ def test_memory_that_a_batch_left_in_the_cuda_cache_is_given_back(fit):
     watch = LambdaCallback(on_train_batch_end=lambda *_: reserved.append(torch.cuda.memory_reserved()))
     fit(1, callbacks=[waste, EmptyCudaCache(0), watch], settings={"accelerator": "cuda", "devices": 1})
     assert max(reserved) < 2**30
+
+
+def test_a_schedule_runs_over_the_steps_that_limit_train_batches_leaves(tmp_path, fit):
+    fit(-1, schedule="linear", settings={"max_epochs": 2, "limit_train_batches": 4})
+    assert [row["train/learning_rate"] for row in metrics(tmp_path / "run")] == pytest.approx([0.1, 0.075, 0.05, 0.025])
+
+
+def test_exports_draw_no_bars_of_their_own(fit, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.utils.logging._tqdm_active", True)
+    fit(1)
+    assert "Writing model shards" not in capsys.readouterr().err
+
+
+def test_a_finished_run_on_a_users_own_loader_says_so(tmp_path, capsys):
+    loader = torch.utils.data.DataLoader([{"input_ids": ids, "labels": ids} for ids in torch.arange(8).view(2, 4)])
+    for _ in range(2):
+        trainer(tmp_path, max_epochs=1, callbacks=[RunFolder()]).fit(PretrainModule(model_config=LLAMA), loader)
+    assert "has already finished, after step 2" in capsys.readouterr().err
+
+
+def test_a_full_disk_at_a_save_is_one_message_and_keeps_the_last_checkpoint(tmp_path, fit, monkeypatch):
+    def half_a_save(_, path, **__):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    fit(2)
+    monkeypatch.setattr("lightning.Trainer.save_checkpoint", half_a_save)
+    with pytest.raises(UserError, match=r"step-4\.ckpt cannot be written: No space left"):
+        fit(4)
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-2.ckpt"]
