@@ -240,22 +240,22 @@ def _oddness(piece: str) -> float | None:
     if len(raw) >= _TOKIE_BYTES or ("\t" in piece and "\t'" in piece):
         return None
     if rest := raw.translate(None, _PLAIN_BYTES):
-        return None if _disputed_characters().search(rest.decode()) else len(rest) / len(raw)
+        return len(rest) / len(raw) if _agreed_characters().issuperset(rest.decode()) else None
     return 0.0
 
 
 @functools.cache
-def _disputed_characters() -> re.Pattern[str]:
+def _agreed_characters() -> frozenset[str]:
     """The libraries class control characters, letter-like symbols and Unicode's later additions differently."""
-    agreed = "".join(
+    agreed = frozenset(
         character
         for character in map(chr, range(0xA0, 0x10000))
         if (category := unicodedata.ucd_3_2_0.category(character)) == unicodedata.category(character)
         and category not in ("Cn", "Co", "Cs", "Nl")
         and not "Ⓐ" <= character <= "ⓩ"
     )
-    emoji = "\U0001f300-\U0001f64f\U0001f680-\U0001f6c5\U0001f90c-\U0001f9ff"
-    return re.compile(f"[^{agreed}{emoji}]")
+    emoji = range(0x1F300, 0x1F650), range(0x1F680, 0x1F6C6), range(0x1F90C, 0x1FA00)
+    return agreed.union(map(chr, itertools.chain(*emoji)))
 
 
 def _join(parts: list[Ids]) -> Ids:
