@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from benchmarks._training import fit
 from benchmarks.harness import Options, Result, Side, StepClock, compare
 from benchmarks.pretraining import new_model
 
@@ -47,9 +48,6 @@ def measure(train: Train, records: Records, work: float, folder: Path) -> Result
 
 
 def train_ours(task: str, options: Options, records: Records, epochs: int, folder: Path) -> tuple[float, float]:
-    import lightning as L
-    from lightning.pytorch.callbacks import LambdaCallback
-
     import lightning_llm
 
     folder.mkdir()
@@ -59,19 +57,10 @@ def train_ours(task: str, options: Options, records: Records, epochs: int, folde
     batches = sum(1 for _ in new_data(path, **settings).train_dataloader())
     data = new_data(path, **settings, batches_per_step=round(batches / math.ceil(len(records) / RECORDS_A_STEP)))
     clock = StepClock(options.device)
-    trainer = L.Trainer(
-        default_root_dir=folder,
-        accelerator=options.device,
-        devices=1,
-        max_epochs=epochs,
-        gradient_clip_val=1.0,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        callbacks=LambdaCallback(on_train_start=clock.tick, on_train_end=clock.tick),
-    )
-    trainer.fit(getattr(lightning_llm, f"{task}Module")(new_model(), learning_rate=LEARNING_RATE), datamodule=data)
-    return clock.seconds, float(trainer.callback_metrics["train/loss"])
+    module = getattr(lightning_llm, f"{task}Module")(new_model(), learning_rate=LEARNING_RATE)
+    hooks = {"on_train_start": clock.tick, "on_train_end": clock.tick}
+    loss = fit(module, data, options, folder, hooks, max_epochs=epochs)
+    return clock.seconds, loss
 
 
 def peer_arguments(options: Options, epochs: int, folder: Path, batch_size: int | None) -> dict[str, Any]:

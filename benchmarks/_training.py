@@ -9,24 +9,24 @@ from benchmarks.harness import Options, StepClock
 LEARNING_RATE = 1e-3
 
 
-def time_ours(module: Callable[..., Any], data: Any, steps: int, options: Options, folder: Path) -> tuple[float, float]:
+def fit(module: Any, data: Any, options: Options, folder: Path, hooks: dict[str, Any], **limit: int) -> float:
+    """Trains with these hooks of a `LambdaCallback`, and gives the last loss."""
     import lightning as L
     from lightning.pytorch.callbacks import LambdaCallback
 
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    device = {"accelerator": options.device, "devices": 1}
+    callback = LambdaCallback(**hooks)
+    trainer = L.Trainer(default_root_dir=folder, gradient_clip_val=1.0, callbacks=callback, **device, **quiet, **limit)
+    trainer.fit(module, datamodule=data)
+    return float(trainer.callback_metrics["train/loss"])
+
+
+def time_ours(module: Callable[..., Any], data: Any, steps: int, options: Options, folder: Path) -> tuple[float, float]:
     clock = StepClock(options.device)
-    trainer = L.Trainer(
-        default_root_dir=folder,
-        accelerator=options.device,
-        devices=1,
-        max_steps=steps,
-        gradient_clip_val=1.0,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        callbacks=LambdaCallback(on_before_optimizer_step=clock.tick),
-    )
-    trainer.fit(module(learning_rate=LEARNING_RATE), datamodule=data)
-    return clock.seconds, float(trainer.callback_metrics["train/loss"])
+    hooks = {"on_before_optimizer_step": clock.tick}
+    loss = fit(module(learning_rate=LEARNING_RATE), data, options, folder, hooks, max_steps=steps)
+    return clock.seconds, loss
 
 
 def time_trainer(

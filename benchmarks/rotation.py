@@ -4,8 +4,8 @@ import statistics
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+from benchmarks._training import fit
 from benchmarks.harness import SMALL_LLAMA, TOKENIZER, Options, Result, in_new_process
 from benchmarks.packing import write_corpus
 from tests.harness.servers import Server
@@ -39,7 +39,7 @@ def _growth(server: Server, lines: list[bytes], options: Options) -> None:
     turns: dict[int, list[Result]] = {15: [], 150: []}
     for _ in range(options.repeats):
         for files, results in turns.items():
-            results.append(in_new_process(partial(first_step, urls[:files]), options))
+            results.append(in_new_process(partial(first_step, options, urls[:files]), options))
     print("\nFrom an empty cache to the first step, with a window of 15 MB")
     medians = [
         (statistics.median(r.seconds for r in results), statistics.median(r.peak_memory for r in results))
@@ -52,52 +52,42 @@ def _growth(server: Server, lines: list[bytes], options: Options) -> None:
 
 def _waiting(server: Server, lines: list[bytes], options: Options) -> None:
     urls = _publish(server, lines, 16, 150_000)
-    free = in_new_process(partial(epoch, urls[:4]), options)
+    free = in_new_process(partial(epoch, options, urls[:4]), options)
     server.bytes_per_second = HEADROOM * free.work / free.seconds
-    throttled = in_new_process(partial(epoch, urls), options)
+    throttled = in_new_process(partial(epoch, options, urls), options)
     print(f"\nFour windows from a server throttled to {HEADROOM} times what training consumes")
     print(f"the trainer waits for data {throttled.check / throttled.seconds:.2%} of {throttled.seconds:.0f} s")
 
 
-def _fit(folder: Path, data: Any, config: dict[str, Any], callback: Any, **limit: int) -> None:
-    import lightning as L
-
-    from lightning_llm import PretrainModule
-
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = L.Trainer(default_root_dir=folder, accelerator="cpu", callbacks=callback, **quiet, **limit)
-    trainer.fit(PretrainModule(model_config=config), datamodule=data)
-
-
-def first_step(urls: list[str], folder: Path) -> Result:
-    from lightning.pytorch.callbacks import LambdaCallback
+def first_step(options: Options, urls: list[str], folder: Path) -> Result:
     from transformers import AutoTokenizer
 
-    from lightning_llm import PretrainDataModule, PretrainModule  # noqa: F401  (Imports are not timed.)
+    from lightning_llm import PretrainDataModule, PretrainModule
 
     tokenizer, ends = AutoTokenizer.from_pretrained(TOKENIZER), []
     began = time.perf_counter()
     data = PretrainDataModule(urls, tokenizer=tokenizer, max_length=256, batch_tokens=256, window_size="15.1MB")
-    clock = LambdaCallback(on_train_batch_end=lambda *_: ends.append(time.perf_counter()))
-    _fit(folder, data, TINY_LLAMA, clock, max_steps=20)
+    hooks = {"on_train_batch_end": lambda *_: ends.append(time.perf_counter())}
+    fit(PretrainModule(model_config=TINY_LLAMA), data, options, folder, hooks, max_steps=20)
     return Result(ends[0] - began, 1)
 
 
-def epoch(urls: list[str], folder: Path) -> Result:
+def epoch(options: Options, urls: list[str], folder: Path) -> Result:
     """`check` is all the time between one batch's end and the next one's start, Lightning's own included."""
     import torch
-    from lightning.pytorch.callbacks import LambdaCallback
 
-    from lightning_llm import PretrainDataModule
+    from lightning_llm import PretrainDataModule, PretrainModule
 
     # The other core is for the server and for preparing, as the CPUs beside a GPU would be.
     torch.set_num_threads(1)
     starts, ends, tokens = [], [], []
-    clock = LambdaCallback(
-        on_train_batch_start=lambda _, __, batch, *___: (starts.append(time.perf_counter()), tokens.append(batch)),
-        on_train_batch_end=lambda *_: ends.append(time.perf_counter()),
-    )
+
+    def start(trainer: object, module: object, batch: dict, index: int) -> None:
+        starts.append(time.perf_counter())
+        tokens.append(batch["input_ids"].numel())
+
+    hooks = {"on_train_batch_start": start, "on_train_batch_end": lambda *_: ends.append(time.perf_counter())}
     data = PretrainDataModule(urls, tokenizer="bytes", max_length=512, batch_tokens=8192, window_size="650kB")
-    _fit(folder, data, TINY_LLAMA, clock, max_epochs=1)
+    fit(PretrainModule(model_config=TINY_LLAMA), data, options, folder, hooks, max_epochs=1)
     waited = sum(start - end for end, start in zip(ends, starts[1:], strict=False))
-    return Result(ends[-1] - starts[0], sum(batch["input_ids"].numel() for batch in tokens), waited)
+    return Result(ends[-1] - starts[0], sum(tokens), waited)
