@@ -146,6 +146,22 @@ class SteppingModule(LightningModule):
         self._saved_optimizer = checkpoint[SECTION]["optimizer"]
         self._skipped_steps = checkpoint[SECTION]["skipped_steps"]
 
+    def teardown(self, stage: str) -> None:
+        if stage == "fit" and loop.is_spawned(self.trainer):
+            self.register_state_dict_post_hook(_add_own_section)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """After `ddp_spawn` the caller's module may have no model yet, and Lightning would drop the trained weights."""
+        if SECTION not in state_dict:
+            return super().load_state_dict(state_dict, strict, assign)
+        weights = {name: value for name, value in state_dict.items() if name != SECTION}
+        # A model that was given as an object is replaced below, but its owner expects it to be trained too.
+        if _shapes(weights) == _shapes(self.state_dict()):
+            super().load_state_dict(weights)
+        checkpoint = {"state_dict": weights, SECTION: state_dict[SECTION]}
+        self.on_load_checkpoint(checkpoint)
+        return super().load_state_dict(checkpoint["state_dict"], strict, assign)
+
     def _sums_of(self, batch: Any) -> dict[str, Tensor | float]:
         sums, slot = dict(self.compute_loss(batch)), slot_of(batch)
         if slot is None:
@@ -205,6 +221,16 @@ class SteppingModule(LightningModule):
             synced = self.trainer.world_size > 1 and not self.trainer.training
             shown = name in ("train/loss", "val/loss")
             self.log(name, float(value), prog_bar=shown, batch_size=1, sync_dist=synced, reduce_fx="max")
+
+
+def _add_own_section(module: LightningModule, state_dict: dict[str, Any], *_: object) -> None:
+    checkpoint: dict[str, Any] = {"state_dict": state_dict}
+    module.on_save_checkpoint(checkpoint)
+    state_dict[SECTION] = checkpoint[SECTION]
+
+
+def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in weights.items()}
 
 
 def _no_length(schedule: Schedule) -> UserError:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Trainer
+from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 
 from lightning_llm.engine.cursor import Cursor
 from lightning_llm.engine.stream import Step
@@ -105,6 +106,11 @@ def decide_validation(trainer: Trainer, decision: bool | None) -> bool:
 
     epoch_loop._should_check_val_fx = once  # type: ignore[method-assign]
     return validates and not epoch_loop.val_loop.skip
+
+
+def is_spawned(trainer: Trainer) -> bool:
+    """Whether the ranks are children of the caller, whose module gets only their `state_dict()` when `fit` ends."""
+    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
 
 
 def given_datasets(trainer: Trainer) -> list[Any]:
