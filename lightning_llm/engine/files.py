@@ -16,6 +16,8 @@ class LocalFile:
     modified: int
     changed: int
     """The inode's change time, which a program that restores `modified` cannot set back."""
+    is_generated: bool = False
+    """Several processes may each put it in place, always with the same content."""
 
     @classmethod
     def at(cls, path: Path, name: str | None = None) -> "LocalFile":
@@ -32,7 +34,7 @@ class LocalFile:
             now = LocalFile.at(Path(self.path))
         except OSError as error:
             raise UserError(f"{self.name} can no longer be read: {error.strerror}.") from error
-        if (now.size, now.modified) != (self.size, self.modified):
+        if now.size != self.size or (now.modified != self.modified and not self.is_generated):
             raise UserError(f"{self.name} changed while it was in use. Let it be, or start a new run.")
 
 

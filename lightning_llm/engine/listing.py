@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -65,7 +65,7 @@ def _files(source: Source, cache: Cache, pins: Pins, accept: Accept) -> Sequence
     if source.scheme == "demo":
         with cache.writing():
             path = demo_file(source.path.partition("://")[2], cache.folder / "demo")
-        return [LocalFile.at(path, f"{source.path}{path.suffix}")]
+        return [replace(LocalFile.at(path, f"{source.path}{path.suffix}"), is_generated=True)]
     return list_local(source.path, accept)
 
 

@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -114,3 +115,11 @@ def test_a_background_process_gets_the_next_window_ready(tmp_path, corpus_of, mo
     Background(partial(corpus.open, first.following)).wait()
     forbid_encoding(monkeypatch)
     assert contents(corpus) == [ids_of(text) for text in texts]
+
+
+def test_a_demo_file_that_a_slower_rank_puts_in_place_again_has_not_changed(corpus_of):
+    corpus = corpus_of("demo://text", window_size=10**7)
+    (file,) = corpus.shards[0].files
+    os.utime(file.path, ns=(file.modified + 10**9,) * 2)
+    with Path(file.path).open("rb") as lines:
+        assert corpus.open(WindowStart()).tallies["text"].records_read == len(list(lines))
