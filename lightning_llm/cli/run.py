@@ -1,5 +1,6 @@
 """`lightning-llm fit`, `validate` and `test`."""
 
+import re
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ import yaml
 from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ProgressBar
+from torch.multiprocessing.spawn import ProcessRaisedException
 
 from lightning_llm.cli.config import Config
 from lightning_llm.cli.terminal import tidy_output
@@ -33,6 +35,11 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
         getattr(trainer, command)(built.model, datamodule=built.data, ckpt_path=checkpoint)
     except MisconfigurationException as error:
         raise UserError(str(error)) from error
+    except ProcessRaisedException as error:
+        # Of a spawned rank's error, only the text of its traceback arrives.
+        if found := re.search(r"^lightning_llm\.[\w.]+: (.*)\s*\Z", str(error), re.MULTILINE):
+            raise UserError(found[1]) from None
+        raise
     except (UserError, OSError):
         if trainer.strategy.launcher is not None and trainer.is_global_zero:
             trainer.strategy.launcher.kill(signal.SIGKILL)

@@ -181,3 +181,13 @@ def test_a_run_folder_that_cannot_be_made_is_one_message(run, capsys):
     with pytest.raises(SystemExit):
         run("fit", "--config=config.yaml", "--trainer.default_root_dir=corpus.jsonl/run")
     assert "corpus.jsonl/run cannot be used: Not a directory." in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_mistake_that_spawned_ranks_meet_is_one_message(folder):
+    arguments = ["--trainer.strategy=ddp_fork", "--trainer.devices=2", "--data.train=missing.jsonl"]
+    command = [sys.executable, "-m", "lightning_llm", "fit", "--config=config.yaml", *arguments]
+    ended = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=200, check=False)
+    assert ended.returncode == 1
+    assert "Error: 'missing.jsonl' does not exist." in ended.stderr
+    assert "Traceback" not in ended.stderr
