@@ -12,10 +12,11 @@ from lightning_llm.text.messages import Message, as_text, first_of, malformed, r
 _DIALOGUES = ("messages", "conversations", "conversation")
 _QUESTIONS = ("instruction", "prompt", "question", "query", "input")
 _ANSWERS = ("output", "completion", "response", "answer")
+_SYSTEMS = ("system", "system_prompt")
 _MASKS = ("completion_mask", "assistant_masks")
 FIELDS = (
     *(*_DIALOGUES, *_QUESTIONS, *_ANSWERS, *_MASKS),
-    *("system", "history", "tools", "functions", "chosen", "rejected", "text", "input_ids", "labels"),
+    *(*_SYSTEMS, "context", "history", "tools", "functions", "chosen", "rejected", "text", "input_ids", "labels"),
 )
 _TEMPLATED = "If the text is already in the model's format, set templated"
 
@@ -105,6 +106,9 @@ def _prompt(fields: dict[str, Any]) -> list[Message]:
     lines = [as_text(question, "the prompt")]
     if main and fields.get("input") is not None:
         lines.append(as_text(fields["input"], "the input"))
+    # Dolly's answers rest on a passage under this name.
+    if (context := fields.get("context")) is not None:
+        lines += [as_text(passage, "the context") for passage in (context if isinstance(context, list) else [context])]
     return [*_history(fields.get("history") or []), {"role": "user", "content": "\n".join(filter(None, lines))}]
 
 
@@ -125,8 +129,8 @@ def _as_context(messages: list[Message]) -> list[Message]:
 
 
 def _conversation(fields: dict[str, Any], messages: list[Message]) -> Conversation:
-    if fields.get("system") and not (messages and messages[0]["role"] == "system"):
-        messages = [{"role": "system", "content": as_text(fields["system"], "the system prompt")}, *messages]
+    if (system := first_of(fields, *_SYSTEMS)) and not (messages and messages[0]["role"] == "system"):
+        messages = [{"role": "system", "content": as_text(system, "the system prompt")}, *messages]
     return Conversation(messages, read_tools(first_of(fields, "tools", "functions")))
 
 
