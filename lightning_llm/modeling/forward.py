@@ -1,14 +1,14 @@
 """Run a model's own forward pass on a packed row or on padded batches, changing the model only while it runs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lightning_llm.modeling.attention import IMPLEMENTATION, PackedMask, current_mask
@@ -159,6 +159,24 @@ def narrowing(encoder: nn.Module, rows: Tensor) -> Iterator[None]:
 
     with encoder.register_forward_hook(narrow):
         yield
+
+
+@contextmanager
+def looking_up(model: PreTrainedModel) -> Iterator[dict[nn.Module, Tensor]]:
+    """Collect the rows that the model reads from each of its tables other than the tokens', such as of positions."""
+    read: dict[nn.Module, Tensor] = {}
+
+    def collect(table: nn.Module, _: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            rows = output.detach().flatten()
+            read[table] = torch.cat([read[table], rows]) if table in read else rows.clone()
+
+    tokens = set(model.get_input_embeddings().modules())
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, nn.Embedding) and module not in tokens:
+                hooks.enter_context(module.register_forward_hook(collect))
+        yield read
 
 
 def at_rows(states: Tensor, rows: Tensor) -> Tensor:

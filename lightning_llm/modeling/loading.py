@@ -14,6 +14,7 @@ from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMaskedLM,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -28,6 +29,7 @@ _UNDECLARED = {"head_dim", "partial_rotary_factor", "rope_scaling", "rope_theta"
 # transformers lists these as causal and not as masked models, yet by default every token sees the whole sequence.
 _BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_ENCODER_TOKEN_IDS = ("cls_token_id", "sep_token_id")
 HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "token", "subfolder", "local_files_only")
 
 
@@ -61,13 +63,25 @@ def load_model(
 
 def fit_to_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> range:
     """Give the model the tokenizer's EOS, and a row for each of its tokens. Returns the ids of the new rows."""
-    new_tokens = range(model.config.get_text_config().vocab_size, _vocabulary_size(tokenizer))
+    new_tokens = range(model.config.get_text_config().vocab_size, vocabulary_size(tokenizer))
     if new_tokens:
         # The new rows are drawn around the old ones' mean, and every rank must draw the same.
         with seeded(0, model.device), quiet():
             model.resize_token_embeddings(new_tokens.stop)
+        separate_head_bias(model)
     add_stop_tokens(model, tokenizer)
     return new_tokens
+
+
+def separate_head_bias(model: PreTrainedModel) -> None:
+    """BERT's family keeps a second bias beside its head. Untied, an export loads only if that is a whole copy."""
+    head = model.get_output_embeddings()
+    if getattr(model.config, "tie_word_embeddings", True) or getattr(head, "bias", None) is None:
+        return
+    for owner in model.modules():
+        if head in owner.children() and isinstance(getattr(owner, "bias", None), nn.Parameter):
+            # Nothing reads it, and DDP would wait for its gradient.
+            owner.bias = nn.Parameter(head.bias.detach().clone(), requires_grad=False)
 
 
 def position_limit(model: PreTrainedModel) -> int | None:
@@ -133,12 +147,20 @@ def _sees_ahead(config: PreTrainedConfig) -> bool:
     return config.is_encoder_decoder or (encoder and not decoder)
 
 
+def _has_no_masked_head(model: PreTrainedModel) -> bool:
+    decodes = model.can_generate() and not _sees_ahead(model.config)
+    known: object = MODEL_FOR_MASKED_LM_MAPPING.get(type(model.config), None)
+    return decodes or (model.get_output_embeddings() is None and type(model) is not known)
+
+
 def _from_object(auto_class: Any, model: Any, options: dict[str, Any], dtype: object) -> PreTrainedModel:
     if not isinstance(model, nn.Module) or not isinstance(getattr(model, "config", None), PreTrainedConfig):
         raise UserError(f"model is a {type(model).__name__}, but must be a name, a folder or a transformers model.")
     given: Any = model
     if auto_class is AutoModelForCausalLM and (not given.can_generate() or _sees_ahead(given.config)):
         raise UserError(f"model is a {type(model).__name__}, not a causal language model with an output head.")
+    if auto_class is AutoModelForMaskedLM and _has_no_masked_head(given):
+        raise UserError(f"model is a {type(model).__name__}, not a masked language model with an output head.")
     if isinstance(dtype, torch.dtype):
         # model.to would also round the rotary frequencies, which from_pretrained keeps in float32.
         for weight in model.parameters():
@@ -201,7 +223,7 @@ def _from_config(
             _refuse_unknown_keys(config_class, settings)
         if tokenizer is not None:
             text = settings.setdefault("text_config", {}) if "text_config" in config_class.sub_configs else settings
-            _take_vocabulary(text, tokenizer, saved)
+            _take_vocabulary(text, tokenizer, saved, config_class)
         config = config_class(**settings)
         _require_kind(auto_class, config, "model_config")
         chosen = (config.dtype if dtype == "auto" else dtype) or torch.float32
@@ -210,7 +232,17 @@ def _from_config(
         raise
     except Exception as error:  # Sizes that do not fit together raise whatever the model's code happens to.
         raise UserError(f"model_config and model_kwargs give no {model_type} model: {_one_line(error)}") from error
+    _require_padding_id(built)
     return built
+
+
+def _require_padding_id(model: PreTrainedModel) -> None:
+    offset = any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules())
+    if offset and getattr(model.config, "pad_token_id", 0) is None:
+        raise UserError(
+            f"model_config: {model.config.model_type} counts positions from its padding id, but the tokenizer has no "
+            "padding token apart from its BOS and EOS. Choose a tokenizer that has one, or a model such as modernbert."
+        )
 
 
 def _refuse_unknown_keys(config_class: type[PreTrainedConfig], settings: dict[str, Any]) -> None:
@@ -224,17 +256,20 @@ def _refuse_unknown_keys(config_class: type[PreTrainedConfig], settings: dict[st
             raise UserError(f'model_config: {config_class.model_type} has no setting "{key}".{suggestion(key, known)}')
 
 
-def _vocabulary_size(tokenizer: PreTrainedTokenizerBase) -> int:
+def vocabulary_size(tokenizer: PreTrainedTokenizerBase) -> int:
     return max(len(tokenizer), max(tokenizer.get_vocab().values()) + 1)
 
 
-def _take_vocabulary(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase, saved: bool) -> None:
+def _take_vocabulary(
+    settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase, saved: bool, config_class: type[PreTrainedConfig]
+) -> None:
     """Ids that come with a vocabulary too small for the tokenizer belong to another tokenizer, so they go too."""
-    size = _vocabulary_size(tokenizer)
+    size = vocabulary_size(tokenizer)
     fits = (settings.get("vocab_size") or size) >= size
     settings["vocab_size"] = max(settings.get("vocab_size") or 0, size)
     keeps_pad = saved and fits and "pad_token_id" in settings
-    for name in _TOKEN_IDS:
+    declared = inspect.signature(config_class.__init__).parameters
+    for name in (*_TOKEN_IDS, *(name for name in _ENCODER_TOKEN_IDS if name in declared)):
         if not fits or name not in settings:
             settings[name] = getattr(tokenizer, name)
     # The pad id becomes the embedding's padding_idx, whose row starts at zero and never learns.

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from lightning_llm.errors import UserError, suggestion
-from lightning_llm.modeling.loading import HUB_OPTIONS
+from lightning_llm.modeling.loading import HUB_OPTIONS, separate_head_bias
 
 _DEFAULT_RANK = 16
 # peft's other ways to start an adapter rewrite the frozen weights, which a checkpoint leaves out.
@@ -148,6 +148,7 @@ def _merge_in_place(model: Any) -> PreTrainedModel:
     head = plain.get_output_embeddings()
     if head is not None and not head.weight.equal(plain.get_input_embeddings().weight):
         plain.config.tie_word_embeddings = False
+        separate_head_bias(plain)
     return plain
 
 

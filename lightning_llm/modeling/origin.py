@@ -10,9 +10,9 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.loading import fit_to_tokenizer, load_model
+from lightning_llm.modeling.loading import fit_to_tokenizer, load_model, vocabulary_size
 from lightning_llm.modeling.lora import add_adapter, base_of, find_adapter, has_adapter, load_adapter
-from lightning_llm.modeling.state import seeded
+from lightning_llm.modeling.state import quiet, seeded
 from lightning_llm.text.tokenizer import load_tokenizer
 
 _SAMPLED = 4096
@@ -42,6 +42,8 @@ class Origin:
                     fit_to_tokenizer(model, load_tokenizer(adapter.folder))
                 model = load_adapter(model, adapter, self.lora)
             new_tokens = range(0) if tokenizer is None else fit_to_tokenizer(base_of(model), tokenizer)
+            if tokenizer is not None and self.lora is not None and (adapter is not None or not has_adapter(model)):
+                new_tokens = self._with_spare_rows(new_tokens, str(adapter.folder) if adapter else model.name_or_path)
             if new_tokens and has_adapter(model):
                 raise UserError(
                     f"The tokenizer has {len(new_tokens)} tokens that the model's adapter was made without, and it "
@@ -55,11 +57,24 @@ class Origin:
 
     def tokenizer(self, name: str) -> PreTrainedTokenizerBase:
         """That of the model `name`. An adapter without one has its base's."""
-        hub = {key: self.model_kwargs[key] for key in self.model_kwargs.keys() & {"revision", "trust_remote_code"}}
+        given = {key: self.model_kwargs[key] for key in self.model_kwargs.keys() & {"revision", "trust_remote_code"}}
+        # Left unset, transformers stops to ask on the terminal.
+        hub = {"trust_remote_code": False} | given
         adapter = find_adapter(name, self.model_kwargs)
         if adapter is not None and not (adapter.folder / "tokenizer_config.json").is_file():
             return load_tokenizer(adapter.base, **hub | {"revision": adapter.config.get("revision")})
         return load_tokenizer(name, **hub)
+
+    def _with_spare_rows(self, grown: range, name: str | None) -> range:
+        """Qwen and others have more rows than tokens. A token that gets such a row is as new as one that adds a row."""
+        if not name:
+            return grown
+        try:
+            with quiet():
+                known = vocabulary_size(self.tokenizer(name))
+        except UserError:
+            return grown
+        return range(min(known, grown.start), grown.stop)
 
 
 def anchored(name: str) -> str:

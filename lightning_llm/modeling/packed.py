@@ -1,5 +1,6 @@
 """The loss of a language model on a packed row, by the fastest route that gives the model's own result."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -48,6 +49,7 @@ class PackedModel:
         self.model = model
         self._runner = Runner(model, dropout=not scoring)
         self.route = probe(model, self._runner, sharing=scoring, causal=self.causal)
+        self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
         notes = list(self.route.notes)
         if torch_compile and not self._runner.compile():
             notes.append("torch_compile has no effect, as it has no standard transformers layers")
@@ -60,9 +62,10 @@ class PackedModel:
         labels: Tensor,
         lengths: Sequence[int],
         count_correct: bool = False,
+        token_type_ids: Tensor | None = None,
     ) -> Loss:
         """The loss of sequences that lie end to end in tensors [1, T]. Labels are unshifted, and -100 is ignored."""
-        states, targets, _, aux = self._pass(input_ids, position_ids, labels, lengths)
+        states, targets, _, aux = self._pass(input_ids, position_ids, labels, lengths, types=token_type_ids)
         if self.route.transform is None:
             total = functional.cross_entropy(states.float(), targets, reduction="sum")
             correct = (states.argmax(1) == targets).sum() if count_correct else None
@@ -72,16 +75,26 @@ class PackedModel:
         return Loss(total, targets.new_full((), len(targets)), aux, correct)
 
     def _pass(
-        self, ids: Tensor, positions: Tensor, labels: Tensor, lengths: Sequence[int], shared: Sequence[int] = ()
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        labels: Tensor,
+        lengths: Sequence[int],
+        shared: Sequence[int] = (),
+        types: Tensor | None = None,
     ) -> _Pass:
         if not ids.shape == positions.shape == labels.shape == (1, sum(lengths)):
             shapes = [list(tensor.shape) for tensor in (ids, positions, labels)]
             raise ValueError(f"The lengths call for tensors of shape [1, {sum(lengths)}], but they have {shapes}.")
         segments = Segments(lengths, ids.device, causal=self.causal)
         predicted = segments.next_labels(labels) if self.causal else labels.flatten().long()
+        inputs = {"input_ids": ids}
+        if self.route.packed or self.route.takes_positions:
+            inputs["position_ids"] = positions + self.route.first_position
+        if types is not None and self._takes_types:
+            inputs["token_type_ids"] = types
         if not self.route.packed:
-            return self._forward_padded(ids[0], positions[0], predicted, segments)
-        inputs = {"input_ids": ids, "position_ids": positions + self.route.first_position}
+            return self._forward_padded(inputs, predicted, segments)
         if not any(shared):
             return self._forward(inputs, predicted, PackedMask(segments, self.route.kernels))
         segments, kept = share_prompts(lengths, shared, ids.device)
@@ -113,7 +126,8 @@ class PackedModel:
         output = self._runner(inputs, mask)
         return output, at_rows(output.logits, rows)
 
-    def _forward_padded(self, ids: Tensor, positions: Tensor, predicted: Tensor, segments: Segments) -> _Pass:
+    def _forward_padded(self, rows: dict[str, Tensor], predicted: Tensor, segments: Segments) -> _Pass:
+        ids = rows["input_ids"][0]
         if not self.route.padded:
             batches = padded_batches(segments.lengths, ids.device, most_padding=0)
         elif self.route.balanced:
@@ -123,11 +137,9 @@ class PackedModel:
             batches = padded_batches(segments.lengths, ids.device)
         passes, balancing = [], []
         for index, real in batches:
-            inputs = {"input_ids": ids[index]}
+            inputs = {name: row[0, index] for name, row in rows.items()}
             if self.route.padded:
                 inputs["attention_mask"] = real.long()
-            if self.route.takes_positions:
-                inputs["position_ids"] = positions[index]
             part = self._forward(inputs, predicted[index].where(real, IGNORED).flatten())
             passes.append((part.states, part.targets, index.flatten()[part.places]))
             if part.aux is not None:

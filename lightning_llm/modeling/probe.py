@@ -1,7 +1,8 @@
 """Find out at start-up which parts of the fast path give a model's own results.
 
 Small weights hide most differences, so each check that can be is independent of them: leaks are gradients that
-must be exactly zero, and the head is examined on large logits of our own.
+must be exactly zero, positions must read the very same rows of their table, and the head is examined on large logits
+of our own.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from transformers import PreTrainedModel
 
 from lightning_llm.modeling import kernels
 from lightning_llm.modeling.attention import HeadShape, Kernel, PackedMask, Unsupported
-from lightning_llm.modeling.forward import Runner, at_rows, feeding, narrowing, padded_batches
+from lightning_llm.modeling.forward import Runner, at_rows, feeding, looking_up, narrowing, padded_batches
 from lightning_llm.modeling.head import LogitTransform, fused_cross_entropy
 from lightning_llm.modeling.segments import Segments, share_prompts
 from lightning_llm.modeling.state import evaluating, quiet, seeded
@@ -177,7 +178,7 @@ class _Probe:
     def _check_packed(self, first_position: int = 0) -> None:
         self._check_structure()
         inputs = {"input_ids": self.ids, "position_ids": self.positions + first_position}
-        with self._tracing() as sources_of:
+        with self._tracing() as sources_of, looking_up(self.model) as found:
             try:
                 logits = self.runner(inputs, self.mask).logits[0]
             except (TypeError, AttributeError, KeyError) as error:
@@ -186,8 +187,9 @@ class _Probe:
         if before.any() or after.any():
             raise Unsupported("its layers would mix packed sequences")
         # Eager attention is the definition: SDPA drops a soft cap, and flash attention refuses float32.
-        with self.runner.attending("eager"):
+        with self.runner.attending("eager"), looking_up(self.model) as expected:
             self._require_close(logits.detach(), self._alone(), "a packed row changes its output")
+        _require_same_rows(found, expected)
 
     def _check_packed_after_padding(self) -> None:
         """RoBERTa's family counts positions from just after the padding id."""
@@ -208,8 +210,11 @@ class _Probe:
 
     def _check_positions(self) -> None:
         """Some models refuse positions, and some count them from another number than zero."""
-        given = self.runner(self.first | {"position_ids": self.positions[:, : _LENGTHS[0]]}).logits
-        self._require_close(given, self.runner(self.first).logits, "it counts positions in its own way")
+        with looking_up(self.model) as found:
+            given = self.runner(self.first | {"position_ids": self.positions[:, : _LENGTHS[0]]}).logits
+        with looking_up(self.model) as expected:
+            self._require_close(given, self.runner(self.first).logits, "it counts positions in its own way")
+        _require_same_rows(found, expected)
 
     def _check_padded(self) -> None:
         ((index, real),) = padded_batches(_LENGTHS, self.model.device, most_padding=torch.inf)
@@ -280,6 +285,13 @@ class _Probe:
             if found.shape == expected.shape and torch.allclose(found, expected.to(found.dtype), rtol=1e-5):
                 return LogitTransform(scale, cap)
         raise Unsupported("it changes its logits in an unknown way")
+
+
+def _require_same_rows(found: dict[nn.Module, Tensor], expected: dict[nn.Module, Tensor]) -> None:
+    """In half precision a wrong position changes the logits less than rounding may."""
+    for table in found.keys() & expected.keys():
+        if found[table].shape == expected[table].shape and not found[table].equal(expected[table]):
+            raise Unsupported("it counts positions in its own way")
 
 
 def _tolerance(weight: Tensor) -> float:

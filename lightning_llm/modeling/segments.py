@@ -104,7 +104,19 @@ def pack_padded(
 
 def row_of(batch: Mapping[str, Tensor]) -> Row:
     """A batch, padded or already packed, as `pack_padded` gives it."""
+    if not isinstance(batch, Mapping) or "input_ids" not in batch:
+        found = ", ".join(map(str, batch)) if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
+        raise UserError(f"A batch must be a dict with input_ids, but the data gives {found or 'an empty one'}.")
     return pack_padded(batch["input_ids"], batch.get("attention_mask"), batch.get("labels"), batch.get("position_ids"))
+
+
+def token_types_of(batch: Mapping[str, Tensor]) -> Tensor | None:
+    """Which sentence of a pair each token of `row_of` belongs to, if any is not the first's."""
+    if (types := batch.get("token_type_ids")) is None:
+        return None
+    _check_shapes(batch["input_ids"], token_type_ids=types)
+    packed = pack_padded(types, batch.get("attention_mask"))[0]
+    return packed if packed.any() else None
 
 
 def _check_shapes(input_ids: Tensor, **others: Tensor | None) -> None:

@@ -45,6 +45,8 @@ class TaskModule(SteppingModule):
     auto_class: ClassVar[Any] = AutoModelForCausalLM
     model: PreTrainedModel
     _chats: ClassVar[bool] = False
+    _unfit_data: ClassVar[tuple[type, ...]] = ()
+    """The DataModules of other tasks, whose batches would run and teach the wrong thing."""
 
     def __init__(
         self,
@@ -115,6 +117,11 @@ class TaskModule(SteppingModule):
         if self._trainer is None:
             return
         data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(data, self._unfit_data):
+            raise UserError(
+                f"{type(self).__name__} cannot learn from the batches of {type(data).__name__}, which are made for "
+                "another loss. Choose the module and the DataModule of one task."
+            )
         if isinstance(tokenizer := getattr(data, "tokenizer", None), PreTrainedTokenizerBase):
             self._tokenizer = tokenizer
         # Frozen weights and references are not copied between ranks, so every rank must draw the same.

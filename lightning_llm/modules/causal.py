@@ -1,12 +1,14 @@
 """What the tasks of a causal language model share: the fast path, the balancing loss, and samples."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from lightning_llm.console import say
+from lightning_llm.datamodules.dpo import DPODataModule
+from lightning_llm.datamodules.mlm import MLMDataModule
 from lightning_llm.errors import require_positive
 from lightning_llm.modeling.causal import CausalLM
 from lightning_llm.modeling.generation import complete, reply
@@ -30,6 +32,8 @@ class CausalModule(TaskModule):
         sample_max_new_tokens: The length of a sample.
         sample_temperature: The temperature of a sample. 0 is greedy.
     """
+
+    _unfit_data: ClassVar[tuple[type, ...]] = (MLMDataModule, DPODataModule)
 
     def __init__(
         self,

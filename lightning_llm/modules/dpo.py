@@ -12,6 +12,7 @@ import xxhash
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from lightning_llm.datamodules.mlm import MLMDataModule
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.lora import base_of, snapshot
 from lightning_llm.modeling.segments import IGNORED, Row, row_of
@@ -41,6 +42,7 @@ class DPOModule(CausalModule):
     """
 
     _chats = True
+    _unfit_data = (MLMDataModule,)
 
     def __init__(
         self,

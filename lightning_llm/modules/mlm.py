@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from transformers import AutoModelForMaskedLM, PreTrainedModel
 
 from lightning_llm.console import say
+from lightning_llm.datamodules.chat import ChatDataModule
+from lightning_llm.datamodules.pretrain import PretrainDataModule
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.lora import base_of
 from lightning_llm.modeling.masked import MaskedLM
-from lightning_llm.modeling.segments import row_of
+from lightning_llm.modeling.segments import row_of, token_types_of
 from lightning_llm.modules.base import TaskModule
 
 
@@ -23,12 +25,14 @@ class MLMModule(TaskModule):
     """
 
     auto_class = AutoModelForMaskedLM
+    _unfit_data = (PretrainDataModule, ChatDataModule)
 
     def __init__(self, model: str | Path | PreTrainedModel | None = None, **kwargs: Any) -> None:
         super().__init__(model, **kwargs)
         self._masked: MaskedLM | None = None
 
     def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
+        row = row_of(batch)
         if "labels" not in batch:
             raise UserError("A batch has no labels. Mask it first, such as with DataCollatorForLanguageModeling.")
         if self._masked is None:
@@ -36,8 +40,7 @@ class MLMModule(TaskModule):
             self._masked = MaskedLM(base_of(self.model), self._torch_compile)
             if self._masked.fallback:
                 say(self._masked.fallback)
-        row = row_of(batch)
-        total, targets, _, correct = self._masked.loss(*row, count_correct=True)
+        total, targets, _, correct = self._masked.loss(*row, count_correct=True, token_type_ids=token_types_of(batch))
         assert correct is not None
         return {"loss": total, "masked_accuracy": correct, "targets": targets, "tokens": row[0].numel()}
 

@@ -87,6 +87,18 @@ def test_any_other_model_is_right_too(kind):
     check_equals_own_forward(new_model(kind))
 
 
+@pytest.mark.parametrize("kind", ["roberta", "mpnet"])
+def test_offset_positions_are_kept_where_rounding_would_hide_a_wrong_offset(kind):
+    """As in a trained model, the logits are mostly their bias."""
+    model, read = new_model(kind).bfloat16(), []
+    torch.nn.init.constant_(model.get_output_embeddings().bias, -20)
+    fast = MaskedLM(model)
+    model.base_model.embeddings.position_embeddings.register_forward_pre_hook(lambda _, args: read.append(args[0]))
+    ids = torch.tensor([5, 6, 7])
+    fast.loss(*row([ids], [ids]))
+    assert read[0].tolist() == [[2, 3, 4]]
+
+
 def test_gradient_checkpointing_changes_nothing():
     model = new_model("modernbert").train()
     model.activation_checkpointing_enable({"use_reentrant": False})

@@ -90,6 +90,21 @@ def test_both_exports_give_the_trained_model_to_plain_libraries(tmp_path, monkey
         torch.testing.assert_close(logits(loaded), logits(module.model), atol=1e-5, rtol=0)
 
 
+def test_a_new_token_is_trained_where_it_takes_a_spare_row_of_the_model(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(base := saved_model(tmp_path / "base"))
+    model.resize_token_embeddings(280, mean_resizing=False)
+    model.save_pretrained(base)
+    module = fit(tmp_path, base, template=GROWING)
+    module.export(tmp_path / "merged")
+    for table in ("model.embed_tokens.weight", "lm_head.weight"):
+        changed = (exported(tmp_path / "merged")[table] != model.state_dict()[table]).any(1)
+        assert changed.nonzero().flatten().tolist() == [267]
+    assert logits(SFTModule.load_from_checkpoint(tmp_path / "3.ckpt").model).equal(logits(module.model))
+    fit(tmp_path, base).export(tmp_path / "adapter", adapter=True)
+    with pytest.raises(UserError, match="could not learn them"):
+        fit(tmp_path, tmp_path / "adapter", template=GROWING)
+
+
 def test_an_adapter_trains_on_in_the_next_stage(tmp_path, monkeypatch):
     fit(tmp_path, saved_model(tmp_path / "base")).export(first := tmp_path / "first", adapter=True)
     second = fit(tmp_path, first, 4, lora=True)

@@ -4,13 +4,14 @@ import math
 import pytest
 import torch
 from torch.utils.data import DataLoader
-from transformers import AutoConfig, AutoModelForMaskedLM, DataCollatorForLanguageModeling, pipeline
+from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, DataCollatorForLanguageModeling, pipeline
 
-from lightning_llm import MLMDataModule, MLMModule, Source, UserError
+from lightning_llm import MLMDataModule, MLMModule, PretrainDataModule, PretrainModule, Source, UserError
 from lightning_llm.cli.init import shipped_configs
 from tests.harness.launch import succeed
 from tests.harness.promises import Runs, metrics
 from tests.harness.tiny import LLAMA, SGD, check_same_weights, documents, trainer, write_jsonl
+from tests.modules import chats
 
 BERT = {
     "model_type": "bert",
@@ -28,9 +29,10 @@ def corpus(tmp_path):
     return write_jsonl(tmp_path / "a.jsonl", documents(30))
 
 
-def new_model(vocabulary=268):
+def new_model(vocabulary=268, **settings):
     torch.manual_seed(0)
-    return AutoModelForMaskedLM.from_config(AutoConfig.for_model(**BERT, **NO_DROPOUT, vocab_size=vocabulary))
+    config = AutoConfig.for_model(**BERT | NO_DROPOUT | settings, vocab_size=vocabulary)
+    return AutoModelForMaskedLM.from_config(config)
 
 
 def plain_steps(model, batches):
@@ -63,6 +65,19 @@ def test_it_takes_the_padded_batches_of_transformers_own_collator(tmp_path):
     check_same_weights(module.model.state_dict(), plain_steps(new_model(), batches))
 
 
+@pytest.mark.parametrize("settings", [{}, {"model_type": "deberta-v2", "type_vocab_size": 2}])
+def test_the_token_types_of_sentence_pairs_reach_the_model(tmp_path, settings):
+    batch = {
+        "input_ids": torch.tensor([[5, 6, 7, 8, 0], [9, 8, 7, 6, 5]]),
+        "attention_mask": torch.tensor([[1, 1, 1, 1, 0], [1, 1, 1, 1, 1]]),
+        "token_type_ids": torch.tensor([[0, 1, 1, 1, 0], [0, 0, 0, 1, 1]]),
+        "labels": torch.tensor([[-100, 3, -100, 4, -100], [2, -100, -100, -100, 1]]),
+    }
+    module = MLMModule(new_model(**settings), tokenizer=MLMDataModule(**DATA).tokenizer, **chats.PLAIN_SGD)
+    trainer(tmp_path, max_epochs=1).fit(module, DataLoader([batch], batch_size=None))
+    check_same_weights(module.model.state_dict(), plain_steps(new_model(**settings), [batch]))
+
+
 def test_validation_is_the_same_for_any_budget_and_workers_and_is_logged_by_source(tmp_path, corpus):
     sources = [Source(corpus, name="first"), Source(write_jsonl(tmp_path / "b.jsonl", ["cat"]), name="word")]
     results = [
@@ -87,6 +102,40 @@ def test_the_embeddings_grow_to_the_tokenizer_and_the_parameters_are_counted(tmp
     )
 
 
+@pytest.mark.parametrize(
+    ("settings", "lora"),
+    [
+        ({}, None),
+        ({"model_type": "roberta"}, None),
+        ({"tie_word_embeddings": False}, None),
+        ({"model_type": "roberta", "tie_word_embeddings": False}, None),
+        ({}, {"modules_to_save": ["word_embeddings"]}),
+    ],
+)
+def test_the_export_of_a_grown_model_gives_its_logits(tmp_path, corpus, settings, lora):
+    module = MLMModule(new_model(vocabulary=200, **settings), lora=lora, learning_rate=1e-2)
+    trainer(tmp_path, max_steps=2).fit(module, MLMDataModule(corpus, **DATA))
+    module.export(tmp_path / "out")
+    loaded, report = AutoModelForMaskedLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not report["missing_keys"]
+    ids = torch.tensor([[5, 267, 230]])
+    torch.testing.assert_close(loaded(input_ids=ids).logits, module.model.eval()(input_ids=ids).logits)
+
+
+def test_a_model_from_a_config_names_the_special_tokens_of_its_tokenizer():
+    tokenizer = MLMDataModule(**DATA).tokenizer
+    tokenizer.sep_token = "</s>"
+    config = MLMModule(model_config=BERT | {"model_type": "modernbert"}, tokenizer=tokenizer).model.config
+    assert (config.cls_token_id, config.sep_token_id) == (None, 256)
+
+
+def test_roberta_from_a_config_asks_for_a_padding_token(tmp_path, corpus):
+    data = MLMDataModule(corpus, **DATA)
+    data.tokenizer.pad_token = data.tokenizer.eos_token
+    with pytest.raises(UserError, match="counts positions from its padding id"):
+        trainer(tmp_path, max_steps=1).fit(MLMModule(model_config=BERT | {"model_type": "roberta"}), data)
+
+
 def test_a_lora_adapter_trains_and_its_merged_export_fills_masks(tmp_path, corpus):
     module = MLMModule(new_model(), lora=True, learning_rate=1e-2)
     trainer(tmp_path, max_steps=3).fit(module, MLMDataModule(corpus, **DATA))
@@ -101,6 +150,25 @@ def test_a_lora_adapter_trains_and_its_merged_export_fills_masks(tmp_path, corpu
 def test_a_causal_model_is_refused(tmp_path, corpus):
     with pytest.raises(UserError, match="llama model, which AutoModelForMaskedLM cannot load"):
         trainer(tmp_path, max_steps=1).fit(MLMModule(model_config=LLAMA), MLMDataModule(corpus, **DATA))
+
+
+@pytest.mark.parametrize("build", [chats.new_model, lambda: AutoModel.from_config(new_model().config)])
+def test_an_object_without_a_masked_head_is_refused(tmp_path, corpus, build):
+    with pytest.raises(UserError, match="not a masked language model"):
+        trainer(tmp_path, max_steps=1).fit(MLMModule(build()), MLMDataModule(corpus, **DATA))
+
+
+def test_masked_and_causal_data_are_not_taken_for_each_other(tmp_path, corpus):
+    with pytest.raises(UserError, match="MLMModule cannot learn from the batches of PretrainDataModule"):
+        trainer(tmp_path, max_steps=1).fit(MLMModule(model_config=BERT), PretrainDataModule(corpus, max_length=24))
+    with pytest.raises(UserError, match="PretrainModule cannot learn from the batches of MLMDataModule"):
+        trainer(tmp_path, max_steps=1).fit(PretrainModule(model_config=LLAMA), MLMDataModule(corpus, **DATA))
+
+
+@pytest.mark.parametrize("batch", [[torch.ones(1, 3)], {"labels": torch.ones(1, 3)}])
+def test_a_batch_without_input_ids_gets_a_message(tmp_path, batch):
+    with pytest.raises(UserError, match="must be a dict with input_ids"):
+        trainer(tmp_path, max_steps=1).fit(MLMModule(new_model()), DataLoader([batch], batch_size=None))
 
 
 def test_a_models_own_code_does_not_run_unless_it_is_asked_for(tmp_path):

@@ -9,10 +9,10 @@ import pytest
 import torch
 from transformers import pipeline
 
-from lightning_llm import SFTDataModule, SFTModule, UserError
+from lightning_llm import DPODataModule, SFTDataModule, SFTModule, UserError
 from lightning_llm.cli import main
 from tests.harness.tiny import LLAMA, check_same_weights, sequences_of, trainer, write_jsonl
-from tests.modules.chats import BYTES, MIXTRAL, PLAIN_SGD, conversations, new_model, saved_model
+from tests.modules.chats import BYTES, MIXTRAL, PLAIN_SGD, conversations, new_model, pairs, saved_model
 
 
 def padded(records):
@@ -136,3 +136,9 @@ def test_every_real_chat_file_trains_with_nothing_left_out(real_data, tmp_path, 
         run = trainer(tmp_path, max_steps=1)
         run.fit(SFTModule(model_config=LLAMA), SFTDataModule(path, tokenizer=tokenizer, batch_tokens=1024))
         assert math.isfinite(run.callback_metrics["train/loss"])
+
+
+def test_pairs_are_refused_since_the_rejected_answers_would_be_learnt_too(tmp_path):
+    data = DPODataModule(write_jsonl(tmp_path / "pairs.jsonl", pairs(2)))
+    with pytest.raises(UserError, match="SFTModule cannot learn from the batches of DPODataModule"):
+        trainer(tmp_path, max_steps=1).fit(SFTModule(new_model()), data)
