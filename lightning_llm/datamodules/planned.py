@@ -39,7 +39,7 @@ class PlannedDataModule(CorpusDataModule):
     def setup(self, stage: str) -> None:
         if stage != "fit":
             return
-        if self.trainer is not None and self.trainer.overfit_batches:
+        if self.trainer is not None and self.trainer.overfit_batches:  # type: ignore[attr-defined]
             self._options = replace(self._options, shuffle=False)
         if self.trainer is not None and self.trainer.global_step == 0:
             self._position, self._restored = Position(), False
@@ -132,7 +132,8 @@ class PlannedDataModule(CorpusDataModule):
         announced: Tally | None = None
         for step, jobs in self._stream().steps(self._cursor(), self._step_size(), *self._place_in_job()):
             if step.before.start.epoch == 0:
-                announced = announce("train", total(step.tallies), self._unit, announced)
+                name = "train" if step.all_counted else "train, so far"
+                announced = announce(name, total(step.tallies), self._unit, announced)
             for job in jobs:
                 yield Slot(job, step, ends_step=job is jobs[-1])
         if self.trainer is None:

@@ -61,7 +61,7 @@ class EncodesRecords(_Reads, Protocol):
 @runtime_checkable
 class JoinsRecords(_Reads, Protocol):
     def join(self, batches: Iterable[Sequence[Any]], source: Source) -> Iterable[tuple[int, Outcome]]:
-        """Any number of outcomes from all the values of a shard, each with the number of the value that it begins in."""
+        """Any number of outcomes from all of a shard's values, each with the number of the value that it begins in."""
 
 
 Encoder = EncodesRecords | JoinsRecords

@@ -39,6 +39,8 @@ class Step(NamedTuple):
     epochs_done: float
     """Once this step is taken."""
     tallies: dict[str, Tally]
+    all_counted: bool
+    """Whether `tallies` cover the whole epoch."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ class Stream:
                     done = done if start.epoch == epoch else epoch + 1
                 targets, tokens = int(plan.targets[index].sum()), int(plan.tokens[index].sum())
                 yield (
-                    Step(targets, tokens, cursor, after, done, opened.tallies),
+                    Step(targets, tokens, cursor, after, done, opened.tallies, opened.following.epoch != epoch),
                     _jobs(window, plan, index, seed, rank, world),
                 )
                 cursor = after

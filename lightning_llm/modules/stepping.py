@@ -148,7 +148,7 @@ class SteppingModule(LightningModule):
 
     def teardown(self, stage: str) -> None:
         if stage == "fit" and loop.is_spawned(self.trainer):
-            self.register_state_dict_post_hook(_add_own_section)
+            self.register_state_dict_post_hook(_add_own_section)  # type: ignore[no-untyped-call]
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """After `ddp_spawn` the caller's module may have no model yet, and Lightning would drop the trained weights."""

@@ -85,7 +85,7 @@ class RunFolder(Checkpoint):
             return
         self._row = {"step": trainer.global_step, "epoch": trainer.current_epoch} | _metrics(trainer, validation=False)
         if (step := step_of(batch)) is not None and step.before.start.epoch == 0:
-            self._update_report(trainer, {**as_report(step.tallies), "whole_epoch": step.after.start.epoch > 0})
+            self._update_report(trainer, {**as_report(step.tallies), "whole_epoch": step.all_counted})
         self._update_report(trainer, {"skipped_steps": int(self._row.get("train/skipped_steps", 0))})
         self._is_last = loop.ends_training(trainer) or trainer.should_stop
         due = None if self.validate_every is None else trainer.global_step % self.validate_every == 0

@@ -283,3 +283,9 @@ def test_the_cache_must_have_room_for_validation_data_too_before_the_first_step(
     gc.collect()
     # A token takes two bytes.
     assert size_needed(alone, val=val) > alone + 2 * sum(len(ids_of(text)) for text in documents(400, 1, longest=80))
+
+
+@pytest.mark.parametrize(("window_size", "line"), [(900, "train, so far: "), (10**6, "train: 40 records")])
+def test_the_counts_of_a_first_window_are_not_passed_off_as_those_of_all(tmp_path, corpus, capsys, window_size, line):
+    fit(tmp_path, data(corpus, window_size=window_size), max_steps=1)
+    assert line in capsys.readouterr().err
