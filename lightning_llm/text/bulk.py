@@ -13,7 +13,7 @@ import os
 import re
 import tempfile
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 Ids = NDArray[np.integer[Any]]
 
+# Unicode keeps U+FDD0 to U+FDEF for a program's internal use.
+RENAMED = "\ufdd1"
 _AUDITED_SHARE = 0.005
 # tokie cuts a text of this many bytes for its threads, at places that change the ids.
 _TOKIE_BYTES = 10_000
@@ -163,7 +165,7 @@ class _Backends:
 
     @functools.cached_property
     def _reference(self) -> Any:
-        reference = Tokenizer.from_str(self._spec)
+        reference = Tokenizer.from_str(self._spec if self._parse_special_tokens else without_controls(self._spec))
         reference.no_padding()
         reference.no_truncation()
         reference.encode_special_tokens = not self._parse_special_tokens
@@ -180,6 +182,28 @@ class _Backends:
 
 # Kept outside the BulkTokenizer, so that it pickles, and a worker that gets a copy with every job builds them once.
 _backends = functools.lru_cache(maxsize=4)(_Backends)
+
+
+def rename_tokens(parts: dict[str, Any], names: Collection[str]) -> None:
+    """Put `RENAMED` before these added tokens in a tokenizer's JSON, so that their usual strings are only text.
+
+    Unigram, as in XLM-R and T5, also has them among its pieces, and would still find them there.
+    """
+    for token in parts["added_tokens"]:
+        token["content"] = RENAMED * (token["content"] in names) + token["content"]
+    if parts["model"]["type"] == "Unigram":
+        pieces = parts["model"]["vocab"]
+        parts["model"]["vocab"] = [(RENAMED * (piece in names) + piece, score) for piece, score in pieces]
+
+
+def without_controls(spec: str) -> str:
+    """A tokenizer's JSON in which `encode_special_tokens` leaves no way to spell a special token."""
+    parts = orjson.loads(spec)
+    if parts["model"]["type"] != "Unigram":
+        return spec
+    special = {token["content"] for token in parts["added_tokens"] if token["special"]}
+    rename_tokens(parts, special)
+    return orjson.dumps(parts).decode()
 
 
 def _is_like_gpt2(parts: dict[str, Any]) -> bool:

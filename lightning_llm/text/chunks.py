@@ -14,7 +14,7 @@ from lightning_llm.engine.encoding import Dropped, Example, Outcome
 from lightning_llm.engine.hashing import digest
 from lightning_llm.engine.sources import Source
 from lightning_llm.errors import UserError
-from lightning_llm.text.bulk import BulkTokenizer
+from lightning_llm.text.bulk import BulkTokenizer, without_controls
 from lightning_llm.text.documents import frame_of
 from lightning_llm.text.fields import find_text, text_fields
 from lightning_llm.text.masking import Masking
@@ -55,7 +55,7 @@ class ChunkEncoder:
             raise UserError("whole_word_mask needs a fast tokenizer, which tells where each token lies in the text.")
         self._masking, self._normalize, self._dedup = masking, normalize, dedup
         self._bulk = BulkTokenizer(tokenizer, use_tokie)
-        self._spec = tokenizer.backend_tokenizer.to_str() if masking.whole_words else ""
+        self._spec = without_controls(tokenizer.backend_tokenizer.to_str()) if masking.whole_words else ""
         settings = max_length, normalize, dedup, masking.probability, masking.whole_words
         self.key = digest("chunks", tokenizer_digest(tokenizer), settings)
 

@@ -14,13 +14,13 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.errors import UserError
+from lightning_llm.text.bulk import RENAMED, rename_tokens
 
 Span = tuple[int, int]
 
 # Unicode keeps U+FDD0 to U+FDEF for a program's internal use.
 ESCAPE = "\ufdd0"
 """Stands inside a control token's string to make it text."""
-_CONTROL = "\ufdd1"
 _AT_ONCE = 256
 _IMPORTED_BY = os.getpid()
 
@@ -73,7 +73,7 @@ class SpanTokenizer:
         backend, true_ids = _backend(self._spec, self._controls)
         edges = [0, *(edge for turn in rendered.turns or () for edge in turn), len(rendered.text)]
         pieces = [rendered.text[start:stop] for start, stop in pairwise(edges)]
-        pieces = [self._control.sub(rf"{_CONTROL}\g<0>", piece).replace(ESCAPE, "") for piece in pieces]
+        pieces = [self._control.sub(rf"{RENAMED}\g<0>", piece).replace(ESCAPE, "") for piece in pieces]
         moved = list(accumulate(map(len, pieces)))
         (encoding,) = _run(backend, ["".join(pieces)])
         renamed = rendered._replace(turns=list(zip(moved[::2], moved[1::2], strict=False)))
@@ -99,7 +99,6 @@ def _run(backend: Any, texts: list[str]) -> list[Any]:
 def _backend(spec: str, renamed: frozenset[str]) -> tuple[Any, dict[int, int]]:
     """A bare tokenizer, and the true id of each added token, since a new name moves it."""
     parts = orjson.loads(spec) | {"truncation": None, "padding": None, "post_processor": None}
-    for token in parts["added_tokens"]:
-        token["content"] = _CONTROL * (token["content"] in renamed) + token["content"]
+    rename_tokens(parts, renamed)
     backend: Any = Tokenizer.from_str(orjson.dumps(parts).decode())
     return backend, {backend.token_to_id(token["content"]): token["id"] for token in parts["added_tokens"]}

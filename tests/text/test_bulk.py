@@ -1,3 +1,4 @@
+import functools
 import inspect
 import json
 import pickle
@@ -55,9 +56,20 @@ def tokenizer(request):
     return trained(request.param) if request.param in ("gpt2", "llama") else load_tokenizer(request.param)
 
 
+@functools.cache
+def never_spelling_special_tokens(tokenizer):
+    """Unigram finds them among its pieces in spite of `split_special_tokens`, unless their scores forbid it."""
+    if not tokenizer.is_fast or not isinstance(tokenizer.backend_tokenizer.model, models.Unigram):
+        return tokenizer
+    parts, special = json.loads(tokenizer.backend_tokenizer.to_str()), set(tokenizer.all_special_tokens)
+    parts["model"]["vocab"] = [(piece, -1e3 if piece in special else score) for piece, score in parts["model"]["vocab"]]
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(parts)))
+
+
 def assert_exact(tokenizer, texts, parse=False, **options):
     found = BulkTokenizer(tokenizer, parse_special_tokens=parse, **options).encode(texts)
     assert len(found) == len(texts)
+    tokenizer = tokenizer if parse else never_spelling_special_tokens(tokenizer)
     for text, ids in zip(texts, found, strict=True):
         expected = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=not parse, verbose=False)
         assert np.array_equal(ids, expected), repr(text[:200])
