@@ -104,6 +104,10 @@ def _prompt(fields: dict[str, Any]) -> list[Message]:
     if isinstance(question, list | dict):
         return _as_context(read_messages(question, "user", "the prompt"))
     lines = [as_text(question, "the prompt")]
+    # Beside an instruction, `prompt` is a formatted copy of it, but a question is the task itself.
+    asked = first_of(fields, "question", "query") if fields.get("instruction") is not None else None
+    if isinstance(asked, str) and asked not in lines[0] and asked != fields.get("input"):
+        lines.append(asked)
     if main and fields.get("input") is not None:
         lines.append(as_text(fields["input"], "the input"))
     # Dolly's answers rest on a passage under this name.

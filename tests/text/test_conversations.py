@@ -54,6 +54,8 @@ def marked(example, ids, trained):
         {"question": "Q\nI", "answer": "10", "system": "S"},
         {"question": "Q\nI", "response": "10", "system_prompt": "S"},
         {"instruction": "Q", "context": "I", "response": "10", "system": "S"},
+        {"instruction": "Q", "question": "I", "answer": "10", "system": "S"},
+        {"instruction": "Q\nI", "query": "Q\nI", "prompt": "### Q\nI", "output": "10", "system": "S"},
         {"question": "Q", "context": ["I"], "answer": "10", "system": "S"},
         BYTES.encode(f"{PROMPT}<answer>10</answer></s>"),
         {"input_ids": BYTES.encode(f"{PROMPT}<answer>10</answer></s>")},
