@@ -1,6 +1,7 @@
 """Text as chunks for a masked language model: lines joined with a space, cut to length, and framed."""
 
 import re
+import unicodedata
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -25,7 +26,9 @@ if TYPE_CHECKING:
 
 # A word is a run of letters and digits. Each Han character is one, as in BERT, and so is each mark.
 _HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
-_WORD = re.compile(f"(?:[^\\W_{_HAN}][\u0300-\u036f]*)+|\\S")
+# Accents, and the vowel signs of Arabic and the Indic scripts, are no letters to `re`.
+_COMBINING = "".join(each for each in map(chr, range(0x300, 0x3100)) if unicodedata.category(each).startswith("M"))
+_WORD = re.compile(f"(?:[^\\W_{_HAN}][{_COMBINING}]*)+|\\S")
 
 
 class ChunkEncoder:

@@ -125,6 +125,14 @@ def test_whole_words_are_chosen_whole(tmp_path, tokenizer):
     )
 
 
+def test_a_vowel_sign_does_not_end_a_word(tmp_path):
+    word = "किताब"
+    path = write_jsonl(tmp_path / "a.jsonl", [" ".join([word] * 20)])
+    ours = data(path, tokenizer="bytes", mask_token="<mask>", whole_word_mask=True, max_length=512)
+    ((_, original, chosen),) = chunks(ours.train_dataloader())
+    assert set(bytes(original[place] for place in chosen).decode().split()) == {word}
+
+
 def test_a_quota_of_five_times_a_source_repeats_it_and_shares_no_chunk_with_validation(folder, tmp_path):
     other = write_jsonl(tmp_path / "other.jsonl", documents(100, seed=1))
     size = data(other).report()["records_kept"]
