@@ -18,8 +18,8 @@ FeatureName = Literal["kaldi", "slaney"]
 Normalize = Literal["per_bin", "per_clip", "none"]
 
 _PREEMPHASIS = 0.97
-# The frames of a block stay in the processor's cache from the window to the mel product.
-_KALDI_BLOCK = 512
+# Blocks bound the memory of a long recording. Each costs about 0.1 ms to set up, so most clips are one.
+_KALDI_BLOCK = 1280
 _SLANEY_BLOCK = 64
 
 

@@ -13,7 +13,7 @@ from transformers.utils.logging import set_tqdm_hook
 
 from lightning_llm.console import say
 from lightning_llm.engine.atomic import atomic, flush_to_disk, recover
-from lightning_llm.engine.tally import Tallies, as_report
+from lightning_llm.engine.tally import Tallies, as_report, total
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.runtime import loop
 from lightning_llm.runtime.checkpoints import Checkpoints
@@ -70,9 +70,7 @@ class RunFolder(Checkpoint):
             self._checkpoints.set_aside_after(step)
             self._metrics = MetricsFile(self._folder / "metrics.csv", step)
             self._samples = SamplesFile(self._folder / "samples.jsonl", step)
-        self._best_loss = trainer.strategy.broadcast(self._read("best/best.json") if step else {}).get(
-            "val/loss", math.inf
-        )
+        self._best = trainer.strategy.broadcast(self._read("best/best.json") if step else {})
         self._report = self._read("data_report.json") if step else {}
 
     def on_train_batch_end(
@@ -109,9 +107,12 @@ class RunFolder(Checkpoint):
         self._row |= {"step": trainer.global_step} | _metrics(trainer, validation=True)
         if self._validation_tallies:
             self._update_report(trainer, {"val": as_report(self._validation_tallies)})
-        if (loss := self._row.get("val/loss", math.inf)) < self._best_loss:
-            self._best_loss = loss
-            self._export(trainer, pl_module, "best", {"step": trainer.global_step, "val/loss": loss})
+        tokens = total(self._validation_tallies).tokens
+        # A resume may change val, and a loss on other data is nothing to beat.
+        to_beat = self._best["val/loss"] if self._best.get("val_tokens") == tokens else math.inf
+        if (loss := self._row.get("val/loss", math.inf)) < to_beat:
+            self._best = {"step": trainer.global_step, "val/loss": loss, "val_tokens": tokens}
+            self._export(trainer, pl_module, "best", self._best)
         self._write_samples(trainer, pl_module)
         self._end_step(trainer, may_save=between_steps)
 

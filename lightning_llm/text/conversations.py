@@ -56,7 +56,10 @@ def read_dialogue(record: Any, templated: bool) -> Dialogue:
     if templated and isinstance(prompt := fields.get("prompt"), str) and not isinstance(answer, list | dict):
         return Templated(prompt + as_text(answer, "the completion"), len(prompt))
     if (dialogue := first_of(fields, *_DIALOGUES)) is not None:
-        return _conversation(fields, read_messages(dialogue, "user", "the conversation"))
+        messages = read_messages(dialogue, "user", "the conversation")
+        if answer is not None and messages and messages[-1]["role"] != "assistant":
+            messages += read_messages(answer, "assistant", "the answer")
+        return _conversation(fields, messages)
     if fields.keys() & _QUESTIONS and fields.keys() & _ANSWERS:
         return _conversation(fields, _prompt(fields) + read_messages(answer, "assistant", "the answer"))
     if templated and "text" in fields:

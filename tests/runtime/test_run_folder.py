@@ -207,3 +207,14 @@ def test_a_full_disk_at_a_save_is_one_message_and_keeps_the_last_checkpoint(tmp_
     with pytest.raises(UserError, match=r"step-4\.ckpt cannot be written: No space left"):
         fit(4)
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-2.ckpt"]
+
+
+def test_best_is_not_judged_against_a_loss_on_other_validation_data(tmp_path):
+    corpus = write_jsonl(tmp_path / "corpus.jsonl", documents(30))
+    for max_steps, val in ((4, corpus), (5, write_jsonl(tmp_path / "hard.jsonl", ["QZXJ#KVW"]))):
+        module = PretrainModule(model_config=LLAMA, optimizer=SGD, learning_rate=0.1)
+        data = PretrainDataModule(corpus, val=val, max_length=32, batch_tokens=64)
+        trainer(tmp_path / "run", max_steps=max_steps, callbacks=[RunFolder()]).fit(module, data)
+    easy, hard = (row["val/loss"] for row in metrics(tmp_path / "run")[-2:])
+    assert hard > easy
+    assert json.loads((tmp_path / "run" / "best" / "best.json").read_text())["step"] == 5

@@ -187,3 +187,9 @@ VALUES = st.recursive(
 def test_any_value_gets_an_outcome(first, second):
     for outcome in (sft(first), sft([USER, first, GOOD]), pair({"prompt": first, "chosen": second, "rejected": [BAD]})):
         assert isinstance(outcome, Example | Dropped | Malformed | Fatal)
+
+
+def test_an_answer_beside_messages_that_end_in_a_question_is_their_last_turn():
+    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
+    assert read_dialogue({"messages": turns[:3], "response": "d"}, False).messages == turns
+    assert read_dialogue({"messages": turns, "response": "d"}, False).messages == turns
