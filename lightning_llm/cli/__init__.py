@@ -4,6 +4,7 @@ import argparse
 import errno
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
@@ -39,7 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command = parser.parse_args(arguments[:1]).command
     module, summary = _COMMANDS[command]
     try:
-        import_module(f"{__name__}.{module}").main(command, summary, arguments[1:])
+        with _watching_signals(command):
+            import_module(f"{__name__}.{module}").main(command, summary, arguments[1:])
     except UserError as error:
         _fail(str(error))
     except OSError as error:
@@ -48,6 +50,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(f"{error.filename or 'A file'} cannot be used: {error.strerror}.")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _watching_signals(command: str) -> AbstractContextManager[object]:
+    """From before the imports, which take long enough for a scheduler's notice to arrive."""
+    from lightning_llm.runtime.signals import SignalWatch
+
+    return closing(SignalWatch()) if command == "fit" else nullcontext()
 
 
 def _fail(message: str) -> NoReturn:

@@ -19,6 +19,7 @@ from lightning_llm.engine.secrets import without_secrets
 from lightning_llm.errors import UserError
 from lightning_llm.runtime.checkpoints import Checkpoints, require_checkpoint
 from lightning_llm.runtime.journal import write_text
+from lightning_llm.runtime.launch import require_matching_processes
 from lightning_llm.runtime.progress import StepProgressBar
 from lightning_llm.runtime.run_folder import RunFolder
 
@@ -28,6 +29,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     config = Config(command, summary, arguments)
     built = config.build()
     trainer = _trainer(config, built)
+    require_matching_processes(trainer)
     checkpoint = _checkpoint(built.ckpt_path, Path(trainer.default_root_dir))
     if command != "fit" and checkpoint is None and not Checkpoints(Path(trainer.default_root_dir)).by_step():
         say(f"{trainer.default_root_dir} holds no checkpoint, so this is the model before training.")

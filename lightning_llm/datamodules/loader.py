@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_llm.engine.dataset import Batch, Collate, make_batch
 from lightning_llm.engine.stream import Unit
+from lightning_llm.runtime.signals import spare_worker
 from lightning_llm.runtime.slot import Slot
 
 _Work = tuple[list[Unit], int, bool]
@@ -41,6 +42,7 @@ class SlotLoader:
             sampler=work(),
             collate_fn=dict,
             num_workers=self._workers,
+            worker_init_fn=spare_worker,
             pin_memory=self._pin_memory,
             generator=torch.Generator(),
         )

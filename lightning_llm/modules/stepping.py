@@ -18,6 +18,7 @@ from lightning_llm.modules.sums import Sums, per_target
 from lightning_llm.objectives.schedules import Schedule, ScheduleName
 from lightning_llm.runtime import loop
 from lightning_llm.runtime.checkpoints import SECTION, require_same_settings
+from lightning_llm.runtime.launch import require_whole_gradients
 from lightning_llm.runtime.slot import Slot, slot_of
 
 # Stands in for a step's number of targets until it is known. A likely size keeps float16 gradients in range.
@@ -61,6 +62,9 @@ class SteppingModule(LightningModule):
 
     def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
         raise NotImplementedError
+
+    def setup(self, stage: str) -> None:
+        require_whole_gradients(self.trainer)
 
     def configure_optimizers(self) -> Optimizer:
         # Fused AdamW unscales float16 gradients inside its step, too late to clip them.

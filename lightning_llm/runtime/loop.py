@@ -55,6 +55,16 @@ def resume_by_default(trainer: Trainer, checkpoint: Path | None) -> None:
     connector._restore_modules_and_callbacks = restore  # type: ignore[method-assign, assignment]
 
 
+def keep_signal_handlers(trainer: Trainer) -> None:
+    """From a `setup` hook: leave out Lightning's handlers, which deadlock when the ranks run at different speeds."""
+    connector = trainer._signal_connector
+
+    def skip() -> None:
+        del connector.register_signal_handlers
+
+    connector.register_signal_handlers = skip  # type: ignore[method-assign]
+
+
 def steps_in_run(trainer: Trainer, step: Step | None, steps_taken: int) -> float | None:
     """`max_steps`, else what the epochs will take: judged by the share of the data that `steps_taken` used up."""
     if trainer.max_steps >= 0:

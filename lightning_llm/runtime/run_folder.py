@@ -18,13 +18,16 @@ from lightning_llm.errors import UserError, require_positive
 from lightning_llm.runtime import loop
 from lightning_llm.runtime.checkpoints import Checkpoints
 from lightning_llm.runtime.journal import MetricsFile, SamplesFile, write_json
+from lightning_llm.runtime.launch import require_matching_processes
+from lightning_llm.runtime.preemption import Preemption
 from lightning_llm.runtime.slot import slot_of, step_of
 
 
 class RunFolder(Checkpoint):
     """Keeps a run in `trainer.default_root_dir`, and resumes it from there unless a `ckpt_path` is given.
 
-    It saves and validates between optimiser steps only, and does both once more when training ends.
+    It saves and validates between optimiser steps only, and does both once more when training ends. On SIGUSR1
+    or SIGTERM it saves after the step under way and exits, and on SIGUSR1 it requeues a SLURM job.
 
     Args:
         save_every: Optimiser steps between checkpoints.
@@ -39,16 +42,19 @@ class RunFolder(Checkpoint):
         self.save_every = save_every
         self.validate_every = validate_every
         self.keep_checkpoints = keep_checkpoints
+        self._preemption: Preemption | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if "://" in str(trainer.default_root_dir):
             raise UserError(f"trainer.default_root_dir is {trainer.default_root_dir}, but it must be a local folder.")
+        require_matching_processes(trainer)
         self._folder = Path(trainer.default_root_dir)
         self._checkpoints = Checkpoints(self._folder)
         self._row: dict[str, float] = {}
         self._validation_tallies: Tallies = {}
         self._trained = False
         self._active = stage == "fit" and not trainer.fast_dev_run  # type: ignore[attr-defined]
+        self._preemption = Preemption(trainer) if self._active else None
         if self._active and self.validate_every is not None:
             loop.validate_by_steps(trainer)
         # A Trainer that has trained holds newer weights than any checkpoint, and its caller means those.
@@ -58,9 +64,18 @@ class RunFolder(Checkpoint):
                 raise UserError(f"Ranks see different checkpoints in {self._folder}. It must be on a shared disk.")
             loop.resume_by_default(trainer, latest)
 
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._preemption is not None:
+            self._preemption.close()
+            self._preemption = None
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._active:
+        if self._preemption is None:
             return
+        self._preemption.defer()
         self._trained = True
         step = self._first_step = self._saved_step = trainer.global_step
         if step:
@@ -86,6 +101,10 @@ class RunFolder(Checkpoint):
             self._update_report(trainer, {**as_report(step.tallies), "whole_epoch": step.all_counted})
         self._update_report(trainer, {"skipped_steps": int(self._row.get("train/skipped_steps", 0))})
         self._is_last = loop.ends_training(trainer) or trainer.should_stop
+        if self._preemption is not None and self._preemption.agree() and not self._is_last:
+            self._end_step(trainer, may_save=False)
+            self._checkpoints.save(trainer, self.keep_checkpoints)
+            self._preemption.leave()
         due = None if self.validate_every is None else trainer.global_step % self.validate_every == 0
         # The checkpoint waits for the validation, or a kill between the two would lose its result.
         if not loop.decide_validation(trainer, self._is_last or due):

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import signal
+import subprocess
 import time
 
 import torch
@@ -20,6 +21,7 @@ class KillSwitch(Callback):
     """Dies where `$KILL` says, so that the killed and the resumed run have one command.
 
     `batch:N` is after the first micro-batch that follows step N, and `save:N` half-way through writing checkpoint N.
+    `SIGTERM:N`, or another signal, goes at the first of those moments to the last rank and to its workers.
     """
 
     def __init__(self):
@@ -29,6 +31,10 @@ class KillSwitch(Callback):
     def on_after_backward(self, trainer, pl_module):
         if self.where == "batch" and trainer.global_step == self.step:
             _die()
+        is_last = trainer.global_rank == trainer.world_size - 1
+        if self.where.startswith("SIG") and trainer.global_step == self.step and is_last:
+            # From another process, as a scheduler's would be.
+            subprocess.run(["kill", "-s", self.where[3:], "--", f"-{os.getpid()}"], start_new_session=True)
 
     def on_save_checkpoint(self, trainer, pl_module, checkpoint):
         if self.where == "save" and trainer.global_step == self.step:
