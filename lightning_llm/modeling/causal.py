@@ -1,14 +1,16 @@
 """The fast path of a causal language model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from lightning_llm.modeling.head import fused_log_probs
+from lightning_llm.modeling.head import Distilled, Teaching, chunked_logits, chunks, fused_distillation, fused_log_probs
 from lightning_llm.modeling.packed import PackedModel
+from lightning_llm.modeling.segments import Row
 
 
 class LogProbs(NamedTuple):
@@ -34,6 +36,7 @@ class CausalLM(PackedModel):
         labels: Tensor,
         lengths: Sequence[int],
         shared: Sequence[int] = (),
+        temperature: float = 1.0,
     ) -> LogProbs:
         """The same row, token by token. `shared` counts each sequence's leading tokens that need no computing.
 
@@ -42,10 +45,48 @@ class CausalLM(PackedModel):
         shared = shared if self.route.shares_prompts else ()
         states, targets, places, aux = self._pass(input_ids, position_ids, labels, lengths, shared)
         if self.route.transform is None:
-            values = -functional.cross_entropy(states.float(), targets, reduction="none")
+            values = -functional.cross_entropy(states.float() / temperature, targets, reduction="none")
         else:
-            values = fused_log_probs(states, self.model.get_output_embeddings(), targets, self.route.transform)
+            head = self.model.get_output_embeddings()
+            values = fused_log_probs(states, head, targets, self.route.transform.at(temperature))
         return LogProbs(values.new_zeros(input_ids.shape[1]).index_copy(0, places + 1, values), aux)
+
+    @torch.no_grad()
+    def predictions(self, row: Row) -> Callable[[slice], Tensor]:
+        """A function that gives the logits for a chunk of the row's labels, counted in their order."""
+        states, _, _ = self._in_order(row)
+        if self.route.transform is None:
+            # A token that a model forbids would turn the divergence into 0 times infinity.
+            return lambda rows: states[rows].float().clamp_min(-1e9)
+        return chunked_logits(states, self.model.get_output_embeddings(), self.route.transform)
+
+    def distil(self, row: Row, teaching: Teaching, count_correct: bool = False) -> tuple[Distilled, int, Tensor | None]:
+        """The loss under a teacher's `predictions`, its number of targets, and the unscaled balancing loss."""
+        states, targets, aux = self._in_order(row)
+        if self.route.transform is None:
+            return _distil_logits(states.float(), targets, teaching, count_correct), len(targets), aux
+        head = self.model.get_output_embeddings()
+        result = fused_distillation(states, head, targets, self.route.transform, teaching, count_correct)
+        return result, len(targets), aux
+
+    def _in_order(self, row: Row) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Padded batches come by length, and two models need not take the same route."""
+        states, targets, places, aux = self._pass(*row)
+        if self.route.packed:
+            return states, targets, aux
+        order = places.argsort()
+        return states[order], targets[order], aux
+
+
+def _distil_logits(logits: Tensor, targets: Tensor, teaching: Teaching, count_correct: bool) -> Distilled:
+    """For a student whose own head has made its logits."""
+    nll = functional.cross_entropy(logits, targets, reduction="sum")
+    tempered, kl = (logits / teaching.temperature).log_softmax(1), logits.new_zeros(())
+    for rows in chunks(logits):
+        taught = teaching.log_probs(rows, logits.shape[1])
+        kl = kl + functional.kl_div(tempered[rows, : taught.shape[1]], taught, reduction="sum", log_target=True)
+    correct = (logits.argmax(1) == targets).sum() if count_correct else None
+    return Distilled(teaching.blend(nll, kl), nll.detach(), kl.detach(), correct)
 
 
 def _aux_coefficient(model: PreTrainedModel) -> float:

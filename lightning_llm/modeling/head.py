@@ -25,6 +25,36 @@ class LogitTransform(NamedTuple):
         logits = logits * self.scale
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
+    def at(self, temperature: float) -> "LogitTransform":
+        """The same, and then divided by `temperature`."""
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
+
+class Teaching(NamedTuple):
+    """A teacher's say in the loss. `logits` gives those of a chunk of the positions, and may reuse its buffer."""
+
+    logits: Callable[[slice], Tensor]
+    weight: float
+    temperature: float
+
+    def log_probs(self, rows: slice, width: int) -> Tensor:
+        """At the temperature. A teacher's rows beyond the student's `width` are padding, and get no share."""
+        scores = self.logits(rows)[:, :width]
+        return (scores if self.temperature == 1 else scores / self.temperature).log_softmax(1)
+
+    def blend(self, nll: Tensor, kl: Tensor) -> Tensor:
+        """The square keeps the size of the divergence's gradient as the temperature rises."""
+        return (1 - self.weight) * nll + self.weight * self.temperature**2 * kl
+
+
+class Distilled(NamedTuple):
+    """Sums over the targets. Only `total` has a gradient."""
+
+    total: Tensor
+    nll: Tensor
+    kl: Tensor
+    correct: Tensor | None
+
 
 def fused_cross_entropy(
     hidden: Tensor,
@@ -54,6 +84,45 @@ def fused_log_probs(
     return log_probs
 
 
+def fused_distillation(
+    hidden: Tensor,
+    head: nn.Linear,
+    targets: Tensor,
+    transform: LogitTransform,
+    teaching: Teaching,
+    count_correct: bool = False,
+    chunk: int | None = None,
+) -> Distilled:
+    """Cross-entropy blended with the forward KL from a teacher, in the same single pass."""
+    inputs = (hidden, head.weight, head.bias)
+    wanted = _wanted(inputs)
+    narrowed = hidden.detach().to(_product_dtype(hidden, head))
+    sweep = _TaughtSweep(teaching, narrowed, head, transform, wanted, chunk, count_correct)
+    nll = -sweep.run(targets).sum()
+    total = teaching.blend(nll, sweep.kl)
+    if any(wanted):
+        total = _KnownGradient.apply(total, sweep.gradients, sweep.factor, *inputs)
+    return Distilled(total, nll, sweep.kl, sweep.correct)
+
+
+def chunked_logits(
+    hidden: Tensor, head: nn.Linear, transform: LogitTransform, chunk: int | None = None
+) -> Callable[[slice], Tensor]:
+    """A function from a chunk of the rows of `hidden` to their logits, in one buffer and without a gradient."""
+    sweep = _Sweep(hidden.detach().to(_product_dtype(hidden, head)), head, transform, [False] * 3, chunk)
+
+    def logits(rows: slice) -> Tensor:
+        with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
+            return sweep.score(rows)
+
+    return logits
+
+
+def chunks(states: Tensor, size: int | None = None) -> list[slice]:
+    size = size or (CPU_CHUNK if states.is_cpu else GPU_CHUNK)
+    return [slice(start, start + size) for start in range(0, len(states), size)]
+
+
 def _product_dtype(hidden: Tensor, head: nn.Linear) -> torch.dtype:
     device = hidden.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
@@ -81,12 +150,12 @@ class _Sweep:
 
         wide = torch.promote_types(hidden.dtype, torch.float32)
         self.hidden, self.transform, self.learns = hidden, transform, any(wanted)
-        self.weight = head.weight.to(hidden.dtype)
-        self.bias = None if head.bias is None else head.bias.to(hidden.dtype)
+        self.weight = head.weight.detach().to(hidden.dtype)
+        self.bias = None if head.bias is None else head.bias.detach().to(hidden.dtype)
         self.boost = _FLOAT16_BOOST if hidden.dtype == torch.float16 else 1.0
         self.factor = transform.scale / self.boost
-        self.chunk = chunk or (CPU_CHUNK if hidden.is_cpu else GPU_CHUNK)
-        self.logits = hidden.new_empty(min(self.chunk, len(hidden)), len(self.weight))
+        self.chunks = chunks(hidden, chunk)
+        self.logits = hidden.new_empty(len(hidden[self.chunks[0]]) if self.chunks else 0, len(self.weight))
         narrow = hidden.dtype != wide
         self.scores = torch.empty_like(self.logits, dtype=wide) if narrow else self.logits
         self.slopes = torch.empty_like(self.scores) if transform.cap and self.learns else None
@@ -105,21 +174,19 @@ class _Sweep:
     def run(self, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         """The targets' log-probabilities. In the gradients each counts by its weight, of at most 1 in size."""
         with torch.no_grad(), torch.autocast(targets.device.type, enabled=False):
-            for start in range(0, len(targets), self.chunk):
-                rows = slice(start, start + self.chunk)
+            for rows in self.chunks:
                 self._add(rows, targets[rows, None], None if weights is None else weights[rows, None])
         return self.log_probs
 
     def _add(self, rows: slice, targets: Tensor, weights: Tensor | None) -> None:
-        scores = self._score(self.hidden[rows])
+        scores = self.score(rows)
         if self.correct is not None:
             self.correct += (scores.argmax(1, keepdim=True) == targets).sum()
         torch.log_softmax(scores, 1, out=scores)
         picked = scores.gather(1, targets)
         self.log_probs[rows] = picked[:, 0]
-        if not self.learns:
+        if (errors := self._errors(rows, scores, targets, picked)) is None:
             return
-        errors = scores.exp_().scatter_(1, targets, picked.expm1())
         if self.slopes is not None:
             errors.mul_(self.slopes[: len(errors)])
         if weights is not None or self.boost != 1:
@@ -133,8 +200,13 @@ class _Sweep:
         if self.weight_gradient is not None:
             self._add_weight_gradient(self.weight_gradient, errors, self.hidden[rows])
 
-    def _score(self, hidden: Tensor) -> Tensor:
+    def _errors(self, rows: slice, log_probs: Tensor, targets: Tensor, picked: Tensor) -> Tensor | None:
+        """The loss's gradient at the final logits, of at most 1 in size, in place of `log_probs`."""
+        return log_probs.exp_().scatter_(1, targets, picked.expm1()) if self.learns else None
+
+    def score(self, rows: slice) -> Tensor:
         """The model's final logits of a chunk, in the wide buffer."""
+        hidden = self.hidden[rows]
         scores = self.logits[: len(hidden)]
         if self.bias is None:
             torch.mm(hidden, self.weight.T, out=scores)
@@ -159,6 +231,30 @@ class _Sweep:
             # Lowering the loss scale cannot cure an overflow here, so bound every sum by half of float16's range.
             norms = hidden.abs().sum(0, dtype=torch.float32).clamp_min_(1e-20) * (self.boost / 2**15)
             gradient.addcmul_(torch.mm(errors.T, (hidden / norms).to(hidden.dtype), out=self.product), norms)
+
+
+class _TaughtSweep(_Sweep):
+    def __init__(self, teaching: Teaching, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.teaching, self.kl = teaching, self.log_probs.new_zeros(())
+        hard, soft = 1 - teaching.weight, teaching.weight * teaching.temperature
+        self.hard, self.soft = hard / (hard + soft), soft / (hard + soft)
+        self.factor *= hard + soft
+
+    def _errors(self, rows: slice, log_probs: Tensor, targets: Tensor, picked: Tensor) -> Tensor | None:
+        temperature = self.teaching.temperature
+        taught = self.teaching.log_probs(rows, log_probs.shape[1]).to(log_probs.dtype)
+        tempered = log_probs if temperature == 1 else (log_probs / temperature).log_softmax(1)
+        common = slice(taught.shape[1])
+        wanted = taught.exp()
+        self.kl += taught.sub_(tempered[:, common]).mul_(wanted).sum()
+        if not self.learns:
+            return None
+        errors = log_probs.exp_()
+        if temperature != 1:
+            errors.mul_(self.hard).add_(tempered.exp_(), alpha=self.soft)
+        errors[:, common].sub_(wanted, alpha=self.soft)
+        return errors.scatter_add_(1, targets, torch.full_like(picked, -self.hard))
 
 
 class _LogProbs(torch.autograd.Function):

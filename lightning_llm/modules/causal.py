@@ -11,10 +11,10 @@ from lightning_llm.datamodules.dpo import DPODataModule
 from lightning_llm.datamodules.mlm import MLMDataModule
 from lightning_llm.errors import require_positive
 from lightning_llm.modeling.causal import CausalLM
+from lightning_llm.modeling.demo import with_demo_model
 from lightning_llm.modeling.generation import complete, reply
 from lightning_llm.modeling.loading import add_stop_tokens
 from lightning_llm.modeling.lora import base_of
-from lightning_llm.modeling.segments import row_of
 from lightning_llm.modules.base import TaskModule
 from lightning_llm.text.template import ChatTemplate
 
@@ -45,7 +45,7 @@ class CausalModule(TaskModule):
         sample_temperature: float = 0.7,
         **kwargs: Any,
     ) -> None:
-        super().__init__(model, **kwargs)
+        super().__init__(with_demo_model(model), **kwargs)
         require_positive(sample_max_new_tokens=sample_max_new_tokens)
         self._aux_loss_coef = aux_loss_coef
         self._sample_prompts = sample_prompts or []
@@ -81,14 +81,6 @@ class CausalModule(TaskModule):
             if self._causal.fallback:
                 say(self._causal.fallback)
         return self._causal
-
-    def _next_token_sums(self, batch: Any, *, accuracy: bool) -> Sums:
-        row = row_of(batch)
-        result = self._fast_path().loss(*row, count_correct=accuracy)
-        sums: Sums = {"loss": result.total, "targets": result.targets, "tokens": row[0].numel()}
-        if result.correct is not None:
-            sums["mean_token_accuracy"] = result.correct
-        return self._with_balancing(sums, result.aux)
 
     def _with_balancing(self, sums: Sums, aux: Tensor | None) -> Sums:
         """The balancing loss depends on how the tokens fall into batches, so validation leaves it out."""

@@ -1,8 +1,6 @@
 """Direct preference optimisation and its relatives."""
 
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -14,18 +12,17 @@ from transformers import PreTrainedModel
 
 from lightning_llm.datamodules.mlm import MLMDataModule
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.lora import base_of, snapshot
+from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.segments import IGNORED, Row, row_of
-from lightning_llm.modules.causal import CausalModule, Sums, default_rate
-from lightning_llm.modules.reference import Reference
+from lightning_llm.modules.causal import Sums, default_rate
+from lightning_llm.modules.reference import ReferenceModule
 from lightning_llm.objectives.preference import LossType, PreferenceLoss
-from lightning_llm.runtime.checkpoints import SECTION, require_same_settings
 
 _Scores = dict[int, list[float]]
 """The reference's log-probabilities of the chosen and the rejected answer, by a hash of the pair."""
 
 
-class DPOModule(CausalModule):
+class DPOModule(ReferenceModule):
     """Raises the likelihood of chosen answers over rejected ones, with dropout off. Each pair counts once.
 
     Args:
@@ -62,8 +59,8 @@ class DPOModule(CausalModule):
         self._loss = PreferenceLoss(loss_type, beta, label_smoothing, nll_loss_coef, simpo_gamma)
         if ref_model is not None and not self._loss.needs_reference:
             raise UserError(f"ref_model is set, but {loss_type} uses no reference. Set it to null.")
-        self._ref_model = None if ref_model is None else os.fspath(ref_model)
-        self._reference: Reference | None = None
+        if self._loss.needs_reference:
+            self._use_reference(ref_model)
         self._known: _Scores = {}
         self._unshared: _Scores = {}
 
@@ -88,49 +85,20 @@ class DPOModule(CausalModule):
                 self._known |= scores
         self._unshared = {}
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint[SECTION]["reference"] = self._reference and self._reference.fingerprint
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        if self._reference is not None and (saved := checkpoint[SECTION].get("reference")):
-            name = "the reference model"
-            require_same_settings({name: saved}, {name: self._reference.fingerprint}, opaque=(name,))
-
-    def _start_as(self, seed: int) -> None:
-        """The reference is the model before training, so all that was drawn for that is drawn again."""
-        if seed != self._origin.seed and (self._origin.model_config or self._origin.lora is not None):
-            self._reference = None
-            self._redraw(seed)
-
-    def _on_built(self) -> None:
-        super()._on_built()
-        if self._loss.needs_reference and self._reference is None:
-            self._reference, self._known = Reference(self._reference_model()), {}
-
-    def _reference_model(self) -> PreTrainedModel:
-        if self._ref_model is None:
-            return snapshot(base_of(self.model))
-        options = {
-            key: value for key, value in self._origin.model_kwargs.items() if key not in ("revision", "subfolder")
-        }
-        origin = replace(self._origin, model=self._ref_model, model_config=None, model_kwargs=options, lora=None)
-        if not origin.tokenizer(self._ref_model).get_vocab().items() <= self.tokenizer.get_vocab().items():
-            raise UserError(f'ref_model "{self._ref_model}" has another vocabulary than the data\'s tokenizer.')
-        return origin.build(self.auto_class, self.tokenizer)
+    def _redraw(self, seed: int) -> None:
+        self._known, self._unshared = {}, {}
+        super()._redraw(seed)
 
     def _reference_scores(self, row: Row, shared: Sequence[int]) -> Tensor:
         """[pairs, 2]. The reference runs only on pairs that it has not seen."""
-        if self._reference is None:
-            self._build()
-        assert self._reference is not None
-        keys = _pair_keys(row)
-        if any(is_new := [key not in self._known for key in keys]):
-            wanted = [new for new in is_new for _ in range(2)]
+        reference, keys = self._built_reference(), _pair_keys(row)
+        is_new = [key not in self._known for key in keys]
+        if lockstep.most(reference.model, int(any(is_new))):
+            # A rank that knows all its pairs still takes part in a sharded model's pass.
+            wanted = [new for new in (is_new if any(is_new) else [True, *is_new[1:]]) for _ in range(2)]
             part = _select(row, wanted)
-            log_probs = self._reference.log_probs(part, list(compress(shared, wanted)), self._trainer)
-            scores = dict(zip(compress(keys, is_new), _by_side(log_probs, part[3]).tolist(), strict=True))
+            log_probs = reference.log_probs(part, list(compress(shared, wanted)), self._trainer)
+            scores = dict(zip(compress(keys, wanted[::2]), _by_side(log_probs, part[3]).tolist(), strict=True))
             self._known |= scores
             self._unshared |= scores
         return torch.tensor([self._known[key] for key in keys], dtype=torch.float32, device=row[0].device)

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_llm.modules.causal import CausalModule
+from lightning_llm.modules.next_token import NextTokenModule
 
 
-class PretrainModule(CausalModule):
+class PretrainModule(NextTokenModule):
     """Next-token prediction for any transformers causal language model."""
 
     def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:

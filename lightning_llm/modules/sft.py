@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from lightning_llm.modules.causal import CausalModule, default_rate
+from lightning_llm.modules.causal import default_rate
+from lightning_llm.modules.next_token import NextTokenModule
 
 
-class SFTModule(CausalModule):
+class SFTModule(NextTokenModule):
     """Next-token prediction on the labelled tokens of conversations. Logs `loss` and `mean_token_accuracy`.
 
     Args:

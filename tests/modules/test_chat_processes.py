@@ -1,4 +1,4 @@
-"""Promises 2 and 3 for SFT and DPO, on real processes."""
+"""Promises 2 and 3 for SFT, distillation and DPO, on real processes."""
 
 import pytest
 
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 STEPS = 12
 
 
-@pytest.fixture(scope="module", params=["SFT", "DPO", "DPO with LoRA"])
+@pytest.fixture(scope="module", params=["SFT", "SFT with a teacher", "DPO", "DPO with LoRA"])
 def runs(request, tmp_path_factory):
     """Several windows an epoch, dropout in the config, and a run that goes on past its first epoch."""
     folder, task = tmp_path_factory.mktemp("chat"), request.param[:3]
@@ -20,6 +20,7 @@ def runs(request, tmp_path_factory):
         write_jsonl(folder / "data" / f"{number}.jsonl", records[number::4])
     model = {"model": saved_model(folder / "base", WITH_DROPOUT), "optimizer": SGD, "learning_rate": 0.05}
     model |= {"lora": {"r": 2, "lora_dropout": 0.1}} if "LoRA" in request.param else {}
+    model |= {"teacher": saved_model(folder / "teacher", WITH_DROPOUT, seed=1)} if "teacher" in request.param else {}
     data = {"train": str(folder / "data"), "val_size": 3, "max_length": 128, "batch_tokens": 160}
     data |= {"batches_per_step": 4, "window_size": 3000, "cache_dir": str(folder / "cache")}
     config = {
