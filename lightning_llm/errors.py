@@ -22,3 +22,11 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing when none is near."""
     nearest = difflib.get_close_matches(wrong, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def require_readable_version(what: object, found: object, newest: int) -> None:
+    """Refuse something stored whose format is newer than the `newest` that this code reads."""
+    if not isinstance(found, int) or found > newest:
+        raise UserError(
+            f"{what} has format version {found}, and this lightning_llm reads up to {newest}. Upgrade lightning_llm."
+        )

@@ -11,7 +11,7 @@ from lightning_llm.audio.reading import Clip
 from lightning_llm.engine.encoding import Dropped, Fatal
 from lightning_llm.engine.formats import Malformed
 from lightning_llm.engine.sources import Source
-from lightning_llm.text.fields import find_text, folded
+from lightning_llm.text.fields import find_text, folded, other_task
 
 _AUDIO = ("audio", "audio_path", "audio_filepath", "wav", "flac", "mp3", "ogg", "opus", "path", "file", "file_name")
 _TEXT = ("transcription", "text", "txt", "transcript", "sentence")
@@ -45,7 +45,8 @@ def locate(record: Any, folder: str) -> tuple[Located, list[str]]:
         name, _, text = record.strip().partition(" ")
         record = {"audio": f"{name}.flac", "text": text}
     if not isinstance(record, dict):
-        return Malformed("not a record", f"found {type(record).__name__}, where speech takes audio and text"), []
+        detail = f"found {type(record).__name__}, where speech takes audio and text{other_task(record)}"
+        return Malformed("not a record", detail), []
     fields = {name.replace(" ", "_"): value for name, value in folded(record).items()}
     audio, name = _audio_in(fields)
     if isinstance(audio, bytes):
@@ -100,7 +101,9 @@ def _audio_in(fields: dict[str, Any]) -> tuple[Any, str]:
 
 def _no_audio(fields: dict[str, Any]) -> Malformed:
     if fields.keys().isdisjoint(_AUDIO):
-        return Malformed("no audio field", f"looked for {', '.join(_AUDIO)}, and found {_listed(fields)}")
+        return Malformed(
+            "no audio field", f"looked for {', '.join(_AUDIO)}, and found {_listed(fields)}{other_task(fields)}"
+        )
     return Malformed("no audio path", "the audio field holds neither a path nor a file's bytes")
 
 

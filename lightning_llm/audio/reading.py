@@ -1,7 +1,9 @@
 """Any audio as mono float32 at 16 kHz. Lengths come from decoding, because headers and manifests lie about them."""
 
+import io
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -12,6 +14,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from lightning_llm.audio.decoder import Decoder, open_decoder
+from lightning_llm.engine.formats import stand_in
 
 SAMPLE_RATE = 16_000
 Samples = NDArray[np.float32]
@@ -56,6 +59,8 @@ class AudioReader:
             blocks = list(_resampled(native if hasher is None else _hashed(native, hasher), decoder.samplerate))
         except soundfile.SoundFileError as error:
             self.close()
+            if found := stand_in(_head_of(clip.audio)):
+                raise Unusable("corrupt audio", f"it is {found}") from error
             cause = getattr(error, "error_string", "").removeprefix("Error : ").rstrip(". ")
             raise Unusable("corrupt audio", f"{cause}. WAV, FLAC, MP3 and Ogg can be read") from error
         except OSError as error:
@@ -109,6 +114,12 @@ def _open(audio: str | bytes) -> Decoder:
     if size == 0:
         raise Unusable("empty audio")
     return open_decoder(audio)
+
+
+def _head_of(audio: str | bytes) -> bytes:
+    with suppress(OSError), io.BytesIO(audio) if isinstance(audio, bytes) else Path(audio).open("rb") as file:
+        return file.read(1024)
+    return b""
 
 
 def _mono_blocks(decoder: Decoder, duration: float | None, max_seconds: float) -> Iterator[Samples]:

@@ -9,6 +9,7 @@ from lightning_llm.audio.manifests import Entry, Located
 from lightning_llm.audio.reading import AudioReader, Clip, Samples, Unusable
 from lightning_llm.engine.files import natural_order
 from lightning_llm.engine.formats import Malformed, ReadOptions, is_data_file, open_reader, place
+from lightning_llm.engine.local import expand_home
 from lightning_llm.engine.sources import Source
 from lightning_llm.errors import UserError
 
@@ -27,7 +28,7 @@ class Skipped(str):
 
 def read_recordings(paths: Iterable[str], max_seconds: float, encoding: str | None) -> Iterator[Recording | Skipped]:
     with AudioReader() as reader:
-        for where, entry in (found for path in paths for found in _entries(Path(path).expanduser(), encoding)):
+        for where, entry in (found for path in paths for found in _entries(expand_home(path), encoding)):
             if not isinstance(entry, Entry):
                 yield Skipped(": ".join(filter(None, (where, *entry))))
                 continue

@@ -40,7 +40,7 @@ class Background:
             bufsize=0,
         )
         threading.Thread(target=_send, args=(self._process.stdin, payload), daemon=True).start()
-        self.stop = weakref.finalize(self, _stop, self._process, os.getpid())
+        self.stop = weakref.finalize(self, stop_child, self._process, os.getpid())
 
     def wait(self) -> None:
         """Until the call has returned or failed."""
@@ -55,13 +55,14 @@ def _send(pipe: IO[bytes], payload: bytes) -> None:
             rest = rest[pipe.write(rest) :]
 
 
-def _stop(process: "subprocess.Popen[bytes]", owner: int) -> None:
+def stop_child(process: "subprocess.Popen[bytes]", owner: int) -> None:
     # A forked DataLoader worker holds a copy of this object, and must leave the process alone.
     if os.getpid() == owner:
         process.kill()
         process.wait()
         for pipe in filter(None, (process.stdin, process.stdout)):
-            pipe.close()
+            with suppress(OSError):
+                pipe.close()
 
 
 def _serve() -> None:

@@ -14,7 +14,6 @@ from lightning_llm.engine.formats import Malformed, Reader, ReadOptions, Record,
 from lightning_llm.engine.prepared import ShardBuilder
 from lightning_llm.engine.references import References
 from lightning_llm.engine.shards import Shard
-from lightning_llm.engine.sizes import parse_size
 from lightning_llm.engine.sources import Source
 from lightning_llm.errors import UserError
 
@@ -34,14 +33,7 @@ class Built(NamedTuple):
 
 def reader_of(shard: Shard, encoder: Encoder, path: Path, name: str) -> Reader:
     source = shard.source
-    options = ReadOptions(
-        source.encoding,
-        source.sample_by,
-        encoder.separator,
-        encoder.fields(source),
-        max_record_size=parse_size("max_record_size", source.max_record_size),
-        max_compression_ratio=source.max_compression_ratio,
-    )
+    options = ReadOptions(source.encoding, source.sample_by, encoder.separator, encoder.fields(source), **source.limits)
     return open_reader(path, name, options)
 
 
@@ -71,9 +63,11 @@ def _encode(
 ) -> None:
     places: list[tuple[int, int]] = []
     folders = [folder_of(file) for file in shard.files] if isinstance(encoder, RefersToFiles) else []
+    joins = isinstance(encoder, JoinsRecords)
 
     def values() -> Iterator[Any]:
         for file, (_, position, value) in records:
+            builder.records_before_joining += joins
             if isinstance(value, Malformed):
                 builder.reject(value, file, position)
                 continue

@@ -1,5 +1,8 @@
 """Digests, seeds and shuffles that are the same on every machine and in every version of NumPy."""
 
+import json
+from dataclasses import asdict
+
 import numpy as np
 import orjson
 import xxhash
@@ -10,7 +13,12 @@ Ints = NDArray[np.int64]
 
 def digest(*parts: object) -> str:
     """Names a combination of plain values and dataclasses."""
-    return xxhash.xxh3_128_hexdigest(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS))
+    try:
+        content = orjson.dumps(parts, option=orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS)
+    except orjson.JSONEncodeError:
+        # orjson refuses the surrogates in which Python keeps the bytes of a file name that is not in UTF-8.
+        content = json.dumps(parts, sort_keys=True, default=asdict).encode()
+    return xxhash.xxh3_128_hexdigest(content)
 
 
 def derive_seed(*parts: object) -> int:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from itertools import groupby
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_llm.console import say
@@ -49,7 +50,7 @@ def join_single_files(listing: Sequence[Listed]) -> list[Listed]:
 
     def kind(entry: Listed) -> object:
         alone = len(entry.files) > 1 or entry.source.name or entry.source.is_mixed
-        return entry.label if alone else entry.source.reading
+        return entry.label if alone else (entry.source.reading, entry.source.limits)
 
     joined = []
     for _, run in groupby(listing, key=kind):
@@ -72,15 +73,23 @@ def _files(source: Source, cache: Cache, pins: Pins, accept: Accept) -> Sequence
 def _listing(source: Source, cache: Cache, accept: Accept) -> list[dict[str, Any]]:
     """The cache keeps the last one, so that what has been prepared still trains when the source cannot be reached."""
     note = cache.folder / "listings" / f"{digest(source.identity, accept.__name__)}.json"
+    last = _last_listing(note)
     try:
-        files = list_remote(source, accept, patient=not note.is_file())
+        files = list_remote(source, accept, patient=last is None)
     except Unreachable as error:
-        if not note.is_file():
+        if last is None:
             raise
         say(f"{error} Going on with its files as they were last listed.")
-        return list(json.loads(note.read_bytes()))
+        return last
     plain = [{field.name: getattr(file, field.name) for field in fields(file)[1:]} for file in files]
-    if not note.is_file() or note.read_text() != json.dumps(plain):
+    if plain != last:
         with cache.writing(), atomic(note) as partial:
             partial.write_text(json.dumps(plain))
     return plain
+
+
+def _last_listing(note: Path) -> list[dict[str, Any]] | None:
+    try:
+        return list(json.loads(note.read_bytes()))
+    except (OSError, ValueError):
+        return None

@@ -91,7 +91,7 @@ class Preparer:
             content, kinds = self.cache.content_digest(shard.files), [file_kind(file.name) for file in shard.files]
             folders = list(map(folder_of, shard.files)) if isinstance(self.encoder, RefersToFiles) else None
             self._file_keys[first] = digest(
-                content, kinds, folders, shard.count, shard.source.reading, self.encoder.key
+                content, kinds, folders, shard.count, shard.source.reading, shard.source.limits, self.encoder.key
             )
         return f"{self._file_keys[first]}-{part}"
 

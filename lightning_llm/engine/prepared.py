@@ -30,6 +30,7 @@ class ShardBuilder:
     """Collects one shard's outcomes. Files are known by number, so that equal content is shared under any name."""
 
     def __init__(self) -> None:
+        self.records_before_joining = 0
         self._columns: dict[str, list[NDArray[Any]]] = {}
         self._index: list[tuple[int, int, int, int]] = []
         self._hashes = bytearray()
@@ -61,7 +62,8 @@ class ShardBuilder:
         for name, rows in self._columns.items():
             offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
             arrays[name] = pa.LargeListArray.from_arrays(offsets, np.concatenate([r for r in rows if len(r)] or rows))
-        remarks = orjson.dumps({"counts": self._counts, "examples": self._examples})
+        counts = {**self._counts, "records_before_joining": self.records_before_joining}
+        remarks = orjson.dumps({"counts": counts, "examples": self._examples})
         return pa.RecordBatch.from_pydict(arrays, metadata={"remarks": remarks})
 
     def _count(self, kind: str, reason: str, detail: str, file: int, position: int) -> None:

@@ -5,7 +5,7 @@ from typing import overload
 
 from lightning_llm.errors import UserError
 
-_SIZE = re.compile(r"([\d_]+(?:\.\d+)?(?:e\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_SIZE = re.compile(r"([\d_]{1,40}(?:\.\d+)?(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 @overload

@@ -15,6 +15,9 @@ from lightning_llm.engine.secrets import redact, unsigned
 from lightning_llm.engine.sizes import parse_size
 from lightning_llm.errors import UserError, require_positive
 
+# Deeper values would overflow Python's stack in a chat template, and orjson cannot write them.
+_DEEPEST = 250
+
 
 @dataclass(frozen=True)
 class Source:
@@ -36,6 +39,7 @@ class Source:
         max_records: Of a Hub dataset: use only this many, from its start.
         max_record_size: A larger record stops the run, before it can fill the memory.
         max_compression_ratio: A file that expands further stops the run.
+        max_nesting: The most levels of lists and objects in a record, up to 250. Deeper JSON is skipped as malformed.
     """
 
     path: str
@@ -51,12 +55,14 @@ class Source:
     max_records: int | None = None
     max_record_size: int | str = "256MB"
     max_compression_ratio: int = 1000
+    max_nesting: int = 100
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", os.fspath(self.path))
         require_positive(weight=self.weight, quota=self.quota, max_records=self.max_records)
-        require_positive(max_compression_ratio=self.max_compression_ratio)
-        parse_size("max_record_size", self.max_record_size)
+        require_positive(**self.limits)
+        if self.max_nesting > _DEEPEST:
+            raise UserError(f"max_nesting is {self.max_nesting}, but it can be at most {_DEEPEST}.")
         if self.weight is not None and self.quota is not None:
             raise UserError(f"{self} has both a weight and a quota. Keep one.")
         if self.sample_by not in get_args(SampleBy):
@@ -104,9 +110,20 @@ class Source:
         return self.text_field, self.encoding, self.sample_by
 
     @property
+    def limits(self) -> dict[str, int]:
+        """Against hostile files, by their names in `ReadOptions`. Unlike `reading`, they may change on a resume."""
+        return {
+            "max_record_size": parse_size("max_record_size", self.max_record_size),
+            "max_compression_ratio": self.max_compression_ratio,
+            "max_nesting": self.max_nesting,
+        }
+
+    @property
     def short_name(self) -> str:
+        """It becomes part of a metric's name, so a path puts nothing in it that a terminal or a spreadsheet acts on."""
         parts = [part for part in re.split(r"[/\\]", str(self)) if part.strip(".") and not glob.has_magic(part)]
-        return self.name or (parts[-1].lstrip(".").split(".")[0] if parts else "data")
+        stem = parts[-1].lstrip(".").split(".")[0] if parts else "data"
+        return self.name or "".join(each if each.isprintable() and each != ";" else "_" for each in stem)
 
 
 Sources = str | Source | Path | Sequence[str | Source | Path]

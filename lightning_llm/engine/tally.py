@@ -27,6 +27,8 @@ class Tally:
     repeated_records: int = 0
     repeated_tokens: int = 0
     """What a weight or a quota made a source give on top of its first pass."""
+    records_before_joining: int = 0
+    """Where records are joined and cut into chunks, which the other counts are then of: how many the files held."""
 
     @property
     def records_read(self) -> int:
@@ -46,17 +48,19 @@ class Tally:
             examples,
             self.repeated_records + other.repeated_records,
             self.repeated_tokens + other.repeated_tokens,
+            self.records_before_joining + other.records_before_joining,
         )
 
     def as_report(self) -> dict[str, Any]:
-        return {"records_read": self.records_read, **asdict(self)}
+        report = {"records_read": self.records_read, **asdict(self)}
+        return {name: value for name, value in report.items() if value or name != "records_before_joining"}
 
     def require_few_malformed(self, max_bad_fraction: float) -> None:
-        count = sum(self.malformed.values())
-        if count > max_bad_fraction * self.records_read:
+        count, records = sum(self.malformed.values()), self.records_before_joining or self.records_read
+        if count > max_bad_fraction * records:
             commonest = max(self.malformed, key=self.malformed.__getitem__)
             raise UserError(
-                f"{self.examples[commonest][0].rstrip('.')}. {count:,} of {self.records_read:,} records are malformed, "
+                f"{self.examples[commonest][0].rstrip('.')}. {count:,} of {records:,} records are malformed, "
                 f"more than max_bad_fraction ({max_bad_fraction:g}) allows. Mend them, or raise it to skip them."
             )
 

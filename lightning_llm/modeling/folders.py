@@ -22,7 +22,7 @@ def unpacked(files: Mapping[str, str]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         for file, content in files.items():
-            if not (path := (folder / file).resolve()).is_relative_to(folder):
+            if "\0" in file or folder not in (path := (folder / file).resolve()).parents:
                 raise UserError(f"This checkpoint names a file outside its model's folder: {file}.")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content.encode(_BYTES_AS_TEXT))

@@ -20,7 +20,7 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.audio.features import BINS
 from lightning_llm.audio.frontend import Frontend
-from lightning_llm.errors import UserError
+from lightning_llm.errors import UserError, require_readable_version
 from lightning_llm.modeling.conformer import Conformer, ConformerConfig
 from lightning_llm.modeling.folders import pack_folder, unpacked
 from lightning_llm.objectives.ctc import best_paths
@@ -158,9 +158,5 @@ def _read_config(folder: Path, name: str) -> dict[str, Any]:
         config = None
     if not isinstance(config, dict) or config.get("kind") != KIND:
         raise UserError(f"{name} is not a speech model. Give a finished run, or a folder that export wrote.")
-    if not isinstance(version := config.get("version"), int) or version > FORMAT_VERSION:
-        raise UserError(
-            f"{name} has format version {version}, and this lightning_llm reads up to {FORMAT_VERSION}. "
-            "Upgrade lightning_llm."
-        )
+    require_readable_version(name, config.get("version"), FORMAT_VERSION)
     return config

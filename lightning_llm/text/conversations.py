@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_llm.engine.dataset import IGNORE
-from lightning_llm.text.fields import folded
+from lightning_llm.text.fields import folded, other_task
 from lightning_llm.text.messages import Message, as_text, first_of, malformed, read_messages, read_tools
 
 _DIALOGUES = ("messages", "conversations", "conversation")
@@ -64,9 +64,9 @@ def read_dialogue(record: Any, templated: bool) -> Dialogue:
         return _conversation(fields, _prompt(fields) + read_messages(answer, "assistant", "the answer"))
     if templated and "text" in fields:
         return Templated(as_text(fields["text"], "the record"))
-    hint = "Pairs are for DPODataModule" if "chosen" in fields else _TEMPLATED if "text" in fields else ""
+    hint = other_task(fields) + f". {_TEMPLATED}" * ("text" in fields)
     wanted = "messages, conversations, instruction and output, or prompt and completion"
-    raise malformed("no conversation", f"looked for {wanted}, and found {_names(fields)}. {hint}".rstrip(". "))
+    raise malformed("no conversation", f"looked for {wanted}, and found {_names(fields)}{hint}")
 
 
 def read_pair(record: Any, templated: bool) -> tuple[Dialogue, Dialogue]:
@@ -74,7 +74,8 @@ def read_pair(record: Any, templated: bool) -> tuple[Dialogue, Dialogue]:
     fields = folded(record) if isinstance(record, dict) else {}
     if not {"chosen", "rejected"} <= fields.keys():
         found = _names(fields) if isinstance(record, dict) else f"a {type(record).__name__}"
-        raise malformed("no pair", f"looked for chosen and rejected, and found {found}")
+        hint = "" if fields.keys() & {"chosen", "rejected"} else other_task(record)
+        raise malformed("no pair", f"looked for chosen and rejected, and found {found}{hint}")
     chosen, rejected = fields["chosen"], fields["rejected"]
     if _is_ids(chosen) or _is_ids(rejected):
         return Tokenised(_ids(chosen)), Tokenised(_ids(rejected))

@@ -12,7 +12,7 @@ from lightning_llm.engine.hashing import digest
 from lightning_llm.engine.sources import Source
 from lightning_llm.errors import UserError
 from lightning_llm.text.bulk import BulkTokenizer
-from lightning_llm.text.fields import find_text, text_fields
+from lightning_llm.text.fields import find_text, folded, text_fields
 from lightning_llm.text.normalizer import normalize_lines
 
 if TYPE_CHECKING:
@@ -83,12 +83,15 @@ def _document(ids: NDArray[Any]) -> Example:
 
 def _holds_ids(value: Any, source: Source) -> bool:
     if isinstance(value, dict):
-        return "input_ids" in value and not any(field in value for field in text_fields(source))
+        if "text" in value and source.text_field is None:
+            return False
+        fields = folded(value)
+        return "input_ids" in fields and not any(field in fields for field in text_fields(source))
     return isinstance(value, np.ndarray) or (isinstance(value, list) and bool(value) and type(value[0]) is int)
 
 
 def _ids_in(value: Any) -> NDArray[Any] | Malformed:
-    ids = value["input_ids"] if isinstance(value, dict) else value
+    ids = folded(value)["input_ids"] if isinstance(value, dict) else value
     if isinstance(ids, np.ndarray):
         return ids
     if isinstance(ids, list) and all(type(item) is int and abs(item) < 2**63 for item in ids):

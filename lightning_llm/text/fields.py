@@ -3,9 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from lightning_llm.engine.encoding import Dropped
 from lightning_llm.engine.formats import Malformed
 from lightning_llm.engine.sources import Source
+
+# From here on, a JSON parser gives an integer as a float, without its last digits.
+_INEXACT = 2.0**63
+_SHAPES = {
+    "Pairs are for DPODataModule": {"chosen", "rejected"},
+    "Conversations are for SFTDataModule": {"messages", "conversations", "instruction", "completion", "question"},
+    "Speech is for ASRDataModule": {"audio", "audio_path", "audio_filepath", "wav"},
+    "Plain text is for PretrainDataModule or MLMDataModule": {"text", "content"},
+}
 
 
 def text_fields(source: Source) -> tuple[str, ...]:
@@ -19,6 +30,23 @@ def folded(record: Mapping[Any, Any]) -> dict[str, Any]:
     }
 
 
+def other_task(record: Any) -> str:
+    """A sentence, with its leading full stop, on the task that a record seems meant for. Empty if there is none."""
+    if isinstance(record, np.ndarray):
+        return ". Token ids are for PretrainDataModule"
+    if isinstance(record, list) and record and isinstance(record[0], dict):
+        record = {"messages": record}
+    names = folded(record) if isinstance(record, dict) else {"text"} if isinstance(record, str) else ()
+    return next((f". {task}" for task, telling in _SHAPES.items() if telling.intersection(names)), "")
+
+
+def number_as_text(value: Any) -> str | Malformed | None:
+    """Nothing for any value but a number."""
+    if type(value) is float and abs(value) >= _INEXACT:
+        return Malformed("number too large", "its digits cannot be kept. Put it in quotes")
+    return str(value) if type(value) in (int, float) and value == value else None
+
+
 def find_text(record: Any, source: Source) -> str | Dropped | Malformed:
     value = _text_field(record, source) if isinstance(record, dict) else record
     if isinstance(value, str):
@@ -27,9 +55,9 @@ def find_text(record: Any, source: Source) -> str | Dropped | Malformed:
         return value
     if value is None:
         return Malformed("null text")
-    if type(value) in (int, float) and value == value and value is not record:
-        return str(value)
-    return Malformed("not text", f"found {type(value).__name__}, where this task takes text")
+    if value is not record and (number := number_as_text(value)):
+        return number
+    return Malformed("not text", f"found {type(value).__name__}, where this task takes text{other_task(value)}")
 
 
 def _text_field(record: dict[Any, Any], source: Source) -> Any:
@@ -40,7 +68,6 @@ def _text_field(record: dict[Any, Any], source: Source) -> Any:
     present = [by_name[field] for field in wanted if field in by_name]
     if not present:
         found = ", ".join(map(str, list(record)[:20])) or "none"
-        return Malformed(
-            "no text field", f"looked for {' or '.join(wanted)}, and found {found}. Set the source's text_field"
-        )
+        way_out = f"Set the source's text_field{'' if source.text_field else other_task(record)}"
+        return Malformed("no text field", f"looked for {' or '.join(wanted)}, and found {found}. {way_out}")
     return next((value for value in present if value is not None), None)

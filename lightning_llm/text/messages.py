@@ -4,13 +4,14 @@ A message has a `role` and a string as `content`. An assistant's may have `think
 if it is only context. Arguments of calls are mappings, unless their text is no JSON.
 """
 
+import json
 from typing import Any
 
 import orjson
 
 from lightning_llm.engine.encoding import Dropped, Fatal
 from lightning_llm.engine.formats import Malformed
-from lightning_llm.text.fields import folded
+from lightning_llm.text.fields import folded, number_as_text
 
 Message = dict[str, Any]
 
@@ -45,8 +46,10 @@ def first_of(fields: dict[str, Any], *names: str) -> Any:
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
         return value
-    if type(value) in (int, float) and value == value:
-        return str(value)
+    if isinstance(number := number_as_text(value), Malformed):
+        raise Unusable(number)
+    if number is not None:
+        return number
     if value is None:
         raise malformed("null text", f"{what} has no text")
     raise malformed("not text", f"{what} is a {type(value).__name__}")
@@ -83,7 +86,7 @@ def _read_message(item: Any) -> Message:
         parts = [{"type": alias, "value": content}] if alias == "function_call" else content
         return message | _read_answer(fields, parts)
     if role == "tool" and not _is_text_or_parts(content):
-        content = orjson.dumps(content, option=orjson.OPT_NON_STR_KEYS).decode()
+        content = json.dumps(content, ensure_ascii=False, separators=(",", ":"), default=str, skipkeys=True)
     return message | {"content": "".join(_sorted_parts(content, f"a {role} message")["text"])}
 
 
@@ -100,7 +103,8 @@ def _read_answer(fields: dict[str, Any], content: Any) -> Message:
 
 def _is_text_or_parts(content: Any) -> bool:
     if isinstance(content, list):
-        return bool(content) and all(isinstance(part, dict) and part.get("type") == "text" for part in content)
+        kinds = {str(folded(part).get("type")).strip().lower() if isinstance(part, dict) else None for part in content}
+        return kinds == {"text"}
     return not isinstance(content, dict | bool)
 
 

@@ -1,7 +1,6 @@
 """Loading a tokenizer, the built-in `bytes` tokenizer, and a tokenizer's identity."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import orjson
@@ -9,6 +8,7 @@ import xxhash
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from lightning_llm.engine.local import expand_home
 from lightning_llm.engine.remote.models import model_folder
 from lightning_llm.errors import UserError
 from lightning_llm.text.bulk import byte_alphabet
@@ -58,11 +58,12 @@ def load_tokenizer(
         return _bytes_tokenizer()
     name = os.fspath(tokenizer)
     way_out = "Give a Hub name, a folder with a saved tokenizer, or bytes."
-    source = Path(name).expanduser() if name.startswith("~") else name
+    source = expand_home(name) if name.startswith("~") else name
     if name.startswith("ms://"):
         source = model_folder(name, kwargs.pop("revision", None), weights=False)
     try:
-        loaded: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(source, **kwargs)
+        # Left unset, transformers offers on the terminal to run a folder's own code, even one from a checkpoint.
+        loaded: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(source, **{"trust_remote_code": False} | kwargs)
     except Exception as error:  # The Hub's client and the Rust parser share no narrower type.
         cause = str(error).strip().partition("\n")[0].rstrip(". ")
         raise UserError(f'tokenizer "{name}" cannot be loaded: {cause}. {way_out}') from error

@@ -1,6 +1,10 @@
+import os
+from contextlib import chdir, suppress
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from lightning_llm import Source, UserError
 from lightning_llm.engine.formats import is_data_file
@@ -11,7 +15,8 @@ from lightning_llm.engine.sources import distinct
 
 @pytest.fixture
 def folder(tmp_path):
-    names = ["p-10.jsonl", "p-9.JSONL", "深/a b.txt", "README.md", ".DS_Store", "._p-9.jsonl", ".git/x.json", "x.png"]
+    names = ["notes.md", "README.txt", "~$p.csv", "dataset_info.json"]
+    names += ["p-10.jsonl", "p-9.JSONL", "深/a b.txt", "README.md", ".DS_Store", "._p-9.jsonl", ".git/x.json", "x.png"]
     for name in names:
         path = tmp_path / "data [v2]" / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -33,7 +38,8 @@ def test_a_folder_gives_its_data_files_in_natural_order(folder):
         ("p-*", ["p-9.JSONL", "p-10.jsonl"]),
         ("**/*.txt", ["a b.txt"]),
         ("深\\a b.txt", ["a b.txt"]),
-        ("*.md", ["README.md"]),
+        ("*.md", ["notes.md"]),
+        ("**/README.md", ["README.md"]),
     ],
 )
 def test_patterns_work_below_a_folder_with_brackets(folder, pattern, expected):
@@ -79,3 +85,35 @@ def test_a_wrong_size_is_refused_by_name(text):
 
 def test_sizes_are_shown_in_three_digits():
     assert [format_size(size) for size in (12, 3_140_000_000, 999_600)] == ["12 B", "3.14 GB", "1 MB"]
+
+
+def test_a_name_that_only_begins_with_a_tilde_is_a_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("~old.jsonl").touch()
+    assert names("~old.jsonl") == ["~old.jsonl"]
+
+
+def test_a_link_back_to_its_folder_repeats_no_file_and_a_pipe_is_not_waited_for(tmp_path):
+    (tmp_path / "a.jsonl").touch()
+    (tmp_path / "again").symlink_to(tmp_path)
+    os.mkfifo(tmp_path / "pipe.jsonl")
+    assert names(tmp_path) == ["a.jsonl"]
+    with pytest.raises(UserError, match="is a pipe"):
+        names(tmp_path / "pipe.jsonl")
+
+
+@given(st.text("0123456789_.,e+- kMGiB\n٣²", max_size=12) | st.sampled_from(["9" * 400, "1e999"]))
+def test_any_text_is_a_size_or_is_refused(text):
+    with suppress(UserError):
+        assert parse_size("cache_limit", text) > 0
+
+
+@given(
+    st.lists(st.sampled_from([*"a~*?[]!\\:@#%\0\udcff 语", "a/", "://", "http", "x" * 300]), max_size=6).map("".join)
+)
+def test_any_path_gives_files_or_is_refused(tmp_path_factory, path):
+    with suppress(UserError), chdir(tmp_path_factory.getbasetemp()):
+        source = Source(f"nowhere/{path}" if path.startswith(("*", "\\", "~")) else path)
+        assert source.short_name.isprintable()
+        assert source.identity
+        assert source.is_remote or list_local(source.path, is_data_file)

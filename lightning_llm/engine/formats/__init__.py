@@ -7,11 +7,12 @@ from pathlib import Path
 from lightning_llm.engine.formats.delimited import DelimitedReader
 from lightning_llm.engine.formats.flat_ids import NpyReader
 from lightning_llm.engine.formats.json_files import JsonReader
+from lightning_llm.engine.formats.lines import decode
 from lightning_llm.engine.formats.parquet import ParquetReader
 from lightning_llm.engine.formats.pickles import PickleReader
 from lightning_llm.engine.formats.plain_text import TextReader
 from lightning_llm.engine.formats.records import Malformed, Reader, ReadOptions, Record, SampleBy, place
-from lightning_llm.engine.formats.stored import StoredFile
+from lightning_llm.engine.formats.stored import StoredFile, stand_in
 from lightning_llm.engine.formats.webdataset import TarReader
 from lightning_llm.errors import UserError
 
@@ -23,8 +24,11 @@ __all__ = [
     "SampleBy",
     "file_kind",
     "is_data_file",
+    "is_paperwork",
     "open_reader",
     "place",
+    "read_text",
+    "stand_in",
 ]
 
 _READERS: dict[str, Callable[[StoredFile], Reader]] = {
@@ -44,7 +48,8 @@ _READERS: dict[str, Callable[[StoredFile], Reader]] = {
     ".pickle": PickleReader,
 }
 _EXTENSIONS = re.compile(r"(\.[^./\\]+?)?(\.gz|\.zst)?\Z")
-_PAPERWORK = re.compile(r"(readme|licen[cs]e|copying)([-_.].*)?\.te?xt")
+# Office keeps a lock file, `~$name`, beside one that is open.
+_PAPERWORK = re.compile(r"\.|~\$|((readme|licen[cs]e|copying)([-_.].*)?\.(te?xt|md)|dataset_infos?\.json)\Z")
 
 
 def file_kind(name: str) -> str:
@@ -55,10 +60,12 @@ def file_kind(name: str) -> str:
 
 def is_data_file(name: str) -> bool:
     """Whether a file that is found in a folder or by a glob is taken as data. Markdown has to be named."""
-    base = re.split(r"[/\\]", name.lower())[-1]
-    if base.startswith(".") or _PAPERWORK.match(base):
-        return False
-    return _format(name) in _READERS.keys() - {".md"}
+    return not is_paperwork(name) and _format(name) in _READERS.keys() - {".md"}
+
+
+def is_paperwork(name: str) -> bool:
+    """Whether a file is passed over even by a glob that names its extension."""
+    return _PAPERWORK.match(re.split(r"[/\\]", name.lower())[-1]) is not None
 
 
 def open_reader(path: Path, name: str, options: ReadOptions) -> Reader:
@@ -69,6 +76,15 @@ def open_reader(path: Path, name: str, options: ReadOptions) -> Reader:
             f"{name}: the extension is not one of {', '.join(_READERS)}. All but .parquet may also end in .gz or .zst."
         )
     return reader(StoredFile(path, name, options))
+
+
+def read_text(path: Path) -> str:
+    """A small file that a person wrote, such as a config, with any byte-order mark and any line ends."""
+    stored = StoredFile(path, str(path), ReadOptions())
+    try:
+        return decode(b"".join(stored.chunks()), stored)
+    except UnicodeError as error:
+        raise stored.fault("is not UTF-8 text. Save it as UTF-8.") from error
 
 
 def _format(name: str) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lightning_llm.engine.formats.lines import NOT_UTF8, Line, TextFile, is_utf8
 from lightning_llm.engine.formats.records import Malformed, Record
 from lightning_llm.engine.formats.shards import Shards
-from lightning_llm.engine.formats.stored import StoredFile
+from lightning_llm.engine.formats.stored import CHUNK, StoredFile
 
 _DELIMITERS = ",\t;|"
 _SAMPLED_LINES = 100
@@ -34,7 +34,7 @@ class DelimitedReader:
     def __init__(self, stored: StoredFile) -> None:
         self._stored = stored
         self._file = TextFile(stored)
-        csv.field_size_limit(max(csv.field_size_limit(), min(stored.options.max_record_size, 2**31 - 1)))
+        csv.field_size_limit(max(csv.field_size_limit(), CHUNK, min(stored.options.max_record_size, 2**31 - 1)))
         head = [b"" if _EXCEL_HINT.match(line) else line for line in self._file.head.splitlines()[:_SAMPLED_LINES]]
         headers = (_find_header(head, delimiter, stored.options.columns or ()) for delimiter in _DELIMITERS)
         _, self._header_line, self._delimiter, self._names = max(headers, key=lambda header: header.fit)
@@ -62,6 +62,9 @@ class DelimitedReader:
             return NOT_UTF8
         if cells is not None and self._is_whole(cells):
             return cells
+        if len(self._names) == 1 and not data.startswith(b'"'):
+            # One column does not show its delimiter, and a program quotes only for its own.
+            return [self._delimiter.join(plain)]
         if self._is_whole(plain) and (self._delimiter == "\t" or not _ends_inside_quotes(data)):
             return plain
         if cells is None:

@@ -2,16 +2,13 @@
 
 import codecs
 import itertools
-import json
 import re
 from collections.abc import Iterator
-from typing import Any
-
-import orjson
 
 from lightning_llm.engine.formats.json_scanner import JsonScanner
-from lightning_llm.engine.formats.lines import NOT_UTF8, TextFile
-from lightning_llm.engine.formats.records import Malformed, Record
+from lightning_llm.engine.formats.json_values import parse_value
+from lightning_llm.engine.formats.lines import TextFile
+from lightning_llm.engine.formats.records import Malformed, ReadOptions, Record
 from lightning_llm.engine.formats.shards import Shards
 from lightning_llm.engine.formats.stored import StoredFile
 
@@ -19,7 +16,7 @@ _SAMPLED_LINES = 100
 _SAMPLED_CHUNKS = 16
 # No single JSON value holds this, as it lacks a comma and a string has no raw line end.
 _ARRAY_AFTER_ARRAY = re.compile(rb"\][ \t]*+[\r\n]++\[")
-_PYTHON_STYLE = re.compile(rb"\s*[\[{][\[{\s]*'")
+_BLANK = re.compile(rb"(?:%b)?\s*+" % codecs.BOM_UTF8)
 
 
 class JsonReader:
@@ -31,20 +28,12 @@ class JsonReader:
     def records(self, count: int = 1, only: int | None = None) -> Iterator[Record]:
         shards = Shards(count, only, self._file.size)
         spans = self._file.lines(shards.start) if self._by_line else self._scan(shards.start)
-        stop, shard_of, loads = shards.stop, shards.of, orjson.loads
+        stop, shard_of, max_nesting = shards.stop, shards.of, self._file.stored.options.max_nesting
         for offset, position, data in spans:
             if offset >= stop:
                 return
-            if data.isspace():
-                continue
-            try:
-                value = loads(data)
-            except orjson.JSONDecodeError as error:
-                # Files that are joined with cat keep their byte-order marks.
-                if not (data := data.removeprefix(codecs.BOM_UTF8).strip()):
-                    continue
-                value = _parse_leniently(data, error.msg)
-            yield Record(shard_of(offset), position, value)
+            if data[:1] == b"{" or not _BLANK.fullmatch(data):
+                yield Record(shard_of(offset), position, parse_value(data, max_nesting))
 
     def _scan(self, start: int) -> Iterator[tuple[int, int, bytes]]:
         scanner = JsonScanner(self._file)
@@ -70,22 +59,4 @@ def _is_json_lines(head: bytes) -> bool:
 def _is_whole_record(line: bytes) -> bool:
     if line[:1] + line[-1:] not in (b"{}", b"[]"):
         return False
-    return line.count(b"[") == line.count(b"]") or not isinstance(_parse_leniently(line, ""), Malformed)
-
-
-def _parse_leniently(data: bytes, complaint: str) -> Any:
-    """What orjson refuses: NaN and Infinity, which Python writes, or else a record to skip."""
-    try:
-        value = json.loads(data.decode())
-        json.dumps(value, ensure_ascii=False).encode()
-    except UnicodeDecodeError:
-        return NOT_UTF8
-    except UnicodeEncodeError:
-        return Malformed("lone surrogate", "A string holds half of a UTF-16 pair.")
-    except RecursionError:
-        return Malformed("JSON nested too deeply")
-    except ValueError:
-        if _PYTHON_STYLE.match(data):
-            return Malformed("single quotes", "JSON needs double quotes: write it with json.dumps, not str.")
-        return Malformed("broken JSON", complaint)
-    return value
+    return line.count(b"[") == line.count(b"]") or not isinstance(parse_value(line, ReadOptions.max_nesting), Malformed)

@@ -14,6 +14,17 @@ _MARGIN = 16
 _WIDEST_INDENT = 64
 # Only a value's end is wanted, so numbers are not converted.
 _DECODER = json.JSONDecoder(parse_int=len, parse_float=len)
+# Far beyond any max_nesting. Seeking the end of a value that opens more brackets could take minutes.
+_HOPELESS_DEPTH = 100_000
+
+
+class _Buffer(str):
+    """A `JSONDecodeError` finds its line and column in the text before it, which would cost a pass for each fault."""
+
+    def count(self, *_: object) -> int:
+        return 0
+
+    rfind = count
 
 
 class JsonScanner:
@@ -93,6 +104,8 @@ class JsonScanner:
             if symbol in "\r\n" and self._buffer.startswith(opening, start + 1):
                 return start
             depth += _DEPTH_CHANGE.get(symbol, 0)
+            if depth > _HOPELESS_DEPTH:
+                raise self._stored.fault(f"is JSON nested more than {depth - 1:,} deep, far beyond max_nesting.")
             if depth == 0 and symbol in "]}":
                 return landmark.end()
         return len(self._buffer) if self._ended else None
@@ -102,7 +115,7 @@ class JsonScanner:
 
     def _advance(self, index: int) -> None:
         if self._newline:
-            self._position += self._buffer.count(self._newline, self._at, index)
+            self._position += str.count(self._buffer, self._newline, self._at, index)
         self._at = index
 
     def _read_more(self) -> None:
@@ -118,4 +131,4 @@ class JsonScanner:
                 break
         else:
             self._ended = True
-        self._buffer, self._base, self._at = "".join(parts), self._base + dropped, self._at - dropped
+        self._buffer, self._base, self._at = _Buffer("".join(parts)), self._base + dropped, self._at - dropped

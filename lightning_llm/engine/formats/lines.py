@@ -16,6 +16,9 @@ NOT_UTF8 = Malformed("invalid UTF-8", "If the file is in another encoding, set e
 # Past this offset lines are not numbered, as a shard would have to read all that lies before it.
 COUNTED_BYTES = 1_000_000_000
 
+# A character of another encoding is also one of UTF-8 about one time in twelve.
+_TELLING_CHARACTERS = 4
+
 # UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -32,8 +35,7 @@ class TextFile:
     def __init__(self, stored: StoredFile) -> None:
         self.stored = stored
         first = next(stored.chunks(), b"")
-        marked = (encoding for mark, encoding in _MARKS.items() if first.startswith(mark))
-        self._encoding = next(marked, None) or _codec_name(stored)
+        self._encoding = _encoding_of(first, stored)
         self._mark_size = len(codecs.BOM_UTF8) if first.startswith(codecs.BOM_UTF8) else 0
         self.seekable = stored.compression is None and self._encoding == "utf-8"
         self.head = next(self.chunks(), b"")
@@ -113,6 +115,20 @@ class TextFile:
             raise self.wrong_encoding() from error
 
 
+def decode(data: bytes, stored: StoredFile) -> str:
+    """A whole text that is in memory, by the rules for a file."""
+    text = data.decode(_encoding_of(data, stored)).removeprefix("\ufeff")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding_of(start: bytes, stored: StoredFile) -> str:
+    """Of the text that begins so. What the bytes show beats the source's `encoding`, as a folder may hold both."""
+    if marked := next((encoding for mark, encoding in _MARKS.items() if start.startswith(mark)), None):
+        return marked
+    given = _codec_name(stored)
+    return given if given.startswith("utf-") or not _is_surely_utf8(start) else "utf-8"
+
+
 def is_utf8(data: bytes) -> bool:
     try:
         data.decode()
@@ -130,6 +146,14 @@ def _codec_name(stored: StoredFile) -> str:
             f'cannot be read: encoding "{encoding}" is not a text encoding that Python knows.'
         ) from error
     return codecs.lookup(encoding).name.removesuffix("-sig")
+
+
+def _is_surely_utf8(start: bytes) -> bool:
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeDecodeError:
+        return False
+    return sum(not character.isascii() for character in set(text)) >= _TELLING_CHARACTERS
 
 
 def _looks_garbled(head: bytes) -> bool:

@@ -13,6 +13,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lightning_llm.engine.formats.flat_ids import BLOCK, Block, documents
+from lightning_llm.engine.formats.json_values import LONE_SURROGATE, has_lone_surrogate
+from lightning_llm.engine.formats.lines import is_utf8
 from lightning_llm.engine.formats.records import Record
 from lightning_llm.engine.formats.shards import Shards
 from lightning_llm.engine.formats.stored import StoredFile
@@ -34,7 +36,6 @@ _PLAIN_OPCODE = re.compile(
     r"PROTO|FRAME|STOP|MARK|MEMOIZE|(LONG_BIN|BIN)?(PUT|GET)|NONE|NEWTRUE|NEWFALSE|INT|BININT[12]?|LONG1?|(BIN)?FLOAT"
     r"|UNICODE|(SHORT_)?BINUNICODE8?|(EMPTY_)?(LIST|DICT)|APPENDS?|SETITEMS?"
 )
-_DEEPEST = 100
 _PLAIN_ONLY = "Only lists, dicts, strings and numbers are read, as anything else could run code."
 
 
@@ -45,6 +46,7 @@ class PickleReader:
 
     def __init__(self, stored: StoredFile) -> None:
         self._stored = stored
+        self._has_surrogates = False
 
     def records(self, count: int = 1, only: int | None = None) -> Iterator[Record]:
         separator = self._stored.options.separator
@@ -57,7 +59,8 @@ class PickleReader:
             yield from documents(self._listed_blocks(items), separator, shards)
             return
         for index in range(shards.start, min(shards.stop, len(items))):
-            yield Record(shards.of(index), index + 1, items[index])
+            is_spoilt = self._has_surrogates and has_lone_surrogate(items[index])
+            yield Record(shards.of(index), index + 1, LONE_SURROGATE if is_spoilt else items[index])
 
     def _flat_blocks(self, header_size: int) -> Iterator[Block]:
         pending, first, start, end = array("q"), 0, 0, 0
@@ -127,7 +130,8 @@ class PickleReader:
                 # Frames are only a hint, and a false length would make the unpickler read what was not screened.
                 data[end - 8 : end] = bytes(8)
             if isinstance(argument, str):
-                self._stored.check_record_size(len(argument.encode()))
+                self._stored.check_record_size(len(encoded := argument.encode(errors="surrogatepass")))
+                self._has_surrogates |= not is_utf8(encoded)
             if opcode.name != "STOP" and (ints := _INTS.match(data, end)):
                 stream.seek(ints.end())
         self._refuse_more(stream.read(1))
@@ -136,15 +140,20 @@ class PickleReader:
         """A value's size and height with every shared part written out, which a few bytes can make endless."""
         if not isinstance(value, list | dict):
             return 1 + (len(value) if isinstance(value, str) else 0), 0
-        if id(value) not in known and depth <= _DEEPEST:
+        deepest = self._stored.options.max_nesting
+        if id(value) not in known and depth <= deepest:
             children = [*value, *value.values()] if isinstance(value, dict) else value
             if set(map(type, children)) <= {int}:
                 known[id(value)] = 1 + len(children), 1
             else:
                 sizes, heights = zip(*(self._measure(child, depth + 1, known) for child in children), strict=True)
                 known[id(value)] = 1 + sum(sizes), 1 + max(heights)
-        if depth > _DEEPEST or known[id(value)][1] > _DEEPEST:
-            raise self._stored.fault(f"is a pickle that contains itself, or is nested more than {_DEEPEST} deep.")
+        # The list of all records is at depth 0, and no part of a record.
+        if depth > deepest or depth + known[id(value)][1] > deepest + 1:
+            raise self._stored.fault(
+                f"is a pickle that contains itself, or is nested more than {deepest} deep. "
+                "If that is meant, raise max_nesting."
+            )
         if depth == 1:
             self._stored.check_record_size(known[id(value)][0])
         return known[id(value)]

@@ -30,7 +30,7 @@ class TextReader:
                 continue
             if text and not text.isspace():
                 text = text.replace("\r\n", "\n").replace("\r", "\n")
-                yield Record(shard, position, text if sample_by == "document" else text.removesuffix("\n"))
+                yield Record(shard, position, _tidy(text) if sample_by == "document" else text.removesuffix("\n"))
 
     def _lines(self, shards: Shards) -> Iterator[_Span]:
         for offset, position, line in self._file.lines(shards.start):
@@ -66,3 +66,9 @@ class TextReader:
                 self._stored.check_record_size(len(paragraph))
         if shard is not None:
             yield shard, first, paragraph
+
+
+def _tidy(document: str) -> str:
+    """With one line end at its end and no empty line around it, whichever editor saved it."""
+    is_tidy = document.endswith("\n") and not document.endswith("\n\n") and not document.startswith("\n")
+    return document if is_tidy else document.strip("\n") + "\n"

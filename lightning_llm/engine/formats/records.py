@@ -22,6 +22,8 @@ class ReadOptions:
     max_record_size: int = 256_000_000
     """In bytes."""
     max_compression_ratio: int = 1000
+    max_nesting: int = 100
+    """Of lists and objects in a record, which is itself the first level."""
 
 
 class Malformed(NamedTuple):

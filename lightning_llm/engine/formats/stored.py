@@ -15,7 +15,12 @@ CHUNK = 1 << 20
 _MAGIC = {"gzip": b"\x1f\x8b", "zstd": b"\x28\xb5\x2f\xfd"}
 _SUFFIX = {"gzip": ".gz", "zstd": ".zst"}
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_HTML_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype\s+html|html)[\s>]", re.IGNORECASE)
+# S3 and its like answer with XML whose root is Error.
+_HTML_PAGE = re.compile(
+    rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*|<!--.*?-->\s*)*+"
+    rb"<(!doctype\s+html|html|head|error)[\s>]",
+    re.IGNORECASE | re.DOTALL,
+)
 # A decompressor decodes all that it is fed, and a kilobyte of zstd can stand for 32 MB.
 _FEED = 1024
 
@@ -30,10 +35,8 @@ class StoredFile:
                 head = file.read(1024)
         except OSError as error:
             raise self.fault(f"cannot be read: {error.strerror}.") from error
-        if head.startswith(_LFS_POINTER):
-            raise self.fault("is a Git LFS pointer, not the data. Fetch the data with git lfs pull.")
-        if _HTML_PAGE.match(head):
-            raise self.fault("is an HTML page, not the data. Check the address, and download the raw file.")
+        if found := stand_in(head):
+            raise self.fault(f"is {found}.")
         by_content = [kind for kind, magic in _MAGIC.items() if head.startswith(magic)]
         by_name = [kind for kind, suffix in _SUFFIX.items() if name.lower().endswith(suffix)]
         self.compression = next(iter(by_content + by_name), None)
@@ -96,6 +99,15 @@ class StoredFile:
             raise self.damaged(compression, "it ends early")
         if decoded:
             yield bytes(decoded)
+
+
+def stand_in(head: bytes) -> str | None:
+    """What a file that begins so is, and the way out, if a failed download has left it in place of the data."""
+    if head.startswith(_LFS_POINTER):
+        return "a Git LFS pointer, not the data. Fetch the data with git lfs pull"
+    if _HTML_PAGE.match(head):
+        return "an HTML page, not the data. Check the address, and download the raw file"
+    return None
 
 
 def _codec(compression: str) -> tuple[Callable[[], Any], type[Exception]]:

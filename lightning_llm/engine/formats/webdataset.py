@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
-import orjson
-
-from lightning_llm.engine.formats.lines import NOT_UTF8
+from lightning_llm.engine.formats.json_values import parse_value
+from lightning_llm.engine.formats.lines import NOT_UTF8, decode
 from lightning_llm.engine.formats.records import Malformed, Record
 from lightning_llm.engine.formats.shards import Shards
 from lightning_llm.engine.formats.stored import CHUNK, StoredFile
@@ -59,12 +58,12 @@ class TarReader:
             self._stored.check_record_size(size := size + member.size)
             parts[member.extension] = member.read()
         try:
-            described = orjson.loads(parts.pop("json", b"{}").removeprefix(b"\xef\xbb\xbf"))
-            text = {"text": parts.pop("txt").decode("utf-8-sig")} if "txt" in parts else {}
-        except orjson.JSONDecodeError as error:
-            return Malformed("broken JSON", f"{first.key}.json: {error.msg}")
-        except UnicodeDecodeError:
+            as_utf8 = decode(parts.pop("json", b"{}"), self._stored).encode()
+            text = {"text": decode(parts.pop("txt"), self._stored)} if "txt" in parts else {}
+        except UnicodeError:
             return NOT_UTF8
+        if isinstance(described := parse_value(as_utf8, self._stored.options.max_nesting), Malformed):
+            return described._replace(detail=f"{first.key}.json: {described.detail}")
         fields = described if isinstance(described, dict) else {"json": described}
         return fields | parts | text | {"__key__": first.key}
 

@@ -1,6 +1,5 @@
 """What each kind of remote source provides, and what the kinds share."""
 
-import glob
 import re
 from collections.abc import Iterable
 from importlib import import_module
@@ -10,7 +9,7 @@ from typing import Any, Protocol
 from fsspec.utils import glob_translate
 
 from lightning_llm.engine.files import RemoteFile, natural_order
-from lightning_llm.engine.local import Accept
+from lightning_llm.engine.local import Accept, asks_for
 from lightning_llm.engine.sources import Source
 from lightning_llm.errors import UserError
 
@@ -46,15 +45,14 @@ def choose(pattern: str, files: Iterable[RemoteFile], accept: Accept) -> list[Re
     chosen = [file for file in files if file.key.strip("/") == pattern]
     if not chosen:
         matcher = re.compile(glob_translate(pattern or "**"))
-        suffix = PurePosixPath(pattern).suffix
-        names_extension = bool(suffix) and not glob.has_magic(suffix)
         depth = len(PurePosixPath(fixed_folder(pattern + "/")).parts)
         for file in files:
             path = PurePosixPath(file.key.strip("/"))
             if any(part.startswith(".") and part != ".." for part in path.parts[depth:]):
                 continue
             within = any(str(above) == pattern or matcher.match(str(above)) for above in (path, *path.parents[:-1]))
-            if within and (accept(path.name) or (names_extension and matcher.match(str(path)))):
+            is_named = matcher.match(str(path)) and asks_for(PurePosixPath(pattern), path.name)
+            if within and (accept(path.name) or is_named):
                 chosen.append(file)
     for file in chosen:
         require_safe_name(file)

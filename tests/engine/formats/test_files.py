@@ -40,7 +40,11 @@ def test_a_missing_file_is_named(tmp_path):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS"), (b"\n<!DOCTYPE html><p>404", "HTML")],
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS"),
+        (b"\n<!DOCTYPE html><p>404", "HTML"),
+        (b'<?xml version="1.0"?>\n<Error><Code>AccessDenied', "HTML"),
+    ],
 )
 def test_a_stand_in_for_the_data_is_named(values, name, data, cause):
     with pytest.raises(UserError, match=f"{name} is .*{cause}"):
@@ -65,7 +69,7 @@ def test_a_decompression_bomb_is_refused_by_the_option_that_allows_it(values, su
     bomb = compress(b"a" * 5_000_000)
     with pytest.raises(UserError, match="max_compression_ratio"):
         values(f"a.txt{suffix}", bomb, max_compression_ratio=100)
-    assert values(f"a.txt{suffix}", bomb, max_compression_ratio=100_000) == ["a" * 5_000_000]
+    assert values(f"a.txt{suffix}", bomb, max_compression_ratio=100_000) == ["a" * 5_000_000 + "\n"]
 
 
 @pytest.mark.parametrize("size", [2000, 3_000_000])

@@ -144,3 +144,18 @@ def test_a_mutated_file_gives_records_or_our_own_error(reader_of, items, protoco
         except UserError:
             continue
         assert positions == sorted(set(positions))
+
+
+@pytest.mark.parametrize("limit", [1, 100, 250])
+def test_a_pickles_records_may_be_nested_up_to_the_limit(values, limit):
+    record = ["a"]
+    for _ in range(limit - 1):
+        record = [record]
+    assert values("a.pkl", pickle.dumps([record]), max_nesting=limit) == [record]
+    with pytest.raises(UserError, match="max_nesting"):
+        values("a.pkl", pickle.dumps([record, [record]]), max_nesting=limit)
+
+
+def test_a_lone_surrogate_spoils_only_its_item(values):
+    first, spoilt, last = values("a.pkl", pickle.dumps([{"text": "é"}, {"text": "\ud83d"}, {"text": "c"}]))
+    assert (first, spoilt.reason, last) == ({"text": "é"}, "lone surrogate", {"text": "c"})

@@ -156,3 +156,22 @@ def test_any_jumble_gives_values_or_our_own_error(reader_of, sharded, start, par
 def test_real_files_give_what_the_json_module_gives(values, real_data):
     for path in real_data.rglob("*.json"):
         assert values(path.name, path.read_bytes()) == json.loads(path.read_bytes())
+
+
+@pytest.mark.parametrize("layout", ["lines", "array", "pretty values"])
+@pytest.mark.parametrize("limit", [1, 100, 250])
+def test_nesting_is_allowed_up_to_the_limit_and_brackets_in_text_do_not_count(values, layout, limit):
+    def nested(levels):
+        return {"text": "[{" * 300, "extra": json.loads("[" * (levels - 1) + "0" + "]" * (levels - 1))}
+
+    within, beyond = values("a.json", LAYOUTS[layout]([nested(limit), nested(limit + 1)]).encode(), max_nesting=limit)
+    assert within == nested(limit)
+    assert "max_nesting" in beyond.detail
+
+
+@pytest.mark.parametrize("opening", [b"[", b'[{"a":'])
+def test_endless_nesting_is_refused_before_its_end_is_read(reader_of, opening):
+    # Cut short, so that reading to the end would give another message.
+    reader = reader_of("a.json", gzip.compress(opening * 20_000_000, 1)[:-100])
+    with pytest.raises(UserError, match="far beyond max_nesting"):
+        next(reader.records())

@@ -38,8 +38,8 @@ def test_a_document_is_cut_only_for_shards_and_at_line_ends(reader_of, sharded, 
 
 @pytest.mark.parametrize("sample_by", ["document", "paragraph", "line"])
 def test_text_in_another_encoding_is_never_garbled(values, sample_by):
-    data = "吾輩は猫である。".encode("shift_jis")
-    assert values("a.txt", data, sample_by=sample_by, encoding="shift_jis") == ["吾輩は猫である。"]
+    data, end = "吾輩は猫である。".encode("shift_jis"), "\n" * (sample_by == "document")
+    assert values("a.txt", data, sample_by=sample_by, encoding="shift_jis") == ["吾輩は猫である。" + end]
     for encoding in (None, "euc_jp"):
         with pytest.raises(UserError, match="Set encoding on the source"):
             values("a.txt", data, sample_by=sample_by, encoding=encoding)
@@ -57,3 +57,18 @@ def test_one_damaged_line_spoils_only_its_record(values):
 def test_an_unknown_encoding_is_named(values, encoding):
     with pytest.raises(UserError, match=encoding):
         values("a.txt", b"a", encoding=encoding)
+
+
+@pytest.mark.parametrize("data", [b"a\n\nb\n", b"a\n\nb", b"\r\n\r\na\r\n\r\nb\r\n\r\n"])
+def test_a_document_is_the_same_with_any_line_ends_around_it(values, data):
+    assert values("a.txt", data) == ["a\n\nb\n"]
+
+
+@pytest.mark.parametrize("saved_as", ["gb18030", "utf-8", "utf-8-sig", "utf-16"])
+def test_a_utf8_file_is_not_garbled_by_the_encoding_of_its_neighbours(values, saved_as):
+    assert values("a.txt", "今天天气很好\n".encode(saved_as), encoding="gb18030") == ["今天天气很好\n"]
+
+
+def test_a_short_text_that_happens_to_be_valid_utf8_keeps_its_encoding(values):
+    assert "陆茅\n".encode("gb18030").decode() != "陆茅\n"
+    assert values("a.txt", "陆茅\n".encode("gb18030"), encoding="gb18030") == ["陆茅\n"]

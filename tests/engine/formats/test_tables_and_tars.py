@@ -131,3 +131,15 @@ def test_damage_gives_records_or_our_own_error(values, name, at, damage):
     assert (
         outcome.startswith(name) if isinstance(outcome, str) else all(isinstance(r, dict | Malformed) for r in outcome)
     )
+
+
+@pytest.mark.parametrize(("saved_as", "encoding"), [("utf-8-sig", None), ("utf-16", None), ("gb18030", "gb18030")])
+def test_the_text_in_a_tar_is_read_by_the_rules_for_files(values, saved_as, encoding):
+    members = {"a.txt": "今天\r\n天气", "a.json": '{"speaker": "甲", "score": NaN}', "b.json": "[" * 101 + "]" * 101}
+    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as tar:
+        for name, text in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(text.encode(saved_as))
+            tar.addfile(member, io.BytesIO(text.encode(saved_as)))
+    first, second = values("a.tar", data.getvalue(), encoding=encoding)
+    assert (first["text"], first["speaker"], second.reason) == ("今天\n天气", "甲", "JSON nested too deeply")
