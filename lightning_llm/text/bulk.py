@@ -9,11 +9,10 @@ Background processes import this module, so it imports neither torch nor transfo
 import functools
 import itertools
 import logging
-import os
 import re
 import tempfile
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +21,8 @@ import orjson
 import tokie
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
+
+from lightning_llm.text.pieces import cut_at_words, joined, tokenise
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -37,15 +38,7 @@ _AUDITED_SHARE = 0.005
 _TOKIE_BYTES = 10_000
 # In characters. At three bytes each, a piece has room to run on to the end of a word.
 _TOKIE_PIECE = 2_500
-# `tokenizers` needs over a hundred bytes of memory for a byte of text.
-_REFERENCE_PIECE = 250_000
-_REFERENCE_BATCH = 2_000_000
-_CONTEXT = 256
-
-# The last character of a word, where GPT-2's and BERT's pre-tokenizers both split whatever lies further off.
-_WORD_END = re.compile(r"\S(?=[ \r\n])|[a-z](?=[.,;/\"])|[ぁ-ん一-龥](?=[。，、])")
 _PLAIN_BYTES = bytes(range(32, 127)) + b"\t\r\n"
-_IMPORTED_BY = os.getpid()
 
 
 def byte_alphabet() -> list[str]:
@@ -111,7 +104,7 @@ class _Backends:
         return self._added is not None and self._added.search(text) is not None
 
     def by_tokie(self, texts: list[str]) -> list[Ids]:
-        cut = [list(_pieces(text, _TOKIE_PIECE)) for text in texts]
+        cut = [list(cut_at_words(text, _TOKIE_PIECE)) for text in texts]
         pieces = list(itertools.chain.from_iterable(cut))
         oddness = list(map(_oddness, pieces))
         safe = [piece for piece, odd in zip(pieces, oddness, strict=True) if odd is not None]
@@ -122,46 +115,21 @@ class _Backends:
         fast = iter(encoded)
         exact = iter(self.by_reference([piece for piece, odd in zip(pieces, oddness, strict=True) if odd is None]))
         ids = (next(exact if odd is None else fast) for odd in oddness)
-        return [_join(list(itertools.islice(ids, len(parts)))) for parts in cut]
+        return [joined(list(itertools.islice(ids, len(parts)))) for parts in cut]
 
     def by_reference(self, texts: list[str]) -> list[Ids]:
-        cut = [list(self._overlapping_pieces(text)) for text in texts]
-        encoded = self._run_reference([piece for parts in cut for piece, _ in parts])
-        return [_join([next(encoded)[overlap:] for _, overlap in parts]) for parts in cut]
+        return (
+            [joined([piece.ids() for piece in pieces]) for pieces in tokenise(self._reference, texts)] if texts else []
+        )
 
     def _audit(self, pieces: list[str], encoded: list[Ids], oddness: list[float]) -> None:
         """Check the oddest pieces, and as many again at even distances."""
         size = 1 + int(len(pieces) * _AUDITED_SHARE / 2)
         oddest = np.argsort(oddness, kind="stable")[-size:].tolist()
         sample = sorted({*oddest, *range(0, len(pieces), 1 + len(pieces) // size)})
-        for index, expected in zip(sample, self._run_reference([pieces[index] for index in sample]), strict=True):
+        for index, expected in zip(sample, self.by_reference([pieces[index] for index in sample]), strict=True):
             if not np.array_equal(encoded[index], expected):
                 raise _Disagreement(f"other ids for the text that begins {pieces[index][:40]!r}")
-
-    def _overlapping_pieces(self, text: str) -> Iterator[tuple[str, int]]:
-        """Pieces of a long text, each with the number of leading ids that belong to the piece before.
-
-        The overlap hides the cut from a tokenizer that marks the start of a text, and shows if a token spans it.
-        """
-        start = overlap = 0
-        if len(text) > _REFERENCE_PIECE:
-            for end in list(itertools.accumulate(map(len, _pieces(text, _REFERENCE_PIECE))))[:-1]:
-                before, across = self._run_reference([text[end - _CONTEXT : end + more] for more in (0, _CONTEXT)])
-                if np.array_equal(before, across[: len(before)]):
-                    yield text[start:end], overlap
-                    start, overlap = end - _CONTEXT, len(before)
-        yield text[start:], overlap
-
-    def _run_reference(self, texts: list[str]) -> Iterator[Ids]:
-        ends = itertools.accumulate(map(len, texts))
-        for _, group in itertools.groupby(zip(ends, texts, strict=True), lambda pair: pair[0] // _REFERENCE_BATCH):
-            batch = [text for _, text in group]
-            if os.getpid() == _IMPORTED_BY:
-                encodings = self._reference.encode_batch_fast(batch, add_special_tokens=False)
-            else:
-                # A forked child has the parent's thread pool without its threads, and would wait on it for ever.
-                encodings = [self._reference.encode(text, add_special_tokens=False) for text in batch]
-            yield from (np.array(encoding.ids, np.uint32) for encoding in encodings)
 
     @functools.cached_property
     def _reference(self) -> Any:
@@ -248,15 +216,6 @@ def _byte_ids(parts: dict[str, Any]) -> Ids | None:
     return None if None in ids else np.array(ids, np.min_scalar_type(max(*ids, 256)))
 
 
-def _pieces(text: str, size: int) -> Iterator[str]:
-    """Cut at the first end of a word after every `size` characters."""
-    start = 0
-    while word_end := _WORD_END.search(text, start + size):
-        yield text[start : word_end.end()]
-        start = word_end.end()
-    yield text[start:]
-
-
 def _oddness(piece: str) -> float | None:
     """The share of a piece that is not plain ASCII, or None where tokie is not to be trusted with it."""
     raw = piece.encode()
@@ -280,7 +239,3 @@ def _agreed_characters() -> frozenset[str]:
     )
     emoji = range(0x1F300, 0x1F650), range(0x1F680, 0x1F6C6), range(0x1F90C, 0x1FA00)
     return agreed.union(map(chr, itertools.chain(*emoji)))
-
-
-def _join(parts: list[Ids]) -> Ids:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)

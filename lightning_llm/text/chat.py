@@ -48,9 +48,13 @@ class ChatEncoder(ABC):
         return FIELDS
 
     def encode(self, values: Sequence[Any], source: Source) -> list[Outcome]:
-        drafts = [_attempt(partial(self._drafts, value)) for value in values]
+        drafts: list[list[Rendered | Encoded] | Outcome] = []
+        for value in values:
+            # A fatal record ends the run, so no time goes into those behind it.
+            is_over = bool(drafts) and isinstance(drafts[-1], Fatal)
+            drafts.append(drafts[-1] if is_over else _attempt(partial(self._drafts, value)))
         texts = [side for sides in drafts if isinstance(sides, list) for side in sides if isinstance(side, Rendered)]
-        tokenised = iter(self._spans.encode(texts))
+        tokenised = iter(self._spans.encode(texts) if texts else ())
         outcomes: list[Outcome] = []
         for sides in drafts:
             if isinstance(sides, list):

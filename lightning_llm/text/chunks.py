@@ -20,6 +20,7 @@ from lightning_llm.text.documents import frame_of
 from lightning_llm.text.fields import find_text, text_fields
 from lightning_llm.text.masking import Masking
 from lightning_llm.text.normalizer import normalize
+from lightning_llm.text.pieces import Piece, joined, tokenise
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -111,11 +112,11 @@ class ChunkEncoder:
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = True
-        encodings = backend.encode_batch(texts, add_special_tokens=False)
-        return [
-            np.stack([encoding.ids, _word_starts(text, encoding.offsets)], axis=1).astype(self._type)
-            for text, encoding in zip(texts, encodings, strict=True)
-        ]
+        return [joined(list(map(self._with_words, pieces))) for pieces in tokenise(backend, texts, offsets=True)]
+
+    def _with_words(self, piece: Piece) -> NDArray[Any]:
+        starts = _word_starts(piece.text, piece.encoding.offsets)[piece.overlap :]
+        return np.stack([piece.ids(), starts], axis=1).astype(self._type)
 
     def _chunk(self, number: int, tokens: NDArray[Any]) -> tuple[int, Outcome]:
         ids = np.concatenate([self._opening, tokens[:, 0], self._closing])

@@ -5,6 +5,7 @@ again with brackets around all that the assistant does not say, and its turns ar
 """
 
 import re
+from bisect import bisect_left
 from itertools import groupby, pairwise
 from os.path import commonprefix
 from typing import Any
@@ -16,8 +17,9 @@ from transformers import PreTrainedTokenizerBase
 from lightning_llm.text.adapting import adapt
 from lightning_llm.text.conversations import Conversation
 from lightning_llm.text.messages import Message, malformed
+from lightning_llm.text.sandbox import Refused
 from lightning_llm.text.spans import ESCAPE, Rendered, Span, SpanTokenizer, any_of
-from lightning_llm.text.template import ANSWER_TAGS, ChatTemplate, Refused
+from lightning_llm.text.template import ANSWER_TAGS, ChatTemplate
 
 _OPEN, _CLOSE = "\ufdd2", "\ufdd3"
 _BRACKET = re.compile(rf"{_OPEN}|{_CLOSE}(\d+){_CLOSE}")
@@ -41,11 +43,12 @@ class Renderer:
     def render(self, conversation: Conversation) -> Rendered:
         text, (messages, tools), notes = self._text(conversation, prompt=False)
         after = self._stretches(text, messages, tools)
+        bracketed = sorted(after)
         turns: list[Span] = []
         for is_answer, run in groupby(enumerate(messages), key=lambda item: item[1]["role"] == "assistant"):
             numbers, said = zip(*run, strict=True)
             if is_answer:
-                start, stop = after[max(number for number in after if number < numbers[0])]
+                start, stop = after[bracketed[bisect_left(bracketed, numbers[0]) - 1]]
                 found = self._turns(text, start, stop, len(said))
                 turns += [turn for turn, message in zip(found[::-1], said[::-1], strict=False) if _is_trained(message)][
                     ::-1

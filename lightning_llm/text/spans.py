@@ -1,9 +1,8 @@
 """Tokenising text whose stretches matter, and in which a control token's string may be only text."""
 
 import functools
-import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -15,14 +14,13 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.errors import UserError
 from lightning_llm.text.bulk import RENAMED, rename_tokens
+from lightning_llm.text.pieces import Piece, joined, tokenise
 
 Span = tuple[int, int]
 
 # Unicode keeps U+FDD0 to U+FDEF for a program's internal use.
 ESCAPE = "\ufdd0"
 """Stands inside a control token's string to make it text."""
-_AT_ONCE = 256
-_IMPORTED_BY = os.getpid()
 
 
 class Rendered(NamedTuple):
@@ -58,15 +56,8 @@ class SpanTokenizer:
 
     def encode(self, texts: Sequence[Rendered]) -> list[Encoded]:
         backend, _ = _backend(self._spec, frozenset())
-        encoded = []
-        for start in range(0, len(texts), _AT_ONCE):
-            some = texts[start : start + _AT_ONCE]
-            for rendered, encoding in zip(some, _run(backend, [each.text for each in some]), strict=True):
-                escaped = ESCAPE in rendered.text
-                encoded.append(
-                    self._with_escapes(rendered) if escaped else _in_tokens(rendered, encoding, encoding.ids)
-                )
-        return encoded
+        plain = tokenise(backend, [each.text for each in texts if ESCAPE not in each.text], offsets=True)
+        return [self._with_escapes(each) if ESCAPE in each.text else _in_tokens(each, next(plain)) for each in texts]
 
     def _with_escapes(self, rendered: Rendered) -> Encoded:
         """The real control tokens go by other names for once, so their usual strings are split like any text."""
@@ -75,24 +66,24 @@ class SpanTokenizer:
         pieces = [rendered.text[start:stop] for start, stop in pairwise(edges)]
         pieces = [self._control.sub(rf"{RENAMED}\g<0>", piece).replace(ESCAPE, "") for piece in pieces]
         moved = list(accumulate(map(len, pieces)))
-        (encoding,) = _run(backend, ["".join(pieces)])
         renamed = rendered._replace(turns=list(zip(moved[::2], moved[1::2], strict=False)))
-        return _in_tokens(renamed, encoding, [true_ids.get(token, token) for token in encoding.ids])
+        encoded = _in_tokens(renamed, next(tokenise(backend, ["".join(pieces)], offsets=True)))
+        added = np.flatnonzero(np.isin(encoded.ids, list(true_ids)))
+        encoded.ids[added] = [true_ids[token] for token in encoded.ids[added].tolist()]
+        return encoded
 
 
-def _in_tokens(rendered: Rendered, encoding: Any, ids: list[int]) -> Encoded:
-    turns = None
-    if rendered.turns is not None:
-        starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-        turns = [(int(stops.searchsorted(a, "right")), int(starts.searchsorted(b))) for a, b in rendered.turns]
-    return Encoded(np.array(ids, np.int64), turns, rendered.notes)
-
-
-def _run(backend: Any, texts: list[str]) -> list[Any]:
-    if os.getpid() == _IMPORTED_BY:
-        return list(backend.encode_batch(texts, add_special_tokens=False))
-    # A forked child has the parent's thread pool without its threads.
-    return [backend.encode(text, add_special_tokens=False) for text in texts]
+def _in_tokens(rendered: Rendered, pieces: Iterable[Piece]) -> Encoded:
+    """A turn's edge is the number of tokens that lie before it, summed over the pieces."""
+    edges = np.array(rendered.turns or [], np.int64).reshape(-1, 2).T
+    ids, firsts, lasts = [], np.zeros_like(edges[0]), np.zeros_like(edges[1])
+    for piece in pieces:
+        ids.append(piece.ids())
+        starts, stops = piece.offsets().T
+        firsts += stops.searchsorted(edges[0], "right")
+        lasts += starts.searchsorted(edges[1])
+    turns = None if rendered.turns is None else list(zip(firsts.tolist(), lasts.tolist(), strict=True))
+    return Encoded(joined(ids).astype(np.int64), turns, rendered.notes)
 
 
 @functools.lru_cache(maxsize=4)

@@ -9,13 +9,15 @@ import json
 import re
 from collections.abc import Sequence
 from itertools import product, takewhile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from lightning_llm.engine.formats import read_text
+from lightning_llm.engine.local import expand_home
 from lightning_llm.errors import UserError
 from lightning_llm.text.messages import Message
+from lightning_llm.text.sandbox import Refused, render, render_trusted
 from lightning_llm.text.tokenizer import CORTEX_TEMPLATE, CORTEX_TOKENS, load_tokenizer
 
 ANSWER_TAGS = frozenset({"<think>", "</think>", "<answer>", "</answer>"})
@@ -29,10 +31,6 @@ _TALK: list[Message] = [
 ]
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
 _TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "x", "parameters": _SCHEMA}}]
-
-
-class Refused(Exception):
-    """The template raised an error."""
 
 
 class CallStyle(NamedTuple):
@@ -57,7 +55,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, options: dict[str, Any] | None = None) -> None:
         if not tokenizer.chat_template:
             raise UserError(f"The tokenizer has no chat template, as is usual for a base model. {_CHOICES}")
-        self._tokenizer, self._options = tokenizer, options or {}
+        self._tokenizer = tokenizer
+        self._variables: dict[str, Any] = tokenizer.special_tokens_map | (options or {})
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._mark = re.compile("|".join([*map(re.escape, added), r"<[^<>\s]+>", r"\[/?[A-Z_]+\]"]))
         try:
@@ -83,14 +82,12 @@ class ChatTemplate:
         named: list[Any] = [
             m | dict.fromkeys(("reasoning_content", "thinking"), m["think"]) if "think" in m else m for m in messages
         ]
+        variables: dict[str, Any] = self._variables | {"tools": list(tools) or None, "add_generation_prompt": prompt}
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    named, tools=list(tools) or None, add_generation_prompt=prompt, tokenize=False, **self._options
-                )
-            )
-        except Exception as error:  # A template is a program, and raises whatever its expressions do.
-            raise Refused(" ".join(str(error).split()).rstrip(".")) from error
+            template = self._tokenizer.get_chat_template(variables.pop("chat_template", None), variables["tools"])
+        except ValueError as error:
+            raise Refused("the tokenizer has several templates, and none is named default") from error
+        return (render_trusted if template == CORTEX_TEMPLATE else render)(template, named, variables)
 
     def end_ids(self) -> list[int]:
         """The tokens at which generation must stop. The tag that closes one call may be followed by another call."""
@@ -176,10 +173,10 @@ def _read_choice(choice: str) -> tuple[Any, Sequence[str], str | None]:
         return CORTEX_TEMPLATE, CORTEX_TOKENS, CORTEX_TOKENS[0]
     if "{%" in choice or "{{" in choice:
         return choice, (), None
-    path = Path(choice).expanduser()
+    path = expand_home(choice)
     try:
         if path.is_file() or path.suffix.lower() in (".jinja", ".jinja2", ".j2", ".txt"):
-            return path.read_text(encoding="utf-8-sig"), (), None
+            return read_text(path), (), None
         donor = load_tokenizer(choice)
     except (OSError, UnicodeError, UserError) as error:
         raise UserError(f'chat_template "{choice}" cannot be read. {_CHOICES}') from error

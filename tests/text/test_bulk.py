@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from torch.utils.data import DataLoader
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from lightning_llm.text import bulk
+from lightning_llm.text import bulk, pieces
 from lightning_llm.text.bulk import BulkTokenizer
 from lightning_llm.text.tokenizer import load_tokenizer
 
@@ -98,7 +98,7 @@ def test_awkward_text_gets_the_ids_of_transformers(tokenizer, parse, monkeypatch
 @pytest.mark.usefixtures("unaudited")
 @pytest.mark.parametrize("use_tokie", [True, False])
 def test_long_documents_get_the_ids_of_transformers(tokenizer, use_tokie, monkeypatch):
-    monkeypatch.setattr(bulk, "_REFERENCE_PIECE", 1000)
+    monkeypatch.setattr(pieces, "_PIECE", 1000)
     for text in (PROSE, "a  \n  b" * 3000, "=" * 12_000, "x" + " " * 12_000 + "a", "中文。" * 4000):
         assert_exact(tokenizer, [text], use_tokie=use_tokie)
 
