@@ -1,6 +1,8 @@
 """What a person sees while things run: bars in a terminal or a notebook, plain lines anywhere else."""
 
+import json
 import os
+import re
 import time
 from datetime import timedelta
 from typing import Self
@@ -12,6 +14,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 _SECONDS_BETWEEN_LINES = 10
+# Control characters but for tab and line feed, other line ends, overrides of the writing direction, and surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202d\u202e\ud800-\udfff]")
 
 
 def is_first_rank() -> bool:
@@ -21,7 +25,13 @@ def is_first_rank() -> bool:
 
 def printable(text: str) -> str:
     """`text` with its control characters spelt out, so that data cannot drive the terminal."""
-    return "".join(c if c in "\n\t" or not (c < " " or "\x7f" <= c <= "\x9f") else repr(c)[1:-1] for c in text)
+    return _UNSAFE.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def printable_json(value: object, indent: int | None = None) -> str:
+    """JSON that keeps the letters of every language, and escapes what `printable` does."""
+    text = json.dumps(value, indent=indent, ensure_ascii=False)
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def say(message: str) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -39,6 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=summary, add_help=False)
     command = parser.parse_args(arguments[:1]).command
     module, summary = _COMMANDS[command]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The locale's encoding may lack a character of the data.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _watching_signals(command):
             import_module(f"{__name__}.{module}").main(command, summary, arguments[1:])

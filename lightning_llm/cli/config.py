@@ -3,12 +3,16 @@
 import inspect
 import re
 from collections.abc import Sequence
+from contextlib import chdir
+from pathlib import Path
 from typing import Any, NoReturn
 
+from jsonargparse import Namespace
 from lightning import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_llm.datamodules.planned import PlannedDataModule
+from lightning_llm.engine.formats import read_text
 from lightning_llm.engine.secrets import redact
 from lightning_llm.engine.sources import Source
 from lightning_llm.errors import UserError, suggestion
@@ -20,6 +24,17 @@ class _Parser(LightningArgumentParser):
         # A shortened option would hide a typo, and break when a later version adds one that begins alike.
         kwargs["allow_abbrev"] = False
         super().__init__(*args, **kwargs)
+
+    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        """jsonargparse reads a config in the locale's encoding, whichever the file is in."""
+        file = Path(path).absolute()
+        try:
+            if not file.is_file() or file.read_bytes().isascii():
+                return super().parse_path(path, *args, **kwargs)
+            with chdir(file.parent):
+                return self.parse_string(read_text(file), file.name, *args, **kwargs)
+        except UserError as error:
+            raise UserError(str(error).replace('"<unicode string>"', str(path))) from error
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """jsonargparse would print the whole usage first, which is longer than a screen."""
@@ -34,7 +49,11 @@ def _plain(message: str) -> str:
     if unknown := re.search(r"Option '([^']+)' is not accepted|[Uu]nrecognized arguments: --([^\s=]+)", message):
         name = unknown[1] or unknown[2]
         return f"{where}there is no option {name}.{suggestion(name.rpartition('.')[2], _option_names())}"
-    noise = r"Does not validate|Subtypes:|Errors:|Given value type|- Expected a <class 'NoneType'>|$"
+    if explained := re.search(r"there is no option .*?\.( Did you mean \w+\?)?(?=;|$)", message, re.MULTILINE):
+        # By the parser of a nested class, whose error this one wraps.
+        return where + explained[0]
+    noise = r"Does not validate|Subtypes:|Errors:|Given value type|Given value: {'class_path|"
+    noise += r"- Expected a <class 'NoneType'>|$"
     lines = [line.strip() for line in message.splitlines() if not re.match(noise, line.strip())]
     return where + "; ".join(dict.fromkeys(line.removeprefix("- ")[:300] for line in lines))
 
@@ -44,6 +63,16 @@ def _option_names() -> set[str]:
     for known in classes:
         classes += known.__subclasses__()
     return {"ckpt_path", "seed_everything"}.union(*(inspect.signature(known).parameters for known in classes))
+
+
+def _check_sources(settings: Any) -> None:
+    """jsonargparse drops a `Source`'s error among those of the other types that an input can have."""
+    if isinstance(settings, Namespace):
+        settings = settings.as_dict()
+    if isinstance(settings, dict) and "path" in settings and settings.keys() <= Source.__dataclass_fields__.keys():
+        Source(**settings)
+    for part in settings.values() if isinstance(settings, dict) else settings if isinstance(settings, list) else ():
+        _check_sources(part)
 
 
 class Config(LightningCLI):
@@ -88,6 +117,8 @@ class Config(LightningCLI):
             cause: BaseException | None = error
             while cause is not None and not isinstance(cause, UserError):
                 cause = cause.__cause__
+            if cause is None:
+                _check_sources(self.config.get("data"))
             raise cause or error from None
 
 

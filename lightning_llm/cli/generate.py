@@ -24,9 +24,9 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     parser.add_argument("--trust_remote_code", action="store_true", help="Allow the model's own code to run.")
     options = parser.parse_args(arguments)
 
-    import torch
     from transformers import AutoModelForCausalLM
 
+    from lightning_llm.cli.device import usable_device
     from lightning_llm.cli.terminal import tidy_output
     from lightning_llm.console import printable
     from lightning_llm.modeling.blueprint import is_chat_model
@@ -34,11 +34,12 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     from lightning_llm.modeling.origin import Origin
 
     tidy_output()
+    device = usable_device(options.device)
     of_run = Path(options.model).expanduser() / "model"
     name = str(of_run) if (of_run / "config.json").is_file() else options.model
     origin = Origin(name, model_kwargs={"trust_remote_code": options.trust_remote_code})
     model: Any = origin.build(AutoModelForCausalLM, None)
-    model.to(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    model.to(device)
     tokenizer = origin.tokenizer(name)
     sampling = {key: getattr(options, key) for key in ("max_new_tokens", "temperature", "top_p", "seed")}
     if options.chat is None:

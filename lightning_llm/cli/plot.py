@@ -68,6 +68,7 @@ def draw(runs: dict[str, Curves], metrics: Sequence[str]) -> "Figure":
                 style = {"linewidth": 1} if name.startswith("train") else {"marker": "o", "markersize": 4}
                 axes.plot(*curves[name], label=f"{run}: {name}" if len(runs) > 1 else name, **style)
         axes.grid(alpha=0.3)
-        if len(axes.lines) > 1:
-            axes.legend()
+        # Names come from paths, in which a dollar sign opens no formula.
+        for text in [axes.title, *(axes.legend().get_texts() if len(axes.lines) > 1 else ())]:
+            text.set_parse_math(False)
     return figure

@@ -1,7 +1,6 @@
 """`lightning-llm transcribe`."""
 
 import argparse
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
@@ -20,20 +19,16 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     options = _parser(command, summary).parse_args(arguments)
     require_positive(max_seconds=options.max_seconds, max_hours=options.max_hours)
 
-    import torch
-
     from lightning_llm.audio.recordings import Skipped, read_recordings
+    from lightning_llm.cli.device import usable_device
     from lightning_llm.cli.terminal import tidy_output
     from lightning_llm.console import say
     from lightning_llm.modeling.recogniser import Recogniser
     from lightning_llm.modeling.transcription import transcribe
 
     tidy_output()
-    model = Recogniser.load(options.model.expanduser(), options.encoder and _build(options.encoder))
-    try:
-        model.to(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"device {options.device} cannot be used: {str(error).splitlines()[0]}") from error
+    device = usable_device(options.device)
+    model = Recogniser.load(options.model.expanduser(), options.encoder and _build(options.encoder)).to(device)
     skipped: list[Skipped] = []
 
     def readable() -> Iterator["Recording"]:
@@ -87,7 +82,7 @@ def _groups(recordings: Iterable["Recording"]) -> Iterator[list["Recording"]]:
 
 
 def _line(recording: "Recording", segments: Sequence[Any], as_json: bool) -> str:
-    from lightning_llm.console import printable
+    from lightning_llm.console import printable, printable_json
     from lightning_llm.modeling.transcription import text_of
 
     name = recording.name.encode(errors="backslashreplace").decode()
@@ -97,4 +92,4 @@ def _line(recording: "Recording", segments: Sequence[Any], as_json: bool) -> str
         {"start": round(recording.offset + start, 3), "end": round(recording.offset + end, 3), "text": text}
         for start, end, text in segments
     ]
-    return json.dumps({"audio_path": name, "transcription": text_of(segments), "segments": timed}, ensure_ascii=False)
+    return printable_json({"audio_path": name, "transcription": text_of(segments), "segments": timed})

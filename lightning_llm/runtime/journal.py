@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from lightning_llm.console import printable, printable_json
 from lightning_llm.engine.atomic import atomic
 
 
@@ -23,7 +24,7 @@ class MetricsFile:
         self._rewrite([row for row in read_metrics(path) if int(row["step"]) <= step])
 
     def append(self, row: Mapping[str, float]) -> None:
-        text = {name: str(value) if isinstance(value, int) else f"{value:.8g}" for name, value in row.items()}
+        text = {_as_text(name): str(value) if isinstance(value, int) else f"{value:.8g}" for name, value in row.items()}
         if text.keys() <= set(self._columns):
             with self._path.open("a", newline="", encoding="utf-8") as file:
                 csv.DictWriter(file, self._columns, lineterminator="\n").writerow(text)
@@ -48,7 +49,7 @@ class SamplesFile:
             write_text(path, "".join(line for line in _whole_lines(path) if json.loads(line)["step"] <= step))
 
     def append(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
-        if lines := [json.dumps({"step": step, **sample}, ensure_ascii=False) + "\n" for sample in samples]:
+        if lines := [printable_json({"step": step, **sample}) + "\n" for sample in samples]:
             with self._path.open("a", encoding="utf-8") as file:
                 file.writelines(lines)
 
@@ -59,7 +60,13 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: object) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+    write_text(path, printable_json(value, indent=2) + "\n")
+
+
+def _as_text(name: str) -> str:
+    """A heading that a spreadsheet does not take for a formula. Every other cell is a number."""
+    shown = printable(name).replace("\n", " ").replace("\t", " ")
+    return f"'{shown}" if shown.lstrip().startswith(("=", "+", "-", "@")) else shown
 
 
 def _whole_lines(path: Path) -> list[str]:
