@@ -1,0 +1,123 @@
+"""The public signatures and flags. `python -m tests.compatibility.interface` writes them into `interface.json`."""
+
+import argparse
+import inspect
+import json
+from importlib import import_module
+from pathlib import Path
+from unittest import mock
+
+import jsonargparse
+
+import lightning_llm
+from lightning_llm.cli import _COMMANDS
+
+SNAPSHOT = Path(__file__).with_name("interface.json")
+REQUIRED = "required"
+
+
+def current():
+    """For each callable and each command, how each of its arguments is given and its default."""
+    found = {}
+    for name in lightning_llm.__all__:
+        found |= _callables(name, getattr(lightning_llm, name))
+    return found | {f"lightning-llm {command}": _flags(command) for command in _COMMANDS}
+
+
+def breaks(before, now):
+    """What a caller of `before` would stumble over in `now`. An addition with a default is not among it."""
+    found = [f"{name} is gone" for name in before if name not in now]
+    for name in (name for name in before if name in now):
+        old, new = before[name], now[name]
+        changed = [key for key in old if _differs(old[key], new.get(key))]
+        found += [f"{name}: {key} was ({old[key]}), and is ({new.get(key, 'gone')})" for key in changed]
+        found += [f"{name}: {key} is new and required" for key in new if key not in old and new[key].endswith(REQUIRED)]
+    return found
+
+
+def _differs(old, new):
+    if new is None:
+        return True
+    (old_way, old_default), (new_way, new_default) = old.split(", ", 1), new.split(", ", 1)
+    same_way = old_way == new_way or (old_way == "keyword" and new_way.startswith("position"))
+    return not same_way or old_default not in (new_default, REQUIRED)
+
+
+def _callables(name, public):
+    if not inspect.isclass(public):
+        return {name: _parameters(public, 0)}
+    ours = [base for base in public.__mro__ if base.__module__.startswith("lightning_llm")]
+    # Hooks belong to Lightning's interface, whichever of them a class happens to override.
+    theirs = {member for base in public.__mro__ if base not in ours for member in vars(base)}
+    members = {member for base in ours for member in vars(base) if member[0] != "_"} - theirs
+    found = {name: _constructor(ours)}
+    for member in sorted(members):
+        value = inspect.getattr_static(public, member)
+        if inspect.isfunction(value):
+            found[f"{name}.{member}"] = _parameters(value, 1)
+        elif member == "tokenizer":
+            found[f"{name}.{member}"] = {}
+    return found
+
+
+def _constructor(bases):
+    """With the keywords that `**kwargs` passes on to a base."""
+    found = {}
+    for number, init in enumerate(vars(base)["__init__"] for base in bases if "__init__" in vars(base)):
+        found |= {name: way for name, way in _parameters(init, 1, by_position=number == 0).items() if name not in found}
+        if inspect.getfullargspec(init).varkw is None:
+            break
+    return found
+
+
+def _parameters(function, skipped, by_position=True):
+    found = {}
+    for position, parameter in enumerate(list(inspect.signature(function).parameters.values())[skipped:]):
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            way = f"position {position}" if by_position and parameter.kind != parameter.KEYWORD_ONLY else "keyword"
+            default = REQUIRED if parameter.default is parameter.empty else repr(parameter.default)
+            found[parameter.name] = f"{way}, {default}"
+    return found
+
+
+class _Parsing(Exception):
+    """Carries a command's parser out of its `main`."""
+
+
+def _flags(command):
+    def stop(parser, *_, **__):
+        raise _Parsing(parser)
+
+    module, summary = _COMMANDS[command]
+    with (
+        mock.patch.object(argparse.ArgumentParser, "parse_args", stop),
+        mock.patch.object(jsonargparse.ArgumentParser, "parse_args", stop),
+        mock.patch("lightning_llm.cli.terminal.logging"),
+    ):
+        try:
+            import_module(f"lightning_llm.cli.{module}").main(command, summary, [])
+        except _Parsing as parsing:
+            actions = parsing.args[0]._actions
+    positional = [action for action in actions if not action.option_strings]
+    found = {f"#{n}": f"takes {action.nargs or 1}, {_default(action)}" for n, action in enumerate(positional, 1)}
+    for action in actions:
+        # The Trainer's flags are Lightning's, and those for help or with a colon are the parser's.
+        if not action.dest.startswith("trainer.") and not action.dest.endswith(("help", "print_config")):
+            count = 1 if action.nargs is None else action.nargs
+            flags = [flag for flag in action.option_strings if ":" not in flag]
+            found |= dict.fromkeys(flags, f"takes {count}, {_default(action)}")
+    return found
+
+
+def _default(action):
+    if action.required:
+        return REQUIRED
+    # These follow the machine, and the scheduler's environment.
+    return "varies" if action.dest in ("processes", "part", "parts") else repr(action.default)
+
+
+if __name__ == "__main__":
+    interface = current()
+    for line in breaks(json.loads(SNAPSHOT.read_bytes()), interface) if SNAPSHOT.exists() else ():
+        print(f"Incompatible: {line}")
+    SNAPSHOT.write_text(json.dumps(interface, indent=1) + "\n")
