@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from lightning_llm.datamodules.asr import ASRDataModule
     from lightning_llm.datamodules.base import TaskDataModule
     from lightning_llm.datamodules.dpo import DPODataModule
+    from lightning_llm.datamodules.grpo import GRPODataModule
     from lightning_llm.datamodules.mlm import MLMDataModule
     from lightning_llm.datamodules.pretrain import PretrainDataModule
     from lightning_llm.datamodules.sft import SFTDataModule
@@ -17,9 +18,11 @@ if TYPE_CHECKING:
     from lightning_llm.modules.asr import ASRModule
     from lightning_llm.modules.base import TaskModule
     from lightning_llm.modules.dpo import DPOModule
+    from lightning_llm.modules.grpo import GRPOModule
     from lightning_llm.modules.mlm import MLMModule
     from lightning_llm.modules.pretrain import PretrainModule
     from lightning_llm.modules.sft import SFTModule
+    from lightning_llm.objectives.rewards import length_reward, numeric_answer_reward, think_format_reward
     from lightning_llm.runtime.cuda_cache import EmptyCudaCache
     from lightning_llm.runtime.progress import StepProgressBar
     from lightning_llm.runtime.run_folder import RunFolder
@@ -32,6 +35,8 @@ __all__ = [
     "DPODataModule",
     "DPOModule",
     "EmptyCudaCache",
+    "GRPODataModule",
+    "GRPOModule",
     "MLMDataModule",
     "MLMModule",
     "PackedTextDataset",
@@ -46,6 +51,9 @@ __all__ = [
     "TaskDataModule",
     "TaskModule",
     "UserError",
+    "length_reward",
+    "numeric_answer_reward",
+    "think_format_reward",
 ]
 
 # Each name is imported on first use: Lightning takes seconds to load, and much here needs none of it.
@@ -56,6 +64,8 @@ _HOMES = {
     "DPODataModule": "datamodules.dpo",
     "DPOModule": "modules.dpo",
     "EmptyCudaCache": "runtime.cuda_cache",
+    "GRPODataModule": "datamodules.grpo",
+    "GRPOModule": "modules.grpo",
     "MLMDataModule": "datamodules.mlm",
     "MLMModule": "modules.mlm",
     "PackedTextDataset": "text.packed",
@@ -70,6 +80,9 @@ _HOMES = {
     "TaskDataModule": "datamodules.base",
     "TaskModule": "modules.base",
     "UserError": "errors",
+    "length_reward": "objectives.rewards",
+    "numeric_answer_reward": "objectives.rewards",
+    "think_format_reward": "objectives.rewards",
 }
 
 

@@ -3,7 +3,6 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import call
@@ -20,6 +19,8 @@ from lightning_llm.engine.plan import Plan, plan_window, slots_of_rank
 from lightning_llm.engine.tally import Tally
 from lightning_llm.engine.window import Window
 from lightning_llm.errors import UserError
+
+_PLACES = 5
 
 Unit = list[Columns]
 """One record, or the pieces of the documents that make up a block."""
@@ -41,6 +42,8 @@ class Step(NamedTuple):
     tallies: dict[str, Tally]
     all_counted: bool
     """Whether `tallies` cover the whole epoch."""
+    repeat: int = 0
+    """How many steps just before this one had the same micro-batches."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Job:
     slot: int
     seed: int
     """For everything random about this micro-batch."""
+    noted_places: list[str] | None = None
 
     @property
     def is_filler(self) -> bool:
@@ -70,15 +74,16 @@ class Job:
         return [[self._piece(*span) for span in unit] for unit in self.plan.units(self.step, self.slot)]
 
     def places(self) -> list[str]:
-        """The file and line of each record, if its window is still open."""
-        spans = [] if self.is_filler else [span for unit in self.plan.units(self.step, self.slot) for span in unit]
-        with suppress(ReferenceError):
-            return list(dict.fromkeys(self.window.place(span.record) for span in spans))
-        return []
+        """The file and line of the first few records, for a message."""
+        if self.noted_places is not None:
+            return self.noted_places
+        units = [] if self.is_filler else range(*self.plan.batches[self.step, self.slot])[:_PLACES]
+        spans = [span for unit in units for span in self.plan.layout.spans(unit)][:_PLACES]
+        return list(dict.fromkeys(self.window.place(span.record) for span in spans))
 
     def released(self) -> "Job":
         """The same, for after it has been read: it no longer keeps its window in the cache."""
-        return replace(self, window=weakref.proxy(self.window))
+        return replace(self, window=weakref.proxy(self.window), noted_places=self.places())
 
     def _piece(self, record: int, start: int, stop: int) -> Columns:
         columns = self.window.columns(record)
@@ -95,6 +100,8 @@ class Stream:
         """If it is known. Nothing is fetched for the one after it."""
         self.steps_an_epoch: int | None = None
         """Cuts each epoch short."""
+        self.repeats = 1
+        """How many steps in a row take the same micro-batches, with the same seeds."""
         self._together = together
         self.corpus = corpus
         self.packer = packer
@@ -111,14 +118,16 @@ class Stream:
             seed = derive_seed(options.seed, epoch, start.window)
             shuffle_seed = seed if options.shuffle else None
             plan = plan_window(window.lengths, window.targets, self.packer, batches_per_step, shuffle_seed)
-            for index in range(cursor.step_in_window, len(plan)):
-                after = Cursor(start, index + 1, cursor.step_in_epoch + 1, window.digest)
-                done = epoch + begin + (end - begin) * (index + 1) / len(plan)
+            turns = len(plan) * self.repeats
+            for turn in range(cursor.step_in_window, turns):
+                index, repeat = divmod(turn, self.repeats)
+                after = Cursor(start, turn + 1, cursor.step_in_epoch + 1, window.digest)
+                done = epoch + begin + (end - begin) * (turn + 1) / turns
                 done = max(done, epoch + after.step_in_epoch / (self.steps_an_epoch or math.inf))
                 if after.step_in_epoch == self.steps_an_epoch:
                     start = WindowStart(epoch + 1, ledger_entries=opened.following.ledger_entries)
                     after = Cursor(start)
-                elif index + 1 == len(plan):
+                elif turn + 1 == turns:
                     # Only the next window tells whether the epoch ends here: the rest may be all duplicates.
                     start = opened.following
                     if start.epoch == epoch:
@@ -127,7 +136,7 @@ class Stream:
                     done = done if start.epoch == epoch else epoch + 1
                 targets, tokens = int(plan.targets[index].sum()), int(plan.tokens[index].sum())
                 yield (
-                    Step(targets, tokens, cursor, after, done, opened.tallies, opened.following.epoch != epoch),
+                    Step(targets, tokens, cursor, after, done, opened.tallies, opened.following.epoch != epoch, repeat),
                     _jobs(window, plan, index, seed, rank, world),
                 )
                 cursor = after

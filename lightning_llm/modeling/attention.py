@@ -142,14 +142,16 @@ def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segme
 
 
 def _attend_with_branches(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
-    queries, keys, values = (states.split(segments.lengths) for states in (query, key, value))
+    query_places, key_places, back, lots = segments.by_shape
+    queries = query.index_select(0, query_places).split([count * own for count, own, _ in lots])
+    sizes = [count * seen for count, _, seen in lots]
+    keys, values = (states.index_select(0, key_places).split(sizes) for states in (key, value))
     outputs = []
-    for number, (trunk, size) in enumerate(zip(segments.trunks, segments.shared, strict=True)):
-        seen = [torch.cat([parts[trunk][:size], parts[number]]) if size else parts[number] for parts in (keys, values)]
-        own_query, own_key, own_value = (states.transpose(0, 1)[None] for states in (queries[number], *seen))
-        attend = _attend if size else _attend_in_blocks
-        outputs.append(attend(own_query, own_key, own_value, scoring).squeeze(0).transpose(0, 1))
-    return torch.cat(outputs)
+    for (count, own, seen), *parts in zip(lots, queries, keys, values, strict=True):
+        own_query, own_key, own_value = (states.unflatten(0, (count, -1)).transpose(1, 2) for states in parts)
+        attend = _attend if seen > own else _attend_in_blocks
+        outputs.append(attend(own_query, own_key, own_value, scoring).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs).index_select(0, back)
 
 
 def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:

@@ -37,10 +37,12 @@ class CausalLM(PackedModel):
         lengths: Sequence[int],
         shared: Sequence[int] = (),
         temperature: float = 1.0,
+        slopes: Tensor | None = None,
     ) -> LogProbs:
         """The same row, token by token. `shared` counts each sequence's leading tokens that need no computing.
 
         They equal those of the last sequence before it that shares none, and none of them predicts a label.
+        `slopes` [T] are as for `fused_log_probs`.
         """
         shared = shared if self.route.shares_prompts else ()
         states, targets, places, aux = self._pass(input_ids, position_ids, labels, lengths, shared)
@@ -48,17 +50,18 @@ class CausalLM(PackedModel):
             values = -functional.cross_entropy(states.float() / temperature, targets, reduction="none")
         else:
             head = self.model.get_output_embeddings()
-            values = fused_log_probs(states, head, targets, self.route.transform.at(temperature))
+            known = None if slopes is None else slopes[places + 1]
+            values = fused_log_probs(states, head, targets, self.route.transform.at(temperature), slopes=known)
         return LogProbs(values.new_zeros(input_ids.shape[1]).index_copy(0, places + 1, values), aux)
 
     @torch.no_grad()
-    def predictions(self, row: Row) -> Callable[[slice], Tensor]:
+    def predictions(self, row: Row, chunk: int | None = None) -> Callable[[slice], Tensor]:
         """A function that gives the logits for a chunk of the row's labels, counted in their order."""
         states, _, _ = self._in_order(row)
         if self.route.transform is None:
             # A token that a model forbids would turn the divergence into 0 times infinity.
             return lambda rows: states[rows].float().clamp_min(-1e9)
-        return chunked_logits(states, self.model.get_output_embeddings(), self.route.transform)
+        return chunked_logits(states, self.model.get_output_embeddings(), self.route.transform, chunk)
 
     def distil(self, row: Row, teaching: Teaching, count_correct: bool = False) -> tuple[Distilled, int, Tensor | None]:
         """The loss under a teacher's `predictions`, its number of targets, and the unscaled balancing loss."""

@@ -53,7 +53,7 @@ def _train(name: str, folder: Path) -> None:
     model: Any = Origin(model_config=_CONFIG).build(AutoModelForCausalLM, tokenizer)
     texts = ["<user>{question}</s><assistant><answer>{answer}</answer></s>".format(**record) for record in sums()]
     ids = torch.tensor(tokenizer(texts)["input_ids"])
-    labels = ids.where((ids == tokenizer.convert_tokens_to_ids("<answer>")).cumsum(1) > 0, IGNORED)
+    labels = ids.where(ids.eq(tokenizer.get_vocab()["<answer>"]).cumsum(1) > 0, IGNORED)
     optimizer, running = torch.optim.AdamW(model.parameters(), 3e-3, fused=True), 1.0
     with Meter(f"Training {name}, once") as meter:
         for step in range(_MOST_STEPS):

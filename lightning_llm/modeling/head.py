@@ -75,13 +75,28 @@ def fused_cross_entropy(
 
 
 def fused_log_probs(
-    hidden: Tensor, head: nn.Linear, targets: Tensor, transform: LogitTransform, chunk: int | None = None
+    hidden: Tensor,
+    head: nn.Linear,
+    targets: Tensor,
+    transform: LogitTransform,
+    chunk: int | None = None,
+    slopes: Tensor | None = None,
 ) -> Tensor:
-    """The log-probability of each of `targets` [N] given `hidden` [N, width], in float32 or more."""
+    """The log-probability of each of `targets` [N] given `hidden` [N, width], in float32 or more.
+
+    `slopes` [N] promises that the loss's gradient at the result is a multiple of them, which saves the second sweep.
+    """
     inputs = (hidden, head.weight, head.bias)
     begin = partial(_Sweep, head=head, transform=transform, chunk=chunk)
-    log_probs: Tensor = _LogProbs.apply(begin, _product_dtype(hidden, head), _wanted(inputs), targets, *inputs)
-    return log_probs
+    dtype, wanted = _product_dtype(hidden, head), _wanted(inputs)
+    if slopes is None or not any(wanted):
+        log_probs: Tensor = _LogProbs.apply(begin, dtype, wanted, targets, *inputs)
+        return log_probs
+    sweep, slopes = begin(hidden.detach().to(dtype), wanted=wanted), slopes / _largest(slopes)
+    log_probs = sweep.run(targets, slopes)
+    # A zero with the gradient of the weighted sum. Whatever multiple of `slopes` reaches the result scales it.
+    carrier: Tensor = _KnownGradient.apply(log_probs.new_zeros(()), sweep.gradients, -sweep.factor, *inputs)
+    return log_probs + carrier * (slopes / slopes.square().sum().clamp_min(1))
 
 
 def fused_distillation(
@@ -121,6 +136,10 @@ def chunked_logits(
 def chunks(states: Tensor, size: int | None = None) -> list[slice]:
     size = size or (CPU_CHUNK if states.is_cpu else GPU_CHUNK)
     return [slice(start, start + size) for start in range(0, len(states), size)]
+
+
+def _largest(weights: Tensor) -> Tensor:
+    return torch.cat([weights.abs(), weights.new_full((1,), 1e-30)]).max()
 
 
 def _product_dtype(hidden: Tensor, head: nn.Linear) -> torch.dtype:
@@ -285,7 +304,7 @@ class _LogProbs(torch.autograd.Function):
         if not ctx.sweeps_again:
             return None, None, None, None, saved * (upstream[:, None] * -ctx.factor), None, None
         # The size of the weights, and with it the loss scale, meets the gradients only when they are float32.
-        size = torch.cat([upstream.abs(), upstream.new_full((1,), 1e-30)]).max()
+        size = _largest(upstream)
         sweep = ctx.begin(saved, wanted=ctx.wanted)
         sweep.run(targets, upstream / size)
         return None, None, None, None, *(None if g is None else g.mul_(size * -ctx.factor) for g in sweep.gradients)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,15 @@ from lightning_llm.errors import UserError
 IGNORED = -100
 Row = tuple[Tensor, Tensor, Tensor, list[int]]
 """Sequences end to end: `input_ids`, `position_ids` and `labels` of shape [1, T], and their lengths."""
+
+
+class ByShape(NamedTuple):
+    """The places in the row of the sorted queries and keys, the way back, and each lot's count, queries and keys."""
+
+    queries: Tensor
+    keys: Tensor
+    back: Tensor
+    lots: list[tuple[int, int, int]]
 
 
 class Segments:
@@ -58,6 +68,16 @@ class Segments:
         own = torch.arange(sum(self.lengths)).split(self.lengths)
         parts = [(own[trunk][:size], places) for places, trunk, size in zip(own, self.trunks, self.shared, strict=True)]
         return torch.cat([places for part in parts for places in part]).to(self.device)
+
+    @cached_property
+    def by_shape(self) -> ByShape:
+        """Segments with equally many queries and keys brought together, so that each lot is one batch."""
+        shapes = list(zip(self.lengths, self.keys.lengths, strict=True))
+        order = sorted(range(len(shapes)), key=shapes.__getitem__)
+        queries, keys = torch.arange(sum(self.lengths)).split(self.lengths), self.key_places.split(self.keys.lengths)
+        places = torch.cat([queries[number] for number in order]).to(self.device)
+        lots = [(len(list(lot)), *shape) for shape, lot in groupby(shapes[number] for number in order)]
+        return ByShape(places, torch.cat([keys[number] for number in order]), places.argsort(), lots)
 
     def chunked(self, size: int) -> "Segments":
         """Every segment cut into pieces of `size`, counted from its own start."""

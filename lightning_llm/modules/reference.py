@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from lightning_llm.console import say
+from lightning_llm.datamodules.grpo import GRPODataModule
 from lightning_llm.errors import UserError
 from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.causal import CausalLM
@@ -63,6 +64,7 @@ class Reference:
 class ReferenceModule(CausalModule):
     """Keeps a frozen model beside the one that trains. No checkpoint holds it: a resumed run builds it again."""
 
+    _unfit_data: ClassVar[tuple[type, ...]] = (*CausalModule._unfit_data, GRPODataModule)
     _reference_option: ClassVar[str] = "ref_model"
     _reference_title: ClassVar[str] = "the reference model"
     _reference: Reference | None = None

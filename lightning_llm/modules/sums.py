@@ -1,10 +1,13 @@
 """Metrics as sums and a count. Means of means would depend on how the data fell to ranks and batches."""
 
+import math
 from collections.abc import Mapping
 
 import torch
 from lightning import Trainer
 from torch import Tensor
+
+_COUNT = "count of "
 
 
 class Sums:
@@ -29,6 +32,16 @@ class Sums:
         return dict(zip(names, totals, strict=True))
 
 
+def mean_of(name: str, values: Tensor, count: int | None = None) -> dict[str, Tensor | float]:
+    """The sums of a metric whose mean is over its own values, or `count`, and not over targets. NaN is no value."""
+    return {name: values.nansum(), _COUNT + name: (~values.isnan()).sum() if count is None else count}
+
+
 def per_target(totals: Mapping[str, float], prefix: str) -> dict[str, float]:
-    count = max(totals["targets"], 1)
-    return {f"{prefix}/{name}": total / count for name, total in totals.items() if name not in ("targets", "tokens")}
+    """A metric with a count of its own is NaN where nothing was counted."""
+    targets = max(totals["targets"], 1)
+    return {
+        f"{prefix}/{name}": total / (totals.get(_COUNT + name, targets) or math.nan)
+        for name, total in totals.items()
+        if name not in ("targets", "tokens") and not name.startswith(_COUNT)
+    }

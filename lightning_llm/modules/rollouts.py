@@ -1,0 +1,92 @@
+"""The completions that were sampled for a micro-batch, and their keeping while later steps still train on them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning import Trainer
+from torch import Tensor
+
+from lightning_llm.errors import UserError
+from lightning_llm.modeling.segments import IGNORED, Row
+from lightning_llm.runtime.checkpoints import require_same_settings
+from lightning_llm.runtime.slot import Slot
+
+
+@dataclass
+class Rollout:
+    """Each prompt's completions in turn. All of it is on the CPU, and fit for a checkpoint."""
+
+    completions: list[list[int]]
+    stopped: list[bool]
+    scores: Tensor
+    """[completions, reward functions], with NaN where one does not apply."""
+    old: Tensor | None = None
+    """The sampling policy's log-probabilities, for the completions that are trained on."""
+    reference: Tensor | None = None
+
+
+def shared_row(prompts: Sequence[Tensor], completions: Sequence[list[int]], chosen: list[int]) -> tuple[Row, list[int]]:
+    """The chosen completions after their prompts, and for each how many tokens it shares with its group's first.
+
+    With none chosen it is a row without labels, since every rank must run the model.
+    """
+    copies, device = len(completions) // len(prompts), prompts[0].device
+    ids, labels, shared = [], [], []
+    for place, number in enumerate(chosen):
+        prompt, completion = prompts[number // copies], torch.tensor(completions[number], device=device)
+        ids.append(torch.cat([prompt, completion]))
+        labels.append(torch.cat([torch.full_like(prompt, IGNORED), completion]))
+        # Each keeps the prompt's last token, which predicts its first.
+        shared.append(len(prompt) - 1 if place and chosen[place - 1] // copies == number // copies else 0)
+    if not chosen:
+        ids, labels, shared = [prompts[0][:2]], [torch.full_like(prompts[0][:2], IGNORED)], [0]
+    positions = torch.cat([torch.arange(len(sequence), device=device) for sequence in ids])
+    return (torch.cat(ids)[None], positions[None], torch.cat(labels)[None], list(map(len, ids))), shared
+
+
+class RolloutStore:
+    """Every rank holds the whole step's rollouts, so a checkpoint between two of their steps suits any world size.
+
+    `settings` are those that a stored rollout depends on.
+    """
+
+    def __init__(self, iterations: int, settings: Mapping[str, Any]) -> None:
+        self._iterations, self._settings = iterations, dict(settings)
+        self._own: dict[int, Rollout] = {}
+        self._of_step: dict[int, Rollout] = {}
+        self._first_step = 0
+
+    def add(self, slot: Slot, rollout: Rollout, trainer: Trainer) -> None:
+        """Called by every rank for each micro-batch of a rollout's first step."""
+        if self._iterations == 1:
+            return
+        if not slot.job.is_filler:
+            self._own[slot.job.seed] = rollout
+        if slot.ends_step:
+            gathered = [self._own] * trainer.world_size
+            if trainer.world_size > 1:
+                torch.distributed.all_gather_object(gathered, self._own)
+            self._of_step = {seed: rollout for own in gathered for seed, rollout in own.items()}
+            self._own, self._first_step = {}, trainer.global_step
+
+    def of(self, slot: Slot) -> Rollout:
+        if slot.job.seed not in self._of_step:
+            raise UserError("The checkpoint lacks the completions that its next step trains on. Use an earlier one.")
+        return self._of_step[slot.job.seed]
+
+    def state(self, global_step: int) -> dict[str, Any] | None:
+        if not self._of_step or not self._first_step < global_step < self._first_step + self._iterations:
+            return None
+        rollouts = {seed: vars(rollout) for seed, rollout in sorted(self._of_step.items())}
+        return {"settings": self._settings, "first_step": self._first_step, "rollouts": rollouts}
+
+    def load(self, state: Mapping[str, Any] | None) -> None:
+        self._own, self._of_step = {}, {}
+        if state is not None:
+            require_same_settings(state["settings"], self._settings)
+            self._first_step = state["first_step"]
+            for seed, saved in state["rollouts"].items():
+                on_host: dict[str, Any] = {k: v.cpu() if isinstance(v, Tensor) else v for k, v in saved.items()}
+                self._of_step[seed] = Rollout(**on_host)

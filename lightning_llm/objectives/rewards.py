@@ -1,0 +1,67 @@
+"""The rewards that come with the package. Each is called as TRL calls one, and gives a number for each completion."""
+
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+from unicodedata import normalize
+
+Completion = str | Sequence[dict[str, Any]]
+
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
+# A minus that follows a term is a subtraction or a range, and no sign.
+_NUMBER = re.compile(rf"(?P<sign>(?<![A-Za-z\d)])-)?[$€£¥]?(?P<above>{_DIGITS})(?:/(?P<below>\d+))?")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_BOXED = re.compile(r"\\boxed\{([^{}]*)\}")
+_ANSWER = re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.DOTALL)
+_TAG = re.compile(r"(</?think>|</?answer>)")
+_LONGEST_NUMBER = 100
+_FREE_SHARE = 0.8
+
+
+def numeric_answer_reward(completions: Sequence[Completion], answer: Sequence[Any], **_: Any) -> list[float | None]:
+    """1 if a completion's final number equals that of the record's `answer`, else 0. None if `answer` has no number.
+
+    The final number is sought outside the reasoning and inside any answer tags: the one in the last `\\boxed{}`, else
+    the first after `####`, else the last.
+    """
+    wanted = [None if value is None else final_number(str(value)) for value in answer]
+    found = [final_number(_text(completion)) for completion in completions]
+    return [None if right is None else float(given == right) for given, right in zip(found, wanted, strict=True)]
+
+
+def think_format_reward(completions: Sequence[Completion], **_: Any) -> list[float]:
+    """1 for `<think>...</think><answer>...</answer>` with only white space around the parts and an answer, else 0."""
+    return [float(_is_formatted(_text(completion))) for completion in completions]
+
+
+def length_reward(completion_ids: Sequence[Sequence[int]], max_completion_length: int, **_: Any) -> list[float]:
+    """DAPO's soft penalty: 0 up to four fifths of `max_completion_length`, then falling evenly to -1 at that length."""
+    free = _FREE_SHARE * max_completion_length
+    return [min(0.0, (free - len(ids)) / (max_completion_length - free)) for ids in completion_ids]
+
+
+def final_number(text: str) -> Fraction | None:
+    # Full-width digits count, but a full-width comma between them separates two numbers.
+    text = normalize("NFKC", text.replace("，", " ")).replace("−", "-").replace("{,}", ",").replace("\\$", "$")
+    said = text.rpartition("</think>")[2].partition("<think>")[0]
+    said = _LATEX_FRACTION.sub(r"\1/\2", [said, *_ANSWER.findall(said)][-1])
+    boxed, (_, marked, rest) = _BOXED.findall(said), said.rpartition("####")
+    numbers = list(_NUMBER.finditer(boxed[-1] if boxed else rest))
+    if not numbers or len((number := numbers[0 if marked and not boxed else -1])[0]) > _LONGEST_NUMBER:
+        return None
+    below = int(number["below"] or 1) * (-1 if number["sign"] else 1)
+    return Fraction(Decimal(number["above"].replace(",", ""))) / below if below else None
+
+
+def _is_formatted(text: str) -> bool:
+    parts = _TAG.split(text)
+    if parts[1::2] != ["<think>", "</think>", "<answer>", "</answer>"]:
+        return False
+    before, _, between, answer, after = (part.strip() for part in parts[::2])
+    return bool(answer) and not (before or between or after)
+
+
+def _text(completion: Completion) -> str:
+    return completion if isinstance(completion, str) else str(completion[-1]["content"])

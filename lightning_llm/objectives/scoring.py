@@ -1,0 +1,137 @@
+"""Finding a user's reward functions, calling them as TRL does, and checking what they give."""
+
+import asyncio
+import inspect
+import math
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_llm.engine.sources import distinct
+from lightning_llm.engine.threads import in_thread
+from lightning_llm.errors import UserError
+from lightning_llm.text.fields import folded
+
+RewardFunction = Callable[..., Any]
+
+
+class Rewards:
+    """Weighted reward functions, each given as itself or by its import path."""
+
+    def __init__(
+        self, given: str | RewardFunction | Sequence[str | RewardFunction] | None, weights: Sequence[float] | None
+    ) -> None:
+        functions = [given] if isinstance(given, str) or callable(given) else list(given or ())
+        if not functions:
+            raise UserError("reward_funcs is empty. Name a function, such as lightning_llm.numeric_answer_reward.")
+        self.weights = [1.0] * len(functions) if weights is None else [float(weight) for weight in weights]
+        if len(self.weights) != len(functions) or not all(map(math.isfinite, self.weights)):
+            raise UserError(f"reward_weights is {weights}, but it must be {len(functions)} number(s), one a function.")
+        self._functions = [_function(each) for each in functions]
+        self.names = distinct([_name(function) for function in self._functions])
+
+    def score(self, arguments: Mapping[str, Any], records: Sequence[Mapping[str, Any]], places: list[str]) -> Tensor:
+        """[completions, functions], with NaN where a function gave None. There is a record for each completion.
+
+        `places` names the records' files and lines, for a message.
+        """
+        where = f" on the records at {', '.join(places[:3])}{', ...' * (len(places) > 3)}" if places else ""
+        columns = []
+        for name, function in zip(self.names, self._functions, strict=True):
+            try:
+                columns.append(_checked(_call(function, _arguments_for(function, arguments, records)), len(records)))
+            except _Fault as fault:
+                raise UserError(f"The reward function {name} failed{where}: {fault}") from fault.__cause__
+        return torch.tensor(columns, dtype=torch.float64, device="cpu").T
+
+    def total(self, scores: Tensor) -> Tensor:
+        """The weighted sum of the scores that a completion has, or NaN if it has none."""
+        return (scores * scores.new_tensor(self.weights)).nansum(1).masked_fill(scores.isnan().all(1), math.nan)
+
+
+class _Fault(Exception):
+    """What a reward function did wrong, and the way out."""
+
+
+def _function(given: str | RewardFunction) -> RewardFunction:
+    found = given
+    if isinstance(given, str):
+        # An installed command, unlike `python`, does not look in the working folder.
+        if (here := str(Path.cwd())) not in sys.path:
+            sys.path.append(here)
+        try:
+            found = pkgutil.resolve_name(given)
+        except Exception as error:  # Importing runs the user's code.
+            raise UserError(
+                f'reward_funcs: "{given}" cannot be imported ({type(error).__name__}: {error}). '
+                "Give an import path, such as my_rewards.accuracy for a function in my_rewards.py."
+            ) from error
+    if not callable(found) or isinstance(found, type | torch.nn.Module):
+        raise UserError(f"reward_funcs: {given if isinstance(given, str) else _name(given)} is not a function.")
+    return found
+
+
+def _name(function: object) -> str:
+    return (
+        _name(function.func)
+        if isinstance(function, partial)
+        else getattr(function, "__name__", type(function).__name__)
+    )
+
+
+def _arguments_for(
+    function: RewardFunction, arguments: Mapping[str, Any], records: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
+    """A list for each field. A parameter also finds a field that is spelt with capitals or stray spaces."""
+    fields = dict.fromkeys(name for record in records for name in record)
+    offered = {name: [record.get(name) for record in records] for name in fields} | dict(arguments)
+    parameters = inspect.signature(function).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    alike = [folded(record) for record in records]
+    for name, parameter in named.items():
+        if name not in arguments and any(name in record for record in alike):
+            offered[name] = [record.get(name) for record in alike]
+        elif name not in offered and parameter.default is parameter.empty:
+            raise _Fault(
+                f"it takes {name}, but their fields are: {', '.join(fields) or 'none'}. "
+                "Give every record that field, with null where it has no value."
+            )
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    return {name: value for name, value in offered.items() if takes_all or name in named}
+
+
+def _call(function: RewardFunction, arguments: dict[str, Any]) -> Any:
+    try:
+        result = function(**arguments)
+        # In a thread, because a notebook's own event loop is running in this one.
+        return in_thread(partial(asyncio.run, result)).result() if inspect.iscoroutine(result) else result
+    except Exception as error:  # It is the user's code.
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise _Fault(f"it raised {type(error).__name__} at {frame.filename}:{frame.lineno}: {error}") from error
+
+
+def _checked(result: Any, count: int) -> list[float]:
+    way_out = "It must return a list with a finite number for each completion, or None where it does not apply."
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple):
+        raise _Fault(f"it returned {'None' if values is None else f'one {type(values).__name__}'}. {way_out}")
+    if len(values) != count:
+        raise _Fault(f"it returned {len(values)} values for {count} completions. {way_out}")
+    for number, value in enumerate(values, 1):
+        if value is not None and not _is_finite(value):
+            raise _Fault(f"it returned {str(value)[:60]!r} for completion {number}. {way_out}")
+    return [math.nan if value is None else float(value) for value in values]
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return False
