@@ -49,6 +49,8 @@ class Reference:
 
     def _beside_policy(self, device: torch.device, trainer: Trainer | None) -> CausalLM:
         """In the policy's precision and on its device. Whoever shards a model has seen to both."""
+        if self._causal is not None and self._causal.model is not self.model:
+            self._causal = None
         if not lockstep.is_sharded(self.model) and (self._causal is None or self.model.device != device):
             # Validation may come first, and weights that are moved in its inference mode could never train.
             with torch.inference_mode(False):

@@ -15,7 +15,7 @@ from lightning_llm.engine.encoding import Dropped, Example
 from lightning_llm.engine.sources import Source
 from lightning_llm.text.chat import ChatEncoder, ChatOptions
 from lightning_llm.text.conversations import Conversation, Dialogue, Tokenised, read_dialogue
-from lightning_llm.text.fields import folded
+from lightning_llm.text.fields import folded, other_task
 from lightning_llm.text.messages import Unusable, first_of, malformed
 from lightning_llm.text.spans import Encoded, Rendered
 from lightning_llm.text.template import ANSWER_TAGS
@@ -75,7 +75,7 @@ class PromptEncoder(ChatEncoder):
         fields = folded(record)
         prompt = first_of(fields, *_PROMPTS, "input_ids")
         if prompt is None:
-            found = ", ".join(list(fields)[:20]) or "no field"
+            found = (", ".join(list(fields)[:20]) or "no field") + other_task(record)
             raise malformed(
                 "no prompt", f"looked for prompt, question, problem, instruction or messages, and found {found}"
             )
