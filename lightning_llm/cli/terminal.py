@@ -13,6 +13,7 @@ _NOISE = (
     r".*LeafSpec.*is deprecated",
     r".*args parameter is intended to run from within Python",
     r".*does not have many workers",
+    r".*`srun` command is available on your system",
 )
 _NOISY_LINES = ("💡 Tip", "GPU available", "TPU available", "Seed set to", "No training batches", "Restor")
 

@@ -1,6 +1,7 @@
 """Loading a tokenizer, the built-in `bytes` tokenizer, and a tokenizer's identity."""
 
 import os
+import re
 from typing import Any
 
 import orjson
@@ -70,6 +71,10 @@ def load_tokenizer(
     # From a folder that holds only a model, transformers builds a tokenizer that knows no text.
     if not loaded.encode("a1", add_special_tokens=False) or len(loaded) <= len(loaded.all_special_ids) + 1:
         raise UserError(f'tokenizer "{name}" has no vocabulary. {way_out}')
+    for key in loaded.chat_template if isinstance(loaded.chat_template, dict) else ():
+        # Saving the tokenizer makes it the name of a file.
+        if re.search(r"[/\\:]", str(key)):
+            raise UserError(f'tokenizer "{name}" has a chat template whose name is a path, {key}. {way_out}')
     return loaded
 
 

@@ -98,11 +98,10 @@ def test_any_text_is_shown_without_a_control_character_and_json_loses_nothing(te
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("utf8_mode", ["1", "0"])
-def test_the_c_locale_changes_nothing(utf8_mode):
+def test_the_c_locale_changes_nothing_even_where_python_does_not_fall_back_to_utf8():
     Path("语料").mkdir()
     Path("a.jsonl").rename("语料/猫.jsonl")
-    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": utf8_mode, "PYTHONCOERCECLOCALE": "0"}
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     Path("config.yaml").write_text(CONFIG.replace("a.jsonl", "'*/*.jsonl'"), "utf-8")
     program = "from lightning_llm.cli import main\nfor c in ('inspect', 'fit'): main([c, '--config=config.yaml'])"
     ended = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, timeout=200)

@@ -2,7 +2,7 @@
 
 import torch
 
-from lightning_llm import ASRDataModule, DPODataModule, MLMDataModule, PretrainDataModule, SFTDataModule
+from lightning_llm import ASRDataModule, DPODataModule, GRPODataModule, MLMDataModule, PretrainDataModule, SFTDataModule
 from lightning_llm.demos.speech import speak
 from tests.audio.clips import write_audio
 
@@ -12,6 +12,7 @@ TASKS = {
     "mlm": (MLMDataModule, {"max_length": 16, "mask_token": "<mask>"}),
     "sft": (SFTDataModule, {}),
     "dpo": (DPODataModule, {}),
+    "grpo": (GRPODataModule, {"truncation_mode": "keep_end"}),
     "asr": (ASRDataModule, {}),
 }
 
@@ -22,7 +23,7 @@ def records_for(task, folder, texts=TEXTS):
         clips = [write_audio(folder / f"{n}.wav", speak("go", n)) for n in range(len(texts))]
         return [{"audio_path": str(clip), "transcription": text} for clip, text in zip(clips, texts, strict=True)]
     beside = {"sft": {"question": "Q"}, "dpo": {"prompt": "Q", "rejected": "no"}}.get(task, {})
-    return [beside | {{"sft": "answer", "dpo": "chosen"}.get(task, "text"): text} for text in texts]
+    return [beside | {{"sft": "answer", "dpo": "chosen", "grpo": "question"}.get(task, "text"): text} for text in texts]
 
 
 def data_for(task, source, **settings):

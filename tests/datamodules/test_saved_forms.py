@@ -109,7 +109,7 @@ def test_bad_lines_are_skipped_counted_and_named_up_to_max_bad_fraction(tmp_path
     line = json.dumps(records[0] | {list(records[0])[-1]: "X"})
     bad = {
         "broken JSON": line[:-3],
-        "null text": line.replace('"X"', "null"),
+        "no prompt" if task == "grpo" else "null text": line.replace('"X"', "null"),
         "lone surrogate": line.replace('"X"', '"\\ud83d"'),
         "single quotes": line.replace('"', "'"),
         "number too large": line.replace('"X"', "123456789012345678901234567890"),
@@ -143,9 +143,11 @@ def test_a_file_that_is_not_the_data_is_refused_by_name_and_cause(tmp_path, task
         batches(data_for(task, tmp_path / name))
 
 
+SUITS = {"pretrain": {"pretrain", "mlm"}, "sft": {"sft", "grpo"}, "dpo": {"dpo", "grpo"}, "asr": {"asr"}}
+
+
 @pytest.mark.parametrize(
-    ("task", "meant_for"),
-    [(task, other) for task in TASKS for other in TASKS if task != other and {task, other} != {"pretrain", "mlm"}],
+    ("task", "meant_for"), [(task, other) for other, suited in SUITS.items() for task in TASKS if task not in suited]
 )
 def test_a_file_for_another_task_is_told_where_it_belongs(tmp_path, clean, task, meant_for):
     with pytest.raises(UserError, match=rf"a\.jsonl:1: .* for .*{TASKS[meant_for][0].__name__}"):

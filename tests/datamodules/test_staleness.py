@@ -18,7 +18,7 @@ def other_tokenizer(task, folder):
 
 
 def other_template(task, folder):
-    (folder / "tokenizer" / "chat_template.jinja").write_text(CORTEX_TEMPLATE.replace("<answer>", "<answer>So: "))
+    (folder / "tokenizer" / "chat_template.jinja").write_text(CORTEX_TEMPLATE.replace("role }}>", "role }}>So: "))
 
 
 def other_length(task, folder):
@@ -28,7 +28,7 @@ def other_length(task, folder):
 @pytest.mark.parametrize(
     ("task", "change"),
     [(task, change) for task in TASKS for change in (other_bytes, other_tokenizer, other_length)]
-    + [("sft", other_template), ("dpo", other_template)],
+    + [(task, other_template) for task in ("sft", "dpo", "grpo")],
 )
 def test_a_change_under_the_same_name_never_meets_a_stale_cache(tmp_path, task, change):
     def epoch(cache, **settings):

@@ -96,3 +96,11 @@ def test_forked_workers_do_not_share_their_parents_child():
 def test_a_template_file_may_come_from_windows(tmp_path):
     (tmp_path / "a.jinja").write_bytes(CORTEX_TEMPLATE.replace("\n", "\r\n").encode("utf-16"))
     assert with_template(load_tokenizer("bytes"), str(tmp_path / "a.jinja")).chat_template == CORTEX_TEMPLATE
+
+
+def test_a_template_whose_name_would_be_saved_outside_the_export_is_refused(tmp_path):
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.chat_template = {"default": CORTEX_TEMPLATE, "../../outside": ""}
+    tokenizer.save_pretrained(tmp_path, save_jinja_files=False)
+    with pytest.raises(UserError, match="whose name is a path"):
+        load_tokenizer(tmp_path)

@@ -124,9 +124,16 @@ def _find_header(lines: list[bytes], delimiter: str, wanted: tuple[str, ...]) ->
     # Read as a whole this time, or each line of a long cell would count as a row.
     widths = Counter(filter(None, map(_filled, csv.reader(map(_decoded, lines), delimiter=delimiter))))
     usual, agreeing = max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
-    line = known.index(max(known)) if any(known) else next((n for n, r in enumerate(rows) if _filled(r) >= usual), 0)
+    line = known.index(max(known)) if any(known) else _first_full_row(rows, usual)
     names = list(itertools.dropwhile(lambda name: not name, reversed(rows[line])))[::-1]
     return _Header((max(known), usual > 1 and not any(known), agreeing * (len(names) > 1)), line, delimiter, names)
+
+
+def _first_full_row(rows: list[list[str]], usual: int) -> int:
+    full = [number for number, row in enumerate(rows) if _filled(row) >= usual] or [0]
+    # Above one column a title is as full as any row, and only the gap below it tells.
+    is_title = usual == 1 and len(full) > 2 and full[1] - full[0] > 1 == full[2] - full[1]
+    return full[is_title]
 
 
 def _filled(row: list[str]) -> int:
