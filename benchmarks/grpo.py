@@ -14,7 +14,7 @@ from benchmarks._training import fit
 from benchmarks.harness import Options, Result, StepClock, compare
 from benchmarks.pretraining import new_model
 
-STEPS = 3
+STEPS = 2
 PROMPTS_A_STEP = 4
 SIZE = {"num_generations": 8, "max_completion_length": 64}
 COMPLETIONS_A_STEP = PROMPTS_A_STEP * SIZE["num_generations"]

@@ -34,6 +34,8 @@ class CachingDecoder:
         self._model = model
         self._takes = inspect.signature(model.forward).parameters.keys()
         self._cache: Any = None
+        # transformers is renaming it.
+        self._cache_name = "cache" if "cache" in self._takes else "past_key_values"
 
     def start(self, prompts: Sequence[Tensor]) -> Tensor:
         self._mask = pad_sequence([torch.ones_like(ids) for ids in prompts], batch_first=True, padding_side="left")
@@ -56,9 +58,9 @@ class CachingDecoder:
     def _forward(self, ids: Tensor, positions: Tensor) -> Tensor:
         wishes = {"position_ids": positions, "logits_to_keep": 1, "output_router_logits": False}
         inputs = {name: value for name, value in wishes.items() if name in self._takes}
-        inputs |= {"input_ids": ids, "attention_mask": self._mask, "past_key_values": self._cache}
+        inputs |= {"input_ids": ids, "attention_mask": self._mask, self._cache_name: self._cache}
         output = self._model(**inputs, use_cache=True, return_dict=True)
-        self._cache = output.past_key_values
+        self._cache = getattr(output, self._cache_name)
         logits: Tensor = output.logits[:, -1]
         return logits
 
