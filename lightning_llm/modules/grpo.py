@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import orjson
 import torch
@@ -25,7 +25,7 @@ from lightning_llm.modules.rollouts import Rollout, RolloutStore, shared_row
 from lightning_llm.modules.sums import mean_of
 from lightning_llm.objectives.policy import PolicyLoss, RatioLevel, Reduction, RewardScale
 from lightning_llm.objectives.scoring import Rewards
-from lightning_llm.runtime.checkpoints import SECTION
+from lightning_llm.runtime.checkpoints import SECTION, is_plain
 from lightning_llm.runtime.slot import Slot, slot_of
 from lightning_llm.text.prompts import Transcriber
 from lightning_llm.text.template import ChatTemplate
@@ -88,6 +88,9 @@ class GRPOModule(ReferenceModule):
         **kwargs: Any,
     ) -> None:
         learning_rate = default_rate(learning_rate, kwargs, full=1e-6, lora=1e-5)
+        rewards = Rewards(reward_funcs, reward_weights)
+        # Lightning deep-copies this frame's arguments, and a reward may hold a client or a model.
+        reward_funcs = reward_funcs if is_plain(reward_funcs) else None
         super().__init__(model, learning_rate=learning_rate, **kwargs)
         require_positive(max_completion_length=max_completion_length, num_iterations=num_iterations)
         if num_generations < 2:
@@ -98,16 +101,25 @@ class GRPOModule(ReferenceModule):
         self._rollout_sampling = Sampling(temperature, top_p, top_k)
         level, clipping = importance_sampling_level, (epsilon, epsilon_high, delta)
         self._loss = PolicyLoss(max_completion_length, loss_type, level, scale_rewards, *clipping, beta)
-        self._mask_truncated = mask_truncated_completions
-        self._rewards = Rewards(reward_funcs, reward_weights)
+        self._rewards, self._mask_truncated = rewards, mask_truncated_completions
         if beta:
             self._use_reference(ref_model)
-        settings = {"reward_funcs": self._rewards.names, "reward_weights": self._rewards.weights, "beta": beta}
+        settings = {"reward_funcs": rewards.names, "reward_weights": rewards.weights, "beta": beta}
         settings |= {"temperature": temperature, "mask_truncated_completions": mask_truncated_completions}
         self._store = RolloutStore(num_iterations, settings)
         self._sampler: Sampler | None = None
         self._latest_group: list[dict[str, Any]] = []
         self._said: set[str] = set()
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """To train on, give `reward_funcs` again: a checkpoint may not choose what is imported and called."""
+        return super().load_from_checkpoint(checkpoint_path, *args, **{"reward_funcs": None} | kwargs)
+
+    def setup(self, stage: str) -> None:
+        if not self._rewards.names:
+            raise UserError("reward_funcs is empty. Name a function, such as lightning_llm.numeric_answer_reward.")
+        super().setup(stage)
 
     def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
         if (slot := slot_of(batch)) is None or "records" not in batch:

@@ -12,6 +12,7 @@ Completion = str | Sequence[dict[str, Any]]
 _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
 # A minus that follows a term is a subtraction or a range, and no sign.
 _NUMBER = re.compile(rf"(?P<sign>(?<![A-Za-z\d)])-)?[$€£¥]?(?P<above>{_DIGITS})(?:/(?P<below>\d+))?")
+_NO_WORD = re.compile(r"[-\d\\/^()#√π]")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _BOXED = re.compile(r"\\boxed\{([^{}]*)\}")
 _ANSWER = re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.DOTALL)
@@ -21,13 +22,13 @@ _FREE_SHARE = 0.8
 
 
 def numeric_answer_reward(completions: Sequence[Completion], answer: Sequence[Any], **_: Any) -> list[float | None]:
-    """1 if a completion's final number equals that of the record's `answer`, else 0. None if `answer` has no number.
+    """1 if a completion's final number equals that of the record's `answer`, else 0.
 
     The final number is sought outside the reasoning and inside any answer tags: the one in the last `\\boxed{}`, else
-    the first after `####`, else the last.
+    the first after `####`, else the last. An `answer` that has no single plain number in that place gives None.
     """
-    wanted = [None if value is None else final_number(str(value)) for value in answer]
-    found = [final_number(_text(completion)) for completion in completions]
+    wanted = [_wanted_number(str(value)) for value in answer]
+    found = [_given_number(_text(completion)) for completion in completions]
     return [None if right is None else float(given == right) for given, right in zip(found, wanted, strict=True)]
 
 
@@ -42,17 +43,34 @@ def length_reward(completion_ids: Sequence[Sequence[int]], max_completion_length
     return [min(0.0, (free - len(ids)) / (max_completion_length - free)) for ids in completion_ids]
 
 
-def final_number(text: str) -> Fraction | None:
+def _given_number(completion: str) -> Fraction | None:
+    conclusion, is_announced = _conclusion(completion)
+    numbers = list(_NUMBER.finditer(conclusion))
+    return _value(numbers[0 if is_announced else -1]) if numbers else None
+
+
+def _wanted_number(answer: str) -> Fraction | None:
+    """A guess at `1250,5`, `(5)` or `2\\pi` would reward wrong completions, so only words may surround the number."""
+    number = _NUMBER.search(conclusion := _conclusion(answer)[0])
+    if number is None or _NO_WORD.search(conclusion[: number.start()] + conclusion[number.end() :]):
+        return None
+    return _value(number)
+
+
+def _conclusion(text: str) -> tuple[str, bool]:
+    """The part of a text that holds its result, and whether `####` announced it."""
     # Full-width digits count, but a full-width comma between them separates two numbers.
-    text = normalize("NFKC", text.replace("，", " ")).replace("−", "-").replace("{,}", ",").replace("\\$", "$")
+    text = normalize("NFKC", text.replace("，", "; ")).replace("−", "-").replace("{,}", ",").replace("\\$", "$")
     said = text.rpartition("</think>")[2].partition("<think>")[0]
     said = _LATEX_FRACTION.sub(r"\1/\2", [said, *_ANSWER.findall(said)][-1])
     boxed, (_, marked, rest) = _BOXED.findall(said), said.rpartition("####")
-    numbers = list(_NUMBER.finditer(boxed[-1] if boxed else rest))
-    if not numbers or len((number := numbers[0 if marked and not boxed else -1])[0]) > _LONGEST_NUMBER:
+    return (boxed[-1], False) if boxed else (rest, bool(marked))
+
+
+def _value(number: re.Match[str]) -> Fraction | None:
+    if len(number[0]) > _LONGEST_NUMBER or not (below := int(number["below"] or 1)):
         return None
-    below = int(number["below"] or 1) * (-1 if number["sign"] else 1)
-    return Fraction(Decimal(number["above"].replace(",", ""))) / below if below else None
+    return Fraction(Decimal(number["above"].replace(",", ""))) / (-below if number["sign"] else below)
 
 
 def _is_formatted(text: str) -> bool:

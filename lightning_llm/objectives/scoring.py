@@ -29,10 +29,8 @@ class Rewards:
         self, given: str | RewardFunction | Sequence[str | RewardFunction] | None, weights: Sequence[float] | None
     ) -> None:
         functions = [given] if isinstance(given, str) or callable(given) else list(given or ())
-        if not functions:
-            raise UserError("reward_funcs is empty. Name a function, such as lightning_llm.numeric_answer_reward.")
         self.weights = [1.0] * len(functions) if weights is None else [float(weight) for weight in weights]
-        if len(self.weights) != len(functions) or not all(map(math.isfinite, self.weights)):
+        if functions and (len(self.weights) != len(functions) or not all(map(math.isfinite, self.weights))):
             raise UserError(f"reward_weights is {weights}, but it must be {len(functions)} number(s), one a function.")
         self._functions = [_function(each) for each in functions]
         self.names = distinct([_name(function) for function in self._functions])

@@ -2,6 +2,7 @@
 
 import json
 import math
+import threading
 
 import pytest
 import torch
@@ -201,6 +202,31 @@ def test_a_faulty_reward_stops_the_run_and_names_the_records(tmp_path, path):
         fit(tmp_path, module, GRPODataModule(path, tokenizer=BYTES, shuffle=False), 1)
 
 
+def test_a_reward_is_never_copied_and_a_checkpoint_never_chooses_one(tmp_path, path):
+    class Judge:
+        lock = None
+
+        def __call__(self, completion_ids):
+            return [ids[0] for ids in completion_ids]
+
+    (judge := Judge()).lock = threading.Lock()
+    module = GRPOModule(model_config=LLAMA, reward_funcs=[judge], reward_weights=[2], **SIZE)
+    assert fit(tmp_path, module, GRPODataModule(path), 1).rows[0]["rewards/Judge/mean"] > 0
+    module.hparams["reward_funcs"] = "no_such_module.reward"
+    module.trainer.save_checkpoint(tmp_path / "a.ckpt")
+    loaded = GRPOModule.load_from_checkpoint(tmp_path / "a.ckpt")
+    check_same_weights(loaded.state_dict(), module.state_dict(), 0)
+    with pytest.raises(UserError, match="reward_funcs is empty"):
+        fit(tmp_path, loaded, GRPODataModule(path), 1)
+
+
+def test_validation_alone_gives_the_same_reward_each_time(tmp_path, path):
+    module, data = GRPOModule(stopping_model(), **REWARDS, **SIZE), GRPODataModule(val=path, tokenizer=BYTES)
+    first, second = (trainer(tmp_path).validate(module, data, verbose=False)[0] for _ in range(2))
+    assert first == second
+    assert first["val/reward"] > 0
+
+
 def test_data_that_does_not_fit_the_module_is_refused(tmp_path, path):
     chats = SFTDataModule(write_jsonl(tmp_path / "chats.jsonl", conversations(2)))
     with pytest.raises(UserError, match="Give it a GRPODataModule"):
@@ -224,7 +250,6 @@ def test_data_that_does_not_fit_the_module_is_refused(tmp_path, path):
         ({"delta": 1.1}, "above the highest ratio, 1.2"),
         ({"beta": -1}, "beta is -1"),
         ({"ref_model": "other"}, "beta is 0"),
-        ({"reward_funcs": None}, "reward_funcs is empty"),
         ({"reward_weights": [1]}, "must be 2 number"),
     ],
 )

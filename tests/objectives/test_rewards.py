@@ -40,6 +40,11 @@ from lightning_llm.objectives.scoring import Rewards
         ("", "0", 0),
         ("7", "seven", None),
         ("7", None, None),
+        ("42", "It is 42 apples.", 1),
+        *(
+            ("5", unclear, None)
+            for unclear in ("1250,5", "1.200.005", "1 005", "(5)", "5-", "5\\pi", "#DIV/0!", "2+3=5")
+        ),
     ],
 )
 def test_the_final_number_must_equal_the_answers(completion, answer, reward):
