@@ -82,7 +82,7 @@ class _Subsampler(nn.Module):
         image = mel[:, None]
         for convolution, stride in zip(self.convolutions, self._strides, strict=True):
             image = image.masked_fill(_padding(lengths, image.shape[2])[:, None, :, None], 0)
-            image, lengths = convolution(image).relu_(), (lengths + stride - 1) // stride
+            image, lengths = convolution(image).relu(), (lengths + stride - 1) // stride
         return self.projection(image.transpose(1, 2).flatten(2)), lengths
 
 

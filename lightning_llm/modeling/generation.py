@@ -8,6 +8,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.modeling.loading import position_limit, stop_tokens
+from lightning_llm.modeling.lockstep import is_sharded
 from lightning_llm.modeling.state import evaluating, overridden, quiet, seeded
 from lightning_llm.text.conversations import Conversation
 from lightning_llm.text.messages import Unusable
@@ -94,7 +95,8 @@ def _generate(model: Any, ids: list[int], settings: GenerationConfig, seed: int)
     owners = [module for module in model.modules() if "generation_config" in vars(module)]
     ours = overridden((owner, "generation_config", settings) for owner in owners)
     with ours, evaluating(model), seeded(seed, model.device), quiet(), torch.no_grad():
-        output = model.generate(input_ids=inputs, attention_mask=torch.ones_like(inputs), generation_config=settings)
+        prompt = {"input_ids": inputs, "attention_mask": torch.ones_like(inputs)}
+        output = model.generate(**prompt, generation_config=settings, synced_gpus=is_sharded(model))
     new: list[int] = output[0, len(ids) :].tolist()
     return new
 

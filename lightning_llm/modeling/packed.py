@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
+from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.attention import PackedMask
 from lightning_llm.modeling.forward import Runner, at_rows, feeding, narrowing, padded_batches
 from lightning_llm.modeling.head import fused_cross_entropy
@@ -48,7 +49,7 @@ class PackedModel:
     def __init__(self, model: PreTrainedModel, torch_compile: bool = False, scoring: bool = False) -> None:
         self.model = model
         self._runner = Runner(model, dropout=not scoring)
-        self.route = probe(model, self._runner, sharing=scoring, causal=self.causal)
+        self.route = probe(model, sharing=scoring, causal=self.causal)
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
         notes = list(self.route.notes)
         if torch_compile and not self._runner.compile():
@@ -135,14 +136,18 @@ class PackedModel:
             batches = padded_batches(segments.lengths, ids.device, most_padding=torch.inf)
         else:
             batches = padded_batches(segments.lengths, ids.device)
+        planned = list(batches)
+        # The ranks of a sharded model make equally many passes. A spare one has no targets.
+        spare = lockstep.most(self.model, len(planned)) - len(planned)
         passes, balancing = [], []
-        for index, real in batches:
+        for number, (index, real) in enumerate(planned + planned[-1:] * spare):
             inputs = {name: row[0, index] for name, row in rows.items()}
+            counted = real & (number < len(planned))
             if self.route.padded:
                 inputs["attention_mask"] = real.long()
-            part = self._forward(inputs, predicted[index].where(real, IGNORED).flatten())
+            part = self._forward(inputs, predicted[index].where(counted, IGNORED).flatten())
             passes.append((part.states, part.targets, index.flatten()[part.places]))
             if part.aux is not None:
-                balancing.append(part.aux * (real.sum() / len(ids)))
+                balancing.append(part.aux * (counted.sum() / len(ids)))
         states, targets, places = map(torch.cat, zip(*passes, strict=True))
         return _Pass(states, targets, places, torch.stack(balancing).sum() if balancing else None)

@@ -8,6 +8,7 @@ of our own.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -20,6 +21,7 @@ from lightning_llm.modeling import kernels
 from lightning_llm.modeling.attention import HeadShape, Kernel, PackedMask, Unsupported
 from lightning_llm.modeling.forward import Runner, at_rows, feeding, looking_up, narrowing, padded_batches
 from lightning_llm.modeling.head import LogitTransform, fused_cross_entropy
+from lightning_llm.modeling.lockstep import on_whole
 from lightning_llm.modeling.segments import Segments, share_prompts
 from lightning_llm.modeling.state import evaluating, quiet, seeded
 
@@ -48,26 +50,39 @@ class Route:
     notes: list[str] = field(default_factory=list)
 
 
-def probe(model: PreTrainedModel, runner: Runner, sharing: bool = False, causal: bool = True) -> Route:
+def probe(model: PreTrainedModel, sharing: bool = False, causal: bool = True) -> Route:
     """Choose the route, leaving random state, modes and gradients as they were."""
-    device = model.device
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
-        seeded(0, device),
-        evaluating(model),
-        quiet(),
-    ):
-        checks = _Probe(model, runner, causal)
+    with torch.inference_mode(False), torch.autocast(model.device.type, enabled=False), quiet():
+        # A check that fails half-way through a sharded model would leave its ranks waiting for each other.
+        route, shapes = on_whole(model, partial(_examine, sharing=sharing, causal=causal))
+        if route.packed:
+            with torch.enable_grad():
+                _choose_kernels(route, shapes, model.device, causal)
+    return route
+
+
+def _examine(model: PreTrainedModel, sharing: bool, causal: bool) -> tuple[Route, set[HeadShape]]:
+    with torch.no_grad(), torch.autocast(model.device.type, enabled=False), seeded(0, model.device), evaluating(model):
+        checks = _Probe(model, Runner(model, dropout=not sharing), causal)
         checks.choose_layout()
         checks.choose_head()
         if sharing and checks.route.packed:
             checks.choose_sharing()
-        return checks.route
+    return checks.route, checks.mask.seen
 
 
-def _failure(check: Callable[[], None]) -> str | None:
+def _choose_kernels(route: Route, shapes: set[HeadShape], device: torch.device, causal: bool) -> None:
+    offered = kernels.offered_kernels(device)
+    route.kernels = kernels.trusted_kernels(shapes, offered, device, causal=causal)
+    if offered and shapes and not route.kernels:
+        route.notes.append("attention runs on each sequence in turn, as no variable-length kernel works here")
+    if route.kernels and route.shares_prompts:
+        route.branch_kernels = kernels.trusted_kernels(shapes, offered, device, branches=True)
+        if not route.branch_kernels:
+            route.notes.append("attention runs on each answer in turn, as no kernel here takes a shared prompt")
+
+
+def failure_of(check: Callable[[], None]) -> str | None:
     """Why a check fails, if it does. Unknown model code may raise anything when it is run in an unknown way."""
     try:
         check()
@@ -92,45 +107,32 @@ class _Probe:
         self.positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None].to(model.device)
         self.first = {"input_ids": self.ids[:, : _LENGTHS[0]]}
         self.mask = PackedMask(Segments(_LENGTHS, model.device, causal=causal))
-        self.tolerance = max(_tolerance(weight) for weight in model.parameters() if weight.is_floating_point())
+        self.tolerance = max(tolerance_of(weight) for weight in model.parameters() if weight.is_floating_point())
 
     def choose_layout(self) -> None:
-        route, device = self.route, self.model.device
-        reason = _failure(self._check_packed)
-        if reason is not None and not self.causal and _failure(self._check_packed_after_padding) is None:
+        route = self.route
+        reason = failure_of(self._check_packed)
+        if reason is not None and not self.causal and failure_of(self._check_packed_after_padding) is None:
             reason = None
         route.packed = reason is None
-        if route.packed:
-            offered = kernels.offered_kernels(device)
-            with torch.enable_grad():
-                route.kernels = kernels.trusted_kernels(self.mask.seen, offered, device, causal=self.causal)
-            if offered and self.mask.seen and not route.kernels:
-                route.notes.append("attention runs on each sequence in turn, as no variable-length kernel works here")
-        else:
-            route.takes_positions = _failure(self._check_positions) is None
-            route.padded = _failure(self._check_padded) is None
+        if not route.packed:
+            route.takes_positions = failure_of(self._check_positions) is None
+            route.padded = failure_of(self._check_padded) is None
             route.notes.append(f"sequences run {'in padded batches' if route.padded else 'one by one'}, as {reason}")
         if hasattr(self.config, "output_router_logits"):
-            route.balanced = _failure(self._check_balancing_loss) is None
+            route.balanced = failure_of(self._check_balancing_loss) is None
 
     def choose_head(self) -> None:
-        self.route.selects_rows = (reason := _failure(self._check_rows)) is None
-        reason = reason or _failure(self._check_fused)
-        self.route.narrows = not self.causal and _failure(self._check_narrowing) is None
+        self.route.selects_rows = (reason := failure_of(self._check_rows)) is None
+        reason = reason or failure_of(self._check_fused)
+        self.route.narrows = not self.causal and failure_of(self._check_narrowing) is None
         if reason is not None:
             self.route.notes.append(f"logits come from the model's own head, as {reason}")
 
     def choose_sharing(self) -> None:
-        route, device = self.route, self.model.device
-        route.shares_prompts = (reason := _failure(self._check_sharing)) is None
+        self.route.shares_prompts = (reason := failure_of(self._check_sharing)) is None
         if reason is not None:
-            route.notes.append(f"each answer has its own copy of its prompt, as {reason}")
-        elif route.kernels:
-            with torch.enable_grad():
-                offered = kernels.offered_kernels(device)
-                route.branch_kernels = kernels.trusted_kernels(self.mask.seen, offered, device, branches=True)
-            if not route.branch_kernels:
-                route.notes.append("attention runs on each answer in turn, as no kernel here takes a shared prompt")
+            self.route.notes.append(f"each answer has its own copy of its prompt, as {reason}")
 
     def _run(self, **options: Any) -> Any:
         """A forward pass in the chosen layout."""
@@ -294,7 +296,7 @@ def _require_same_rows(found: dict[nn.Module, Tensor], expected: dict[nn.Module,
             raise Unsupported("it counts positions in its own way")
 
 
-def _tolerance(weight: Tensor) -> float:
+def tolerance_of(weight: Tensor) -> float:
     """The relative error that rounding alone can explain in a model with such a weight."""
     if weight.itemsize < 4:
         return 0.02 if weight.dtype == torch.float16 else 0.08

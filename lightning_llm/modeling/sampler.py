@@ -12,7 +12,7 @@ from lightning_llm.modeling.causal import CausalLM
 from lightning_llm.modeling.decoding import CachingDecoder, Decoder, RecomputingDecoder
 from lightning_llm.modeling.drawing import Dice, Sampling
 from lightning_llm.modeling.forward import Runner
-from lightning_llm.modeling.probe import _failure, _tolerance
+from lightning_llm.modeling.probe import failure_of, tolerance_of
 from lightning_llm.modeling.state import evaluating, quiet
 
 # Dropping rows copies the cache, so it waits until this share of them has stopped.
@@ -34,7 +34,7 @@ class Sampler:
             "eager" if getattr(self._model.config.get_text_config(), "attn_logit_softcapping", 0) else None
         )
         with self._decoding(), torch.autocast(self._model.device.type, enabled=False):
-            reason = _failure(self._check_cache)
+            reason = failure_of(self._check_cache)
         self.fallback = reason and f"{type(self._model).__name__} samples without a key-value cache, as {reason}."
 
     def sample(self, prompts: Sequence[Tensor], copies: int, most_tokens: int, seed: int) -> list[list[int]]:
@@ -85,7 +85,7 @@ class Sampler:
             results.append(torch.cat(logits).float())
         errors = (results[0] - results[1]).norm(dim=1) / results[1].norm(dim=1).clamp_min(1e-20)
         # Rounding can send a token to another expert, so the worst is excused.
-        if not errors.sort().values[-2] <= max(map(_tolerance, self._model.parameters())):
+        if not errors.sort().values[-2] <= max(map(tolerance_of, self._model.parameters())):
             raise Unsupported("its cache changes its output")
 
 

@@ -57,3 +57,13 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode. Each submodule gets its own mode back, since a frozen part may differ from the rest."""
     with overridden((module, "training", False) for module in model.modules()):
         yield
+
+
+@contextmanager
+def exact_frequencies(model: nn.Module) -> Iterator[None]:
+    """Undo a cast of the rotary frequencies. In half precision they turn a late position by a wrong angle."""
+    kept = [(name, buffer) for name, buffer in model.named_buffers() if "inv_freq" in name]
+    yield
+    for name, buffer in kept:
+        path, _, own_name = name.rpartition(".")
+        setattr(model.get_submodule(path), own_name, buffer.to(model.get_buffer(name).device))

@@ -1,8 +1,9 @@
 """What every task's module shares: the model and its tokenizer, checkpoints and export."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,9 +17,12 @@ from lightning_llm.modeling.blueprint import describe, save_model
 from lightning_llm.modeling.loading import position_limit
 from lightning_llm.modeling.lora import base_of, has_adapter, lora_settings
 from lightning_llm.modeling.origin import Origin, anchored
+from lightning_llm.modeling.sharding import skeleton
 from lightning_llm.modules.restoring import add_frozen_weights, frozen_fingerprint, frozen_weights, restore
 from lightning_llm.modules.stepping import SteppingModule
 from lightning_llm.runtime.checkpoints import FORMAT_VERSION, SECTION, is_plain, own_section, require_same_settings
+from lightning_llm.runtime.strategies import shards_weights, whole_weights
+from lightning_llm.runtime.together import on_first_rank
 from lightning_llm.text.tokenizer import load_tokenizer
 
 
@@ -47,6 +51,8 @@ class TaskModule(SteppingModule):
     _chats: ClassVar[bool] = False
     _unfit_data: ClassVar[tuple[type, ...]] = ()
     """The DataModules of other tasks, whose batches would run and teach the wrong thing."""
+    _reference: Any = None
+    """What holds a frozen `model` beside the one that trains, if the task has one."""
 
     def __init__(
         self,
@@ -92,10 +98,12 @@ class TaskModule(SteppingModule):
     def export(self, folder: str | os.PathLike[str], *, adapter: bool = False) -> None:
         """Write the model and its tokenizer as a folder that transformers' `from_pretrained` loads.
 
-        A LoRA adapter is merged into the weights, unless `adapter` asks for it alone, in peft's format.
+        A LoRA adapter is merged into the weights, unless `adapter` asks for it alone, in peft's format. While a
+        Trainer runs, call it on every rank.
         """
-        if self._trainer is None or self.trainer.is_global_zero:
-            save_model(self.model, self.tokenizer, Path(folder).expanduser(), chats=self._chats, adapter=adapter)
+        with whole_weights(self._trainer):
+            if self._trainer is None or self.trainer.is_global_zero:
+                save_model(self.model, self.tokenizer, Path(folder).expanduser(), chats=self._chats, adapter=adapter)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -125,14 +133,10 @@ class TaskModule(SteppingModule):
         if isinstance(tokenizer := getattr(data, "tokenizer", None), PreTrainedTokenizerBase):
             self._tokenizer = tokenizer
         # Frozen weights and references are not copied between ranks, so every rank must draw the same.
-        self._build(self.trainer.strategy.broadcast(torch.initial_seed()))
+        self._build_once(partial(self._build_for_trainer, self.trainer.strategy.broadcast(torch.initial_seed())))
         limit, length = position_limit(base_of(self.model)), getattr(data, "max_length", 0)
         if limit is not None and length > limit:
             raise UserError(f"max_length is {length}, but the model has only {limit} positions. Lower max_length.")
-        if self.trainer.state.fn == "fit":
-            self.model.train()
-            if self._gradient_checkpointing:
-                self._enable_gradient_checkpointing()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._blueprint = self._blueprint or describe(self.model, self.tokenizer, self.auto_class)
@@ -156,7 +160,8 @@ class TaskModule(SteppingModule):
         if (saved.model or saved.model_config) and (self._origin.model or self._origin.model_config):
             now = {"model": self._origin.model, "model_config": self._origin.model_config}
             require_same_settings(section["origin"], now, opaque=("model_config",))
-            self._start_as(saved.seed)
+            if saved.seed != self._origin.seed:
+                self._build_once(partial(self._start_as, saved.seed))
         add_frozen_weights(checkpoint, self.model, self._frozen_fingerprint)
         super().on_load_checkpoint(checkpoint)
 
@@ -173,6 +178,27 @@ class TaskModule(SteppingModule):
         self.model = self._origin.build(self.auto_class, self.tokenizer, self.model if self._is_built() else None)
         self._blueprint = None
         self._on_built()
+
+    def _build_for_trainer(self, seed: int) -> None:
+        self._build(seed)
+        if self.trainer.state.fn == "fit":
+            self.model.train()
+            if self._gradient_checkpointing:
+                self._enable_gradient_checkpointing()
+
+    def _build_once(self, build: Callable[[], None]) -> None:
+        """Where weights will be sharded, only the first rank loads any. The others get the models without them."""
+        if not shards_weights(self._trainer):
+            build()
+            return
+        on_first_rank(self.trainer, build)
+        names = ["model", "_origin", "_is_drawn", "_frozen_fingerprint", "_blueprint", "_reference"]
+        built = skeleton({name: getattr(self, name) for name in names} if self.trainer.is_global_zero else None)
+        for name, value in () if self.trainer.is_global_zero else built.items():
+            setattr(self, name, value)
+
+    def _model_owners(self) -> list[Any]:
+        return [self] if self._reference is None else [self, self._reference]
 
     def _on_built(self) -> None:
         """Called when the model has the weights that training starts from, before any checkpoint's replace them."""

@@ -32,8 +32,8 @@ class OptimizerRecipe:
         if not trained:
             raise UserError("Every parameter of the model is frozen, so there is nothing to train.")
         groups = [
-            {"params": [w for w in trained if w.ndim > 1], "lr": self.learning_rate, "weight_decay": self.weight_decay},
-            {"params": [w for w in trained if w.ndim <= 1], "lr": self.learning_rate, "weight_decay": 0.0},
+            {"params": [w for w in trained if _is_matrix(w) == decays], "lr": self.learning_rate, "weight_decay": decay}
+            for decays, decay in ((True, self.weight_decay), (False, 0.0))
         ]
         arguments = self._arguments
         if self._factory is torch.optim.AdamW and fused and not arguments.keys() & {"fused", "foreach"}:
@@ -48,6 +48,11 @@ class OptimizerRecipe:
         if value is not None and theirs is not None and value != theirs:
             raise UserError(f"{setting} is {value}, but the optimizer's {argument} is {theirs}. Set only {setting}.")
         return float(next(choice for choice in (value, theirs, _DEFAULTS[argument]) if choice is not None))
+
+
+def _is_matrix(weight: nn.Parameter) -> bool:
+    """ZeRO-3 leaves an empty tensor in a weight's place."""
+    return len(getattr(weight, "ds_shape", weight.shape)) > 1
 
 
 def _resolve(optimizer: Any) -> tuple[Callable[..., Optimizer], dict[str, Any]]:

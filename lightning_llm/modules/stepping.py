@@ -4,30 +4,31 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
-from lightning import LightningModule
+from lightning import Callback, LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_llm.console import say
 from lightning_llm.errors import UserError
+from lightning_llm.modeling.state import exact_frequencies
 from lightning_llm.modules.optimizers import OptimizerRecipe
+from lightning_llm.modules.skipping import Skips
 from lightning_llm.modules.sums import Sums, per_target
 from lightning_llm.objectives.schedules import Schedule, ScheduleName
 from lightning_llm.runtime import loop
 from lightning_llm.runtime.checkpoints import SECTION, require_same_settings
-from lightning_llm.runtime.launch import require_whole_gradients
 from lightning_llm.runtime.slot import Slot, slot_of
+from lightning_llm.runtime.strategies import adopt, gradient_of
+from lightning_llm.runtime.strategies.reading import as_one_file
+from lightning_llm.runtime.trust import WaryModule
 
 # Stands in for a step's number of targets until it is known. A likely size keeps float16 gradients in range.
 _GUESSED_TARGETS = 4096
-# Float16's loss scale starts high on purpose, and halves at each overflow.
-_MOST_SKIPS_IN_A_ROW = 20
 
 
-class SteppingModule(LightningModule):
+class SteppingModule(WaryModule):
     """A step's gradient is that of its summed loss over all ranks, divided by its number of targets.
 
     Args:
@@ -57,21 +58,35 @@ class SteppingModule(LightningModule):
         self._step_sums = Sums()
         self._step_slots: list[Slot] = []
         self._evaluation_sums: dict[str, Sums] = defaultdict(Sums)
-        self._skipped_steps = self._skipped_in_a_row = 0
+        self._skips = Skips()
         self._saved_optimizer: str | None = None
+        self._optimizer_name: str | None = None
 
     def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
         raise NotImplementedError
 
-    def setup(self, stage: str) -> None:
-        require_whole_gradients(self.trainer)
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """As Lightning's, for the checkpoint of any strategy."""
+        with as_one_file(checkpoint_path) as file:
+            return super().load_from_checkpoint(file, *args, **kwargs)
+
+    def configure_callbacks(self) -> list[Callback]:
+        """The one hook that Lightning calls before the strategy sets up."""
+        adopt(self.trainer)
+        return []
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        with exact_frequencies(self):
+            return super().to(*args, **kwargs)
 
     def configure_optimizers(self) -> Optimizer:
         # Fused AdamW unscales float16 gradients inside its step, too late to clip them.
         scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
         optimizer = self._recipe.build(self, fused=not scaled)
+        self._optimizer_name = type(optimizer).__name__
         if self._saved_optimizer is not None:
-            require_same_settings({"optimizer": self._saved_optimizer}, {"optimizer": type(optimizer).__name__})
+            require_same_settings({"optimizer": self._saved_optimizer}, {"optimizer": self._optimizer_name})
         self._group_settings = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
         return optimizer
 
@@ -88,39 +103,39 @@ class SteppingModule(LightningModule):
         sums, slot = self._sums_of(batch), slot_of(batch)
         self._step_sums.add(sums)
         self._step_slots += [slot] if slot else []
+        self._skips.note(slot, sums["loss"])
         # Lightning divides the loss by the accumulation, and DDP averages over ranks, so both are undone.
         undo = self.trainer.world_size * self.trainer.accumulate_grad_batches
         return torch.as_tensor(sums["loss"]) * (undo / self._assumed_targets())
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         totals = self._step_sums.over_ranks(self.trainer)
-        gradients = [weight.grad for weight in self.parameters() if weight.grad is not None]
-        if (correction := self._assumed_targets() / max(totals["targets"], 1)) != 1:
-            torch._foreach_mul_(gradients, correction)
-        self._gradient_norm = torch.nn.utils.get_total_norm(gradients)
+        self._gradient = gradient_of(self.trainer)
+        correction = self._assumed_targets() / max(totals["targets"], 1)
+        self._gradient_norm = float(self._gradient.norm()) * correction
+        if correction != 1:
+            self._gradient.scale(correction)
         metrics = self._metrics(totals, "train") | {
             "train/learning_rate": self._set_learning_rate(optimizer),
-            "train/grad_norm": float(self._gradient_norm),
+            "train/grad_norm": self._gradient_norm,
             "train/tokens_per_second": totals.get("tokens", 0) / (time.perf_counter() - self._step_began),
         }
         self._step_began = time.perf_counter()
-        if math.isfinite(metrics["train/loss"] + metrics["train/grad_norm"]):
-            self._skipped_in_a_row = 0
-        else:
-            self._skip_step(optimizer)
+        if self._skips.decide(self.trainer, math.isfinite(metrics["train/loss"] + self._gradient_norm)):
+            self._gradient.drop()
         self._step_sums, self._step_slots = Sums(), []
-        self._log(metrics | ({"train/skipped_steps": self._skipped_steps} if self._skipped_steps else {}))
+        self._log(metrics | ({"train/skipped_steps": self._skips.count} if self._skips.count else {}))
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         """Lightning's own would compute the norm a second time, and refuses a fused optimiser in mixed precision."""
-        if not gradient_clip_val or self._skipped_in_a_row:
+        if not gradient_clip_val or self._skips.in_a_row:
             return
         if gradient_clip_algorithm == "value":
-            torch.nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
-        elif self._gradient_norm + 1e-6 > gradient_clip_val:
-            torch.nn.utils.clip_grads_with_norm_(self.parameters(), gradient_clip_val, self._gradient_norm)
+            self._gradient.clamp(gradient_clip_val)
+        elif (factor := gradient_clip_val / (self._gradient_norm + 1e-6)) < 1:
+            self._gradient.scale(factor)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         slot = slot_of(batch)
@@ -143,12 +158,11 @@ class SteppingModule(LightningModule):
         self._step_began = time.perf_counter()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        names = [type(optimizer).__name__ for optimizer in self.trainer.optimizers]
-        checkpoint[SECTION] |= {"optimizer": names[0] if names else None, "skipped_steps": self._skipped_steps}
+        checkpoint[SECTION] |= {"optimizer": self._optimizer_name, "skipped_steps": self._skips.count}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._saved_optimizer = checkpoint[SECTION]["optimizer"]
-        self._skipped_steps = checkpoint[SECTION]["skipped_steps"]
+        self._skips.count = checkpoint[SECTION]["skipped_steps"]
 
     def teardown(self, stage: str) -> None:
         if stage == "fit" and loop.is_spawned(self.trainer):
@@ -166,13 +180,17 @@ class SteppingModule(LightningModule):
         self.on_load_checkpoint(checkpoint)
         return super().load_state_dict(checkpoint["state_dict"], strict, assign)
 
+    def _model_owners(self) -> list[Any]:
+        """Whatever holds, as its `model`, a model that runs on the device. The one that trains comes first."""
+        return [self]
+
     def _sums_of(self, batch: Any) -> dict[str, Tensor | float]:
         sums, slot = dict(self.compute_loss(batch)), slot_of(batch)
         if slot is None:
             if "targets" not in sums:
                 raise UserError("With your own DataLoader, compute_loss must also return the number of targets.")
             return sums
-        sums = {"targets": slot.job.targets} | sums | {"tokens": slot.job.tokens}
+        sums = {"targets": slot.job.targets, "tokens": slot.job.tokens} | sums
         return {name: value * 0 for name, value in sums.items()} if slot.job.is_filler else sums
 
     def _metrics(self, totals: Mapping[str, float], prefix: str) -> dict[str, float]:
@@ -192,21 +210,6 @@ class SteppingModule(LightningModule):
         for group, settings in zip(optimizer.param_groups, self._group_settings, strict=True):
             group["lr"] = settings["lr"] * factor
         return self._recipe.learning_rate * factor
-
-    def _skip_step(self, optimizer: Optimizer) -> None:
-        """Every rank sees the same loss and gradient, so all skip together."""
-        optimizer.zero_grad(set_to_none=True)
-        self._skipped_steps += 1
-        self._skipped_in_a_row += 1
-        step = self.trainer.global_step + 1
-        if self._skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW:
-            places = [place for slot in self._step_slots for place in slot.job.places()][:5]
-            records = f" This rank's records in it begin with {', '.join(places)}." if places else ""
-            raise UserError(
-                f"The loss or its gradient was not finite for {self._skipped_in_a_row} steps in a row, up to step "
-                f"{step:,}.{records} Lower learning_rate, or train in bf16-mixed or 32-true precision."
-            )
-        say(f"Step {step:,} is skipped: its loss or gradient is not finite.")
 
     def _log_evaluation(self, prefix: str) -> None:
         by_source = {source: sums.over_ranks(self.trainer) for source, sums in self._evaluation_sums.items()}

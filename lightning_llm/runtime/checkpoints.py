@@ -1,18 +1,17 @@
 """The checkpoints of a run: written whole or not at all, found again, and refused by name when they do not fit."""
 
-import pickle
 import re
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning import Trainer
 
 from lightning_llm.console import say
 from lightning_llm.engine.atomic import flush_to_disk, partial_name, publish, remove
 from lightning_llm.errors import UserError
+from lightning_llm.runtime.strategies.folder import is_whole
+from lightning_llm.runtime.strategies.reading import read_whole
 
 FORMAT_VERSION = 1
 SECTION = "lightning_llm"
@@ -32,7 +31,7 @@ class Checkpoints:
     def latest(self) -> Path | None:
         paths = list(reversed(self.by_step().values()))
         for path in paths:
-            if _is_whole(path):
+            if is_whole(path):
                 return path
             say(f"{path} is cut short or damaged, and is passed over.")
         if paths:
@@ -67,21 +66,18 @@ class Checkpoints:
 def require_checkpoint(path: Path) -> None:
     if not path.exists():
         raise UserError(f"{path} does not exist.")
-    if not _is_whole(path):
+    if not is_whole(path):
         raise UserError(f"{path} is not a checkpoint, or is cut short.")
 
 
 def read_checkpoint(run_or_checkpoint: Path) -> dict[str, Any]:
-    """A checkpoint file, or the latest of a run. Reading it runs no code."""
-    path = Checkpoints(run_or_checkpoint).latest() if run_or_checkpoint.is_dir() else run_or_checkpoint
+    """A checkpoint of any strategy, or the latest of a run. Reading it runs no code."""
+    is_run = run_or_checkpoint.is_dir() and not (run_or_checkpoint.suffix == ".ckpt" or is_whole(run_or_checkpoint))
+    path = Checkpoints(run_or_checkpoint).latest() if is_run else run_or_checkpoint
     if path is None:
         raise UserError(f"{run_or_checkpoint} holds no checkpoint. Give a run folder or a .ckpt file.")
     require_checkpoint(path)
-    try:
-        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError) as error:
-        raise UserError(f"{path} is damaged, or holds more than tensors and plain values.") from error
-    return checkpoint
+    return read_whole(path)
 
 
 def own_section(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,8 +117,3 @@ def is_plain(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(is_plain, value))
     return value is None or type(value) in (str, int, float, bool)
-
-
-def _is_whole(path: Path) -> bool:
-    """torch.save writes a zip file, whose directory comes last."""
-    return path.is_dir() or zipfile.is_zipfile(path)

@@ -3,8 +3,7 @@
 import os
 
 from lightning import Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
 from lightning_llm.errors import UserError
 
@@ -24,9 +23,3 @@ def require_matching_processes(trainer: Trainer) -> None:
             f"and trainer.num_nodes is {trainer.num_nodes}. Each device needs one process: start that many, or set "
             f"trainer.devices to {each} and trainer.num_nodes to {total // each}."
         )
-
-
-def require_whole_gradients(trainer: Trainer) -> None:
-    """A step's gradient is scaled and clipped on the understanding that every rank holds all of it."""
-    if isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy):
-        raise UserError(f"{type(trainer.strategy).__name__} is not supported. Set trainer.strategy to ddp.")

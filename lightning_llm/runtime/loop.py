@@ -123,6 +123,10 @@ def is_spawned(trainer: Trainer) -> bool:
     return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
 
 
+def is_forked(trainer: Trainer) -> bool:
+    return getattr(trainer.strategy.launcher, "_start_method", None) == "fork"
+
+
 def given_datasets(trainer: Trainer) -> list[Any]:
     """The datasets of the DataLoaders that were passed to the call that is under way."""
     loops: dict[Any, Any] = {"fit": trainer.fit_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}

@@ -21,6 +21,7 @@ from lightning_llm.runtime.journal import MetricsFile, SamplesFile, write_json
 from lightning_llm.runtime.launch import require_matching_processes
 from lightning_llm.runtime.preemption import Preemption
 from lightning_llm.runtime.slot import slot_of, step_of
+from lightning_llm.runtime.strategies import gather_weights
 
 
 class RunFolder(Checkpoint):
@@ -176,6 +177,7 @@ class RunFolder(Checkpoint):
                 say("Sample: " + " -> ".join(json.dumps(part, ensure_ascii=False) for part in sample.values()))
 
     def _export(self, trainer: Trainer, module: LightningModule, name: str, about: object = None) -> None:
+        gather_weights(trainer)
         if trainer.is_global_zero and hasattr(module, "export"):
             with atomic(self._folder / name) as partial, _without_transformers_bars():
                 module.export(partial)  # type: ignore[operator]

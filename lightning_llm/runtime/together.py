@@ -35,6 +35,11 @@ def together(trainer: Trainer | None, work: Callable[[], T]) -> T:
             return outcome.result()
 
 
+def on_first_rank(trainer: Trainer, work: Callable[[], T]) -> T | None:
+    """The other ranks wait for it, however long it takes, and get nothing."""
+    return together(trainer, lambda: work() if trainer.is_global_zero else None)
+
+
 def _agreed(error: BaseException | None, trainer: Trainer) -> BaseException:
     """A rank's own error, or else that of the first rank that has one."""
     messages: list[str | None] = [None] * trainer.world_size

@@ -131,7 +131,8 @@ def test_init_writes_the_shipped_configs_and_keeps_a_users_own(run, tmp_path):
 
 @pytest.mark.parametrize("path", sorted(shipped_configs().rglob("*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_config_parses_and_fixes_its_step_size(path):
-    assert Config("fit", "", ["--config", str(path)]).config.data.init_args.batches_per_step > 0
+    task = [f"--config={shipped_configs() / 'pretrain.yaml'}"] if path.parent.name == "trainer" else []
+    assert Config("fit", "", [*task, "--config", str(path)]).config.data.init_args.batches_per_step > 0
 
 
 @pytest.mark.parametrize(

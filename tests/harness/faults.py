@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import math
 import os
 import signal
 import subprocess
@@ -22,6 +23,7 @@ class KillSwitch(Callback):
 
     `batch:N` is after the first micro-batch that follows step N, and `save:N` half-way through writing checkpoint N.
     `SIGTERM:N`, or another signal, goes at the first of those moments to the last rank and to its workers.
+    `last rank:N` is that moment too, on that rank alone.
     """
 
     def __init__(self):
@@ -32,6 +34,8 @@ class KillSwitch(Callback):
         if self.where == "batch" and trainer.global_step == self.step:
             _die()
         is_last = trainer.global_rank == trainer.world_size - 1
+        if self.where == "last rank" and trainer.global_step == self.step and is_last:
+            _die()
         if self.where.startswith("SIG") and trainer.global_step == self.step and is_last:
             # From another process, as a scheduler's would be.
             subprocess.run(["kill", "-s", self.where[3:], "--", f"-{os.getpid()}"], start_new_session=True)
@@ -73,3 +77,25 @@ class Checksum(LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1)
+
+
+class PoisonLastRank(Callback):
+    """Makes the `loss` or the `gradient` of the last rank's micro-batches not finite, in the given steps."""
+
+    def __init__(self, what: str, steps: list[int]):
+        self.what, self.steps = what, steps
+
+    def on_train_start(self, trainer, pl_module):
+        compute_loss = pl_module.compute_loss
+
+        def poisoned(batch):
+            sums = dict(compute_loss(batch))
+            is_last = trainer.global_rank == trainer.world_size - 1
+            if pl_module.training and is_last and trainer.global_step + 1 in self.steps:
+                if self.what == "loss":
+                    sums["loss"] = sums["loss"] + math.inf
+                else:
+                    sums["loss"].register_hook(lambda gradient: gradient * math.nan)
+            return sums
+
+        pl_module.compute_loss = poisoned

@@ -1,5 +1,6 @@
 """Runs `lightning-llm` on several real processes, without paying for the imports each time."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -13,12 +14,15 @@ from typing import NamedTuple
 
 import yaml
 
-_TASKS = ("pretrain", "sft", "dpo", "asr", "mlm")
+_TASKS = ("pretrain", "sft", "dpo", "grpo", "asr", "mlm")
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
         "lightning_llm.cli.run",
         *(f"lightning_llm.{part}.{task}" for part in ("datamodules", "modules") for task in _TASKS),
+        "deepspeed.module_inject.auto_ep_layer",
+        "deepspeed.ops.op_builder.all_ops",
+        "torch._inductor.compile_fx",
         "peft",
         "transformers.models.gpt2.modeling_gpt2",
         "transformers.models.llama.modeling_llama",
@@ -40,15 +44,17 @@ def write_config(path, config):
 def launch(arguments, processes=1, *, env=None, timeout=120, kill_when=None, wait_for_all=False):
     """One process for each rank. When one fails, or `kill_when()` holds, all get SIGKILL, as from a scheduler.
 
-    `{rank}` in a value of `env` stands for the rank.
+    `arguments` are those of `lightning-llm`, or a function to call in their place.
+    `{rank}` in a value of `env` stands for the rank. `processes` is None for a command that takes no trainer.
     """
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
-    arguments = [*map(str, arguments), f"--trainer.devices={processes}", "--trainer.accelerator=cpu"]
+    hardware = [] if processes is None else [f"--trainer.devices={processes}", "--trainer.accelerator=cpu"]
+    arguments = arguments if callable(arguments) else [*map(str, arguments), *hardware]
     with tempfile.NamedTemporaryFile("r") as log:
-        environments = [shared | {"LOCAL_RANK": str(rank)} for rank in range(processes)]
+        environments = [shared | {"LOCAL_RANK": str(rank)} for rank in range(processes or 1)]
         for rank, own in enumerate(environments):
             own |= {name: value.format(rank=rank) for name, value in (env or {}).items()}
         ranks = [_SERVER.Process(target=_rank, args=(arguments, own, log.name)) for own in environments]
@@ -69,7 +75,7 @@ def launch(arguments, processes=1, *, env=None, timeout=120, kill_when=None, wai
 
 def succeed(arguments, processes=1, **options):
     outcome = launch(arguments, processes, **options)
-    assert outcome.codes == [0] * processes, outcome.output
+    assert outcome.codes == [0] * (processes or 1), outcome.output
     return outcome.output
 
 
@@ -87,13 +93,17 @@ def _rank(arguments, environment, log):
 
     from lightning_llm.cli import main
 
+    gc.freeze()
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(descriptor, stream)
-    sys.argv[1:] = arguments
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
-    main()
+    if callable(arguments):
+        arguments()
+    else:
+        sys.argv[1:] = arguments
+        main()

@@ -27,8 +27,8 @@ class Runs:
         succeed(self.command(run, f"--data.num_workers={workers}"), processes)
         self.check_equal(run)
 
-    def kill(self, run, where, processes):
-        outcome = launch(self.command(run), processes, env={"KILL": where})
+    def kill(self, run, where, processes, *overrides):
+        outcome = launch(self.command(run, *overrides), processes, env={"KILL": where})
         assert -signal.SIGKILL in outcome.codes, outcome.output
         assert not (run / "model").exists()
 
@@ -49,6 +49,7 @@ class Runs:
         for row, expected in zip(ours, theirs, strict=True):
             assert row == pytest.approx(expected, rel=1e-4, abs=1e-5)
         assert report(run) == report(self.unbroken)
+        assert samples(run) == samples(self.unbroken)
         assert not list(run.rglob("*.partial"))
 
 
@@ -56,6 +57,12 @@ def metrics(run):
     with (run / "metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
     return [{name: float(value) for name, value in row.items() if value and "second" not in name} for row in rows]
+
+
+def samples(run):
+    """Of a language model. A recogniser's are of the clips that fell to the first rank."""
+    lines = (run / "samples.jsonl").read_text().splitlines() if (run / "samples.jsonl").exists() else []
+    return [line for line in lines if "audio" not in json.loads(line)]
 
 
 def report(run):

@@ -7,13 +7,12 @@ import sys
 
 import pytest
 
-from lightning_llm import PretrainModule, UserError
 from lightning_llm.cli import main
 from lightning_llm.cli.init import shipped_configs
 from tests.harness.launch import launch, succeed
 from tests.harness.promises import Runs, metrics
 from tests.harness.slurm import free_port, running_cluster, wait_until
-from tests.harness.tiny import LLAMA, SGD, WITH_DROPOUT, documents, trainer, write_jsonl
+from tests.harness.tiny import SGD, WITH_DROPOUT, documents, write_jsonl
 
 SLOW_RANK = "--trainer.callbacks+=tests.harness.faults.SlowLastRank"
 
@@ -90,7 +89,12 @@ def test_a_slurm_job_that_is_signalled_requeues_and_ends_with_the_unbroken_weigh
         cluster.run("scontrol", "update", f"job={job}", "StartTime=now")
         wait_until(lambda: cluster.job(job)["JobState"] in ("COMPLETED", "FAILED"), 240)
         assert (cluster.job(job)["JobState"], cluster.job(job)["Restarts"]) == ("COMPLETED", "1"), log.read_text()
+        array = ["--array=0-1", "--cpus-per-task=1", f"--output={log}", "--open-mode=append"]
+        prepare = [shipped_configs() / "slurm" / "prepare.sbatch", f"--config={runs.config}"]
+        cluster.run("sbatch", *array, *prepare, f"--data.cache_dir={tmp_path / 'ahead'}")
+        wait_until(lambda: not cluster.run("squeue", "--noheader"), 240)
     runs.check_equal(run)
+    assert len(list((tmp_path / "ahead").rglob("*.arrow"))) == len(list((tmp_path / "cache-n1").rglob("*.arrow")))
     assert all(list((tmp_path / f"cache-{node}").rglob("*.arrow")) for node in ("n1", "n2"))
 
 
@@ -123,12 +127,3 @@ def test_a_run_gives_the_signal_handlers_back(tmp_path):
         ["fit", f"--config={shipped_configs() / 'pretrain.yaml'}", f"--trainer.default_root_dir={tmp_path}", *overrides]
     )
     assert [signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGTERM)] == before
-
-
-def test_a_strategy_that_shards_gradients_is_refused(tmp_path):
-    from lightning.pytorch.strategies import ModelParallelStrategy
-
-    module = PretrainModule(model_config=LLAMA)
-    module.trainer = trainer(tmp_path, strategy=ModelParallelStrategy(), devices=1)
-    with pytest.raises(UserError, match="ModelParallelStrategy is not supported"):
-        module.setup("fit")

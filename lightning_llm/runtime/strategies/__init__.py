@@ -1,0 +1,68 @@
+"""Lightning's stock strategies, adjusted in place so that each takes the step of a single process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+
+from lightning_llm.errors import UserError
+from lightning_llm.runtime import loop
+from lightning_llm.runtime.gradients import Gradient
+from lightning_llm.runtime.strategies.base import ShardedStrategy
+from lightning_llm.runtime.strategies.fsdp import Fsdp
+from lightning_llm.runtime.strategies.reading import AnyCheckpointIO
+from lightning_llm.runtime.strategies.zero import Zero
+
+
+def adopt(trainer: Trainer) -> None:
+    """Called before the strategy sets up its processes. Its class changes, so that its stock names keep working."""
+    strategy: Any = trainer.strategy
+    if loop.is_forked(trainer):
+        # OpenMP's threads do not survive a fork, and a rank would wait for ever on those of its parent.
+        torch.set_num_threads(1)
+    if isinstance(strategy, ShardedStrategy):
+        return
+    if isinstance(strategy, FSDPStrategy):
+        raise UserError(
+            "FSDPStrategy is the first version of FSDP, which is not supported. For the second, use "
+            "configs/trainer/fsdp.yaml, or in Python Lightning's ModelParallelStrategy."
+        )
+    for stock, ours in ((DeepSpeedStrategy, Zero), (ModelParallelStrategy, Fsdp)):
+        if isinstance(strategy, stock):
+            given = type(strategy)
+            strategy.__class__ = ours if given is stock else type(given.__name__, (ours, given), {})
+            return
+    if type(strategy.checkpoint_io) is TorchCheckpointIO:
+        strategy.checkpoint_io = AnyCheckpointIO(fitting=trainer.state.fn == "fit")
+    elif isinstance(strategy.checkpoint_io, AnyCheckpointIO):
+        strategy.checkpoint_io.fitting = trainer.state.fn == "fit"
+
+
+def gather_weights(trainer: Trainer | None) -> None:
+    """Called on every rank: bring the first rank's whole model up to date, if what trains is a sharded copy."""
+    if trainer is not None and isinstance(trainer.strategy, ShardedStrategy):
+        trainer.strategy.gather()
+
+
+@contextmanager
+def whole_weights(trainer: Trainer | None) -> Iterator[None]:
+    """Within the block the first rank's module has its whole model. All ranks enter, unless they have just gathered."""
+    gather_weights(trainer)
+    strategy = trainer and trainer.strategy
+    with strategy.originals_in_place() if isinstance(strategy, ShardedStrategy) else nullcontext():
+        yield
+
+
+def gradient_of(trainer: Trainer) -> Gradient:
+    """Just before the optimiser's step."""
+    if isinstance(trainer.strategy, ShardedStrategy):
+        return trainer.strategy.gradient()
+    return Gradient(trainer.lightning_module.parameters())
+
+
+def shards_weights(trainer: Trainer | None) -> bool:
+    return trainer is not None and isinstance(trainer.strategy, ShardedStrategy) and trainer.strategy.shards_weights

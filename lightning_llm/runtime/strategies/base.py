@@ -1,0 +1,209 @@
+"""What ZeRO and FSDP share: a copy of the module's models runs on the devices, and the originals wait on the host.
+
+So the module loads, checks, probes and exports ordinary transformers models, and has them back when a call ends.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from lightning_llm.errors import UserError
+from lightning_llm.modeling.lockstep import mark_sharded
+from lightning_llm.modeling.sharding import fill, skeleton
+from lightning_llm.runtime.gradients import Gradient
+from lightning_llm.runtime.strategies.folder import LAYOUT, read_meta, write_meta
+from lightning_llm.runtime.strategies.reading import read_whole
+from lightning_llm.runtime.together import on_first_rank
+
+
+class ShardedStrategy(ParallelStrategy):
+    kind: ClassVar[str]
+    _originals: tuple[tuple[Any, nn.Module], ...] = ()
+    _resumed: tuple[Path, dict[str, Any]] | None = None
+
+    @property
+    def shards_weights(self) -> bool:
+        return True
+
+    def gradient(self) -> Gradient:
+        raise NotImplementedError
+
+    def _shard_trained(self, copy: nn.Module, whole: nn.Module) -> None:
+        raise NotImplementedError
+
+    def _start_training(self, trainer: Trainer) -> None:
+        """Build the optimiser, and load the shards of `_resumed`."""
+        raise NotImplementedError
+
+    def _save_shards(self, folder: Path) -> dict[str, Any]:
+        """Returns what the checkpoint's layout has to say of them."""
+        raise NotImplementedError
+
+    def _check_resume(self, layout: Mapping[str, Any] | None) -> None:
+        raise NotImplementedError
+
+    def _whole(self, weight: nn.Parameter) -> Tensor:
+        raise NotImplementedError
+
+    def _dtype(self) -> torch.dtype | None:
+        """Of the weights on the device, if it is not their own."""
+        return {"bf16-true": torch.bfloat16, "16-true": torch.float16}.get(self.precision_plugin.precision)
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return False
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return False
+
+    def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
+
+    def model_sharded_context(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
+
+    def setup(self, trainer: Trainer) -> None:
+        module: Any = self.lightning_module
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        self._reset_optimizers_and_schedulers()
+        # Gathered weights are written in place, which inference mode forbids.
+        trainer.validate_loop.inference_mode = trainer.test_loop.inference_mode = False
+        fitting = trainer.state.fn == "fit"
+        if outside := [name for name, _ in module.named_parameters() if not name.startswith("model.")]:
+            raise UserError(f"Under {self.kind} all weights must be in the module's model, and {outside[0]} is not.")
+        self._originals = tuple((owner, owner.model) for owner in module._model_owners())
+        wholes = [whole for _, whole in self._originals]
+        # Copied together, a LoRA model and its reference go on sharing their frozen weights. Shards cannot be shared.
+        copies = [skeleton(whole) for whole in wholes] if self.shards_weights else skeleton(wholes)
+        for (owner, whole), copy in zip(self._originals, copies, strict=True):
+            owner.model = copy
+            if not self.shards_weights:
+                fill(copy, whole, self.root_device, self._dtype())
+                continue
+            (self._shard_trained if fitting and owner is module else self._shard)(copy, whole)
+            mark_sharded(copy, whole, self.root_device)
+        module.to(self.root_device)
+        self._trained = {name: weight for name, weight in module.named_parameters() if weight.requires_grad and fitting}
+        self._gathered_at: int | None = None
+        if fitting:
+            self._start_training(trainer)
+        self._resumed = None
+        self.barrier()
+
+    def teardown(self) -> None:
+        self.gather()
+        self._give_back()
+        assert self.cluster_environment is not None
+        assert self.accelerator is not None
+        self.cluster_environment.teardown()
+        self.precision_plugin.teardown()
+        self.accelerator.teardown()
+
+    def on_exception(self, exception: BaseException) -> None:
+        """The other ranks may be gone, so nothing is gathered."""
+        self._give_back()
+
+    def gather(self) -> None:
+        """Copy what has been trained into the original, on each rank that holds its weights."""
+        if not self._originals or self._gathered_at == (step := self._trainer().global_step):
+            return
+        module, whole = self._originals[0]
+        with torch.no_grad():
+            for name, weight in self._trained.items():
+                whole.get_parameter(name.removeprefix("model.")).copy_(self._whole(weight))
+            if self._trained:
+                for name, buffer in module.model.named_buffers():
+                    whole.get_buffer(name).copy_(buffer)
+        self._gathered_at = step
+
+    @contextmanager
+    def originals_in_place(self) -> Iterator[None]:
+        copies = [(owner, owner.model) for owner, _ in self._originals]
+        _put(self._originals)
+        try:
+            yield
+        finally:
+            _put(copies)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """What does not train. The rest is saved in shards."""
+        if not self._originals:
+            raise UserError(
+                f"Under {self.kind} a checkpoint can be saved only while the Trainer fits. "
+                "Add RunFolder to its callbacks, or call the module's export."
+            )
+        module, whole = self._originals[0]
+        buffers = dict(module.named_buffers(remove_duplicate=False))
+        state = whole.state_dict(prefix="model.", keep_vars=True).items()
+        return {name: buffers.get(name, value).detach() for name, value in state if not value.requires_grad}
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        return {}
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        folder = Path(self.broadcast(str(filepath)))
+        layout = self._save_shards(folder) | {"kind": self.kind, "ranks": self.world_size, "ties": dict(self._ties())}
+        self.barrier()
+        on_first_rank(self._trainer(), lambda: write_meta(folder, checkpoint, layout))
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        """The original takes what is whole in it. Shards wait until there is a sharded copy to take them."""
+        path, trainer = Path(checkpoint_path), self._trainer()
+        checkpoint = read_meta(path)
+        if trainer.state.fn == "fit":
+            self._check_resume(checkpoint.get(LAYOUT))
+            self._resumed = (path, checkpoint)
+        elif LAYOUT in checkpoint:
+            whole = on_first_rank(trainer, lambda: read_whole(path))
+            checkpoint = whole or checkpoint
+        return checkpoint
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        if self.is_global_zero:
+            self.lightning_module.load_state_dict(checkpoint["state_dict"], strict and LAYOUT not in checkpoint)
+
+    def _shard(self, copy: nn.Module, whole: nn.Module) -> None:
+        """With FSDP2, which needs no engine, and so also serves ZeRO-3 for whatever does not train."""
+        mesh = init_device_mesh(self.root_device.type, (self.world_size,))
+        half = torch.bfloat16 if self.precision_plugin.precision == "bf16-mixed" else None
+        policy = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
+
+        def shard(unit: nn.Module, is_root: bool) -> None:
+            # The fused head reads its weight after the model's forward pass, so the root stays gathered.
+            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=not is_root)
+
+        fill(copy, whole, self.root_device, self._dtype(), shard)
+
+    def _ties(self) -> Iterator[tuple[str, str]]:
+        """Each further name of a trained weight, with its first."""
+        first: dict[int, str] = {}
+        for name, weight in self._originals[0][1].named_parameters("model", remove_duplicate=False):
+            if weight.requires_grad and first.setdefault(id(weight), name) != name:
+                yield name, first[id(weight)]
+
+    def _give_back(self) -> None:
+        _put(self._originals)
+        if self._originals:
+            self.model = self.lightning_module
+            self._reset_optimizers_and_schedulers()
+        self._originals, self._trained = (), {}
+
+    def _trainer(self) -> Trainer:
+        assert self.lightning_module is not None
+        return self.lightning_module.trainer
+
+
+def _put(models: Iterable[tuple[Any, nn.Module]]) -> None:
+    for owner, model in models:
+        owner.model = model

@@ -1,0 +1,72 @@
+"""FSDP2 over all ranks, on Lightning's `ModelParallelStrategy`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from lightning_llm.errors import UserError
+from lightning_llm.runtime.gradients import Gradient, ShardedGradient
+from lightning_llm.runtime.strategies import fsdp_files
+from lightning_llm.runtime.strategies.base import ShardedStrategy
+from lightning_llm.runtime.strategies.folder import LAYOUT, require_resumable
+
+
+class Fsdp(ShardedStrategy, ModelParallelStrategy):  # type: ignore[misc]
+    kind = "FSDP"
+
+    def setup_environment(self) -> None:
+        ranks = self.num_nodes * self.num_processes
+        if self._tensor_parallel_size not in ("auto", 1) or self._data_parallel_size not in ("auto", ranks):
+            raise UserError(
+                "The model is sharded over all devices, without tensor parallelism. "
+                "Leave the strategy's data_parallel_size and tensor_parallel_size unset."
+            )
+        self._data_parallel_size, self._tensor_parallel_size = ranks, 1
+        super().setup_environment()
+
+    def gradient(self) -> Gradient:
+        return ShardedGradient(self._trained.values(), self.root_device)
+
+    def _shard_trained(self, copy: nn.Module, whole: nn.Module) -> None:
+        self._shard(copy, whole)
+
+    def _whole(self, weight: nn.Parameter) -> Tensor:
+        assert isinstance(weight, DTensor)
+        return weight.full_tensor()
+
+    def _check_resume(self, layout: Mapping[str, Any] | None) -> None:
+        require_resumable(layout, under_zero=False)
+
+    def _start_training(self, trainer: Trainer) -> None:
+        self.setup_optimizers(trainer)
+        if self._resumed is None:
+            return
+        path, checkpoint = self._resumed
+        optimizer = self.optimizers[0]
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if LAYOUT in checkpoint:
+            state = fsdp_files.load_shards(path, checkpoint, self._trained, weights)
+        else:
+            state = _in_shards(checkpoint["optimizer_states"][0], weights)
+        optimizer.load_state_dict(state)
+
+    def _save_shards(self, folder: Path) -> dict[str, Any]:
+        return fsdp_files.save(folder, self._trained, self.optimizers[0].state_dict())
+
+
+def _in_shards(saved: dict[str, Any], weights: list[Any]) -> dict[str, Any]:
+    """The optimiser of a run that was not sharded."""
+
+    def own_part(value: object, weight: Any) -> object:
+        if not isinstance(value, torch.Tensor) or value.shape != weight.shape:
+            return value
+        return distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None)
+
+    states = saved["state"].items()
+    return saved | {"state": {n: {key: own_part(v, weights[n]) for key, v in state.items()} for n, state in states}}

@@ -1,0 +1,78 @@
+"""A small config of every task, with SGD, clipping, accumulation and more than one epoch."""
+
+from lightning_llm.cli.init import shipped_configs
+from tests.audio.clips import TINY, write_clips
+from tests.harness.tiny import LLAMA, SGD, WITH_DROPOUT, documents, write_jsonl
+from tests.modules.chats import MIXTRAL, conversations, pairs, saved_model
+from tests.modules.test_grpo_processes import grpo_config
+
+STEPS = 5
+SHARDED = ["deepspeed_zero1", "deepspeed_zero2", "deepspeed_zero3", "fsdp"]
+TWO_LAYERS = LLAMA | {"num_hidden_layers": 2, "tie_word_embeddings": True}
+BERT = {key: value for key, value in LLAMA.items() if key != "model_type"} | {"model_type": "bert"}
+# Its convolutions would mix packed sequences, so it runs in padded batches, whose number differs between ranks.
+CONVOLVING = TWO_LAYERS | {"model_type": "lfm2", "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]}
+SAMPLES = {"sample_prompts": ["the cat"], "sample_max_new_tokens": 4}
+
+
+def overlay(name):
+    return f"--config={shipped_configs() / 'trainer' / name}.yaml"
+
+
+def _text(folder, records, max_length=128, batch_tokens=160):
+    path = write_jsonl(folder / "train.jsonl", records)
+    return {"train": str(path), "max_length": max_length, "batch_tokens": batch_tokens, "tokenizer": "bytes"}
+
+
+def _blocks(folder):
+    return _text(folder, documents(24), 32, 64)
+
+
+def _speech(folder):
+    write_clips(folder / "corpus", 24, seed=0, name="train.jsonl")
+    return {"train": str(folder / "corpus"), "batch_frames": 500, "time_masks": 2}
+
+
+def _rollouts(folder):
+    """Two steps after the start, where the runs are resumed, a rollout has one step left."""
+    config = grpo_config(folder)
+    return "GRPO", config["model"]["init_args"], config["data"]["init_args"] | {"batches_per_step": 3}
+
+
+def _with_dropout(folder):
+    return saved_model(folder / "base", WITH_DROPOUT)
+
+
+TASKS = {
+    "pretraining": lambda folder: ("Pretrain", {"model_config": TWO_LAYERS, **SAMPLES}, _blocks(folder)),
+    "experts": lambda folder: ("Pretrain", {"model_config": MIXTRAL, "gradient_checkpointing": True}, _blocks(folder)),
+    "fallback": lambda folder: ("Pretrain", {"model_config": CONVOLVING}, _blocks(folder)),
+    "sft with lora": lambda folder: (
+        "SFT",
+        {"model": _with_dropout(folder), "lora": {"r": 2}, **SAMPLES},
+        _text(folder, conversations(16)),
+    ),
+    "distillation": lambda folder: (
+        "Pretrain",
+        {"model_config": TWO_LAYERS, "teacher": saved_model(folder / "teacher", MIXTRAL)},
+        _blocks(folder),
+    ),
+    "dpo": lambda folder: ("DPO", {"model": _with_dropout(folder)}, _text(folder, pairs(16))),
+    "dpo with lora": lambda folder: ("DPO", {"model": _with_dropout(folder), "lora": True}, _text(folder, pairs(16))),
+    "grpo": _rollouts,
+    "masked": lambda folder: ("MLM", {"model_config": BERT}, _blocks(folder) | {"mask_token": "<mask>"}),
+    "speech": lambda folder: ("ASR", {"model_config": TINY}, _speech(folder)),
+}
+
+
+def task_config(name, folder, **settings):
+    kind, model, data = TASKS[name](folder)
+    model = {"optimizer": SGD, "learning_rate": 0.05, "weight_decay": 0.1} | model | settings
+    data = {"val_size": 3, "batches_per_step": 3, "cache_dir": str(folder / "cache")} | data
+    return {
+        "model": {"class_path": f"lightning_llm.{kind}Module", "init_args": model},
+        "data": {"class_path": f"lightning_llm.{kind}DataModule", "init_args": data},
+        "trainer": {"max_steps": STEPS, "gradient_clip_val": 0.5},
+        "save_every": 2,
+        "validate_every": 2,
+    }

@@ -1,0 +1,110 @@
+"""The sharded strategies under a bare Trainer."""
+
+from functools import partial
+
+import pytest
+import torch
+from lightning import Callback
+from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
+from torch.utils.data import DataLoader
+
+from lightning_llm import DPODataModule, DPOModule, PretrainModule, UserError
+from tests.harness.launch import succeed
+from tests.harness.tasks import TWO_LAYERS
+from tests.harness.tiny import LLAMA, check_same_weights, exported, trainer, write_jsonl
+from tests.modules.chats import PLAIN_SGD, new_model, pairs, saved_model
+
+STRATEGIES = {"fsdp": ModelParallelStrategy}
+
+
+def strategy_of(name):
+    return STRATEGIES[name]() if name in STRATEGIES else name
+
+
+def rows():
+    """Each has another number of targets, which no plan has counted."""
+    ids = torch.randint(256, (8, 12), generator=torch.Generator().manual_seed(0))
+    return [{"input_ids": row, "labels": row.where(torch.arange(12) > n, -100)} for n, row in enumerate(ids)]
+
+
+def fit_twice(folder, name):
+    module = PretrainModule(new_model(TWO_LAYERS), tokenizer="bytes", **PLAIN_SGD)
+    settings = {"devices": 2, "accumulate_grad_batches": 4, "max_epochs": 1, "gradient_clip_algorithm": "value"}
+    for _ in range(2):
+        fitting = trainer(folder, strategy=strategy_of(name), gradient_clip_val=0.02, **settings)
+        fitting.fit(module, DataLoader(rows()))
+    (found,) = fitting.validate(module, DataLoader(rows()), verbose=False)
+    module.export(folder / "model")
+    (folder / f"loss-{fitting.global_rank}").write_text(str(found["val/loss"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3", "fsdp"])
+def test_two_fits_on_a_loader_of_ones_own_equal_a_plain_loop(name, tmp_path):
+    succeed(partial(fit_twice, tmp_path, name), 2)
+    model = new_model(TWO_LAYERS)
+    batch = next(iter(DataLoader(rows(), batch_size=8)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(**batch).loss.backward()
+        torch.nn.utils.clip_grad_value_(model.parameters(), 0.02)
+        optimizer.step()
+    model.save_pretrained(tmp_path / "plain")
+    check_same_weights(exported(tmp_path / "model"), exported(tmp_path / "plain"))
+    assert float((tmp_path / "loss-1").read_text()) == pytest.approx(model(**batch).loss.item(), abs=1e-5)
+
+
+def held(model):
+    """The number of weights that this rank keeps for the model."""
+    parts = (getattr(weight, "ds_tensor", getattr(weight, "_local_tensor", weight)) for weight in model.parameters())
+    return sum(part.numel() for part in parts if not part.is_meta)
+
+
+class CountsWeights(Callback):
+    def on_fit_start(self, trainer, module):
+        self.on_device = [held(module.model), held(module._reference.model)]
+
+
+def fit_and_count(folder, name):
+    module, counter = DPOModule(str(folder / "base"), **PLAIN_SGD), CountsWeights()
+    data = DPODataModule(folder / "pairs.jsonl", tokenizer="bytes", max_length=128)
+    fitting = trainer(folder, strategy=strategy_of(name), devices=2, max_steps=1)
+    fitting.callbacks.append(counter)
+    fitting.fit(module, data)
+    torch.save([*counter.on_device, held(module.model)], folder / f"held-{fitting.global_rank}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["deepspeed_stage_3", "fsdp"])
+def test_a_device_holds_its_share_of_model_and_reference_and_one_host_the_whole(name, tmp_path):
+    saved_model(tmp_path / "base", TWO_LAYERS)
+    write_jsonl(tmp_path / "pairs.jsonl", pairs(4))
+    succeed(partial(fit_and_count, tmp_path, name), 2)
+    whole = held(new_model(TWO_LAYERS))
+    half = pytest.approx(whole / 2, rel=0.01)
+    assert [torch.load(tmp_path / f"held-{rank}") for rank in (0, 1)] == [[half, half, whole], [half, half, 0]]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "message"),
+    [
+        (partial(ModelParallelStrategy, tensor_parallel_size=2), "without tensor parallelism"),
+        pytest.param(partial(DeepSpeedStrategy, stage=0), "stage 1, 2 or 3", marks=pytest.mark.slow),
+        pytest.param(
+            partial(DeepSpeedStrategy, config={"zero_optimization": {"stage": 2}, "gradient_clipping": 1.0}),
+            "set trainer.gradient_clip_val",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_strategy_that_would_train_otherwise_is_refused(strategy, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        trainer(tmp_path, strategy=strategy(), devices=1).fit(PretrainModule(model_config=LLAMA), DataLoader(rows()))
+
+
+def test_true_half_precision_leaves_the_rotary_frequencies_exact(tmp_path):
+    module = PretrainModule(new_model(), tokenizer="bytes", **PLAIN_SGD)
+    trainer(tmp_path, precision="bf16-true", max_steps=1).fit(module, DataLoader(rows()))
+    assert module.model.dtype == torch.bfloat16
+    assert module.model.model.rotary_emb.inv_freq.equal(new_model().model.rotary_emb.inv_freq)
