@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM
 
 from lightning_llm import ASRModule, PretrainModule, UserError
 from lightning_llm.cli import main
-from lightning_llm.runtime.trust import WaryModule
 from lightning_llm.text.documents import DocumentEncoder
 from tests.compatibility.examples import FOLDER, KINDS, TEXTS, archive_of, data, fit, next_token_logits, speech_logits
 from tests.harness.tiny import ids_of
@@ -139,8 +138,6 @@ def own_optimizer(checkpoint):
 @pytest.mark.parametrize("use", [export, load, lambda: fit(4)], ids=["export", "load", "resume"])
 @pytest.mark.parametrize("attack", [pickled_call, path_outside, own_code, own_optimizer])
 def test_a_checkpoint_runs_no_code_and_writes_no_file(unpack, attack, use, monkeypatch, tmp_path):
-    if use is load and attack in (own_code, own_optimizer) and not issubclass(PretrainModule, WaryModule):
-        pytest.xfail("load_from_checkpoint trusts the checkpoint's hyperparameters")
     unpack(archive_of("checkpoint"))
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
