@@ -1,4 +1,4 @@
-# Distils a tiny model that can add into one of half its width, offline, in about a minute. Watch val/kl. Then:
+# Distils a tiny model that can add into one of half its width, offline, in about two minutes. Watch val/kl:
 #   lightning-llm generate runs/distill --prompt "27+48" --temperature 0
 #
 # demo://expert is trained on first use, and kept in the cache.

@@ -1,4 +1,4 @@
-# Improves a tiny model's sums from right-or-wrong rewards alone, offline, in about a minute. Watch val/reward. Then:
+# Improves a tiny model's sums from right-or-wrong rewards alone, offline, in about two minutes. Watch val/reward:
 #   lightning-llm generate runs/grpo --prompt "27+48" --temperature 0
 #
 # demo://novice is half-way through learning these sums. It is trained on first use, and kept in the cache.

@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional
 from torch.profiler import profile
 
-from lightning_llm.modeling.head import LogitTransform, fused_cross_entropy
+from lightning_llm.modeling.head import LogitTransform, fused_cross_entropy, fused_log_probs
 
 PLAIN = LogitTransform()
 
@@ -81,3 +81,14 @@ def test_a_second_backward_pass_is_refused():
     total.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="one backward pass"):
         total.backward()
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-6, 300.0])
+def test_known_slopes_and_a_temperature_give_the_plain_log_probs_and_gradients(size):
+    hidden, head, targets = problem()
+    slopes, inputs = size * torch.randn(len(targets)), (hidden, *head.parameters())
+    expected = -functional.cross_entropy(0.8 * torch.tanh(head(hidden) * 2 / 0.8) / 0.6, targets, reduction="none")
+    found = fused_log_probs(hidden, head, targets, LogitTransform(2.0, 0.8).at(0.6), chunk=7, slopes=slopes)
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(values, inputs, -0.37 * slopes) for values in (found, expected))
+    torch.testing.assert_close(*gradients, atol=1e-5 * size, rtol=1e-5)
