@@ -45,12 +45,18 @@ def main(options: Options) -> None:
 
 
 def ours(options: Options, records: shared.Records, folder: Path) -> Result:
+    from transformers import AutoTokenizer
+
     from lightning_llm import GRPODataModule, GRPOModule
 
     (path := folder / "prompts.json").write_text(json.dumps(records))
-    # Room for the prompts of a step and no more, as none of them is longer than 200 tokens.
-    budget = PROMPTS_A_STEP * (200 + SIZE["num_generations"] * SIZE["max_completion_length"])
-    data = GRPODataModule(path, tokenizer=shared.TOKENIZER, max_length=200, batch_tokens=budget, shuffle=False)
+    tokenizer = AutoTokenizer.from_pretrained(shared.TOKENIZER)
+    prompts = tokenizer.apply_chat_template([record["prompt"] for record in records], add_generation_prompt=True)
+    lengths = list(map(len, prompts["input_ids"]))
+    # Room for the prompts of one step with their completions, and no more.
+    budget = max(sum(lengths[start : start + PROMPTS_A_STEP]) for start in range(0, len(lengths), PROMPTS_A_STEP))
+    budget += COMPLETIONS_A_STEP * SIZE["max_completion_length"]
+    data = GRPODataModule(path, tokenizer=tokenizer, max_length=max(lengths), batch_tokens=budget, shuffle=False)
     clock, reward = StepClock(options.device), Reward()
     module = GRPOModule(new_model(), reward_funcs=reward, learning_rate=shared.LEARNING_RATE, **SIZE)
     fit(module, data, options, folder, {"on_before_optimizer_step": clock.tick}, max_steps=STEPS)

@@ -20,6 +20,7 @@ from lightning_llm.modeling.loading import position_limit
 from lightning_llm.modeling.lora import base_of, snapshot
 from lightning_llm.modeling.origin import Origin, fingerprint
 from lightning_llm.modeling.segments import Row
+from lightning_llm.modeling.state import exact_frequencies
 from lightning_llm.modules.causal import CausalModule
 from lightning_llm.runtime.checkpoints import SECTION, require_same_settings
 
@@ -53,7 +54,7 @@ class Reference:
             self._causal = None
         if not lockstep.is_sharded(self.model) and (self._causal is None or self.model.device != device):
             # Validation may come first, and weights that are moved in its inference mode could never train.
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), exact_frequencies(self.model):
                 if trainer is not None:
                     trainer.precision_plugin.convert_module(self.model)
                 torch.nn.Module.to(self.model, device)

@@ -84,8 +84,9 @@ GSPO = {"importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high"
     ],
     ids=["dapo", "grpo with KL", "dr_grpo", "GSPO", "GSPO with KL"],
 )
-def test_three_steps_on_one_rollout_have_trls_losses_gradients_and_metrics(tmp_path, path, settings):
+def test_three_steps_on_one_rollout_have_trls_losses_gradients_and_metrics(tmp_path, monkeypatch, path, settings):
     """Ours take several batches and a filler. The later steps have ratios to clip."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     sampled = []
 
     def noted(completion_ids, **arguments):
