@@ -1,11 +1,19 @@
 """Refusing, at the start, a way of running that would hang or train wrongly."""
 
 import os
+import time
+from pathlib import Path
 
 from lightning import Trainer
-from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 
+from lightning_llm.engine.atomic import partial_name, remove
 from lightning_llm.errors import UserError
+from lightning_llm.runtime.together import on_first_rank, together
+
+# NFS may go on saying that a file is missing for a minute after another node has made it.
+_SECONDS_TO_APPEAR = 90
 
 
 def require_matching_processes(trainer: Trainer) -> None:
@@ -23,3 +31,31 @@ def require_matching_processes(trainer: Trainer) -> None:
             f"and trainer.num_nodes is {trainer.num_nodes}. Each device needs one process: start that many, or set "
             f"trainer.devices to {each} and trainer.num_nodes to {total // each}."
         )
+
+
+def require_shared_folder(trainer: Trainer, folder: Path) -> None:
+    """Called on every rank. On disks of their own, the nodes would each keep only a part of a checkpoint."""
+    if trainer.num_nodes == 1:
+        return
+    mark = folder / trainer.strategy.broadcast(partial_name(folder / "shared").name)
+
+    def make() -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+
+    def find() -> None:
+        deadline = time.monotonic() + _SECONDS_TO_APPEAR
+        while not mark.exists():
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"{folder} is not the folder that the first node has under that name. "
+                    "Put trainer.default_root_dir on a disk that all nodes share."
+                )
+            time.sleep(0.2)
+
+    on_first_rank(trainer, make)
+    try:
+        together(trainer, find)
+    finally:
+        if trainer.is_global_zero:
+            remove(mark)

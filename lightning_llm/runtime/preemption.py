@@ -20,7 +20,7 @@ class Preemption(SignalWatch):
         loop.keep_signal_handlers(trainer)
 
     def agree(self) -> bool:
-        """Called by every rank after each step: whether any of them has had a signal."""
+        """Called by every rank after each step or validation batch: whether any of them has had a signal."""
         self._agreed = self.received
         if self._trainer.world_size > 1:
             own = torch.tensor(self.received, device=self._trainer.strategy.root_device)

@@ -18,7 +18,7 @@ from lightning_llm.errors import UserError, require_positive
 from lightning_llm.runtime import loop
 from lightning_llm.runtime.checkpoints import Checkpoints
 from lightning_llm.runtime.journal import MetricsFile, SamplesFile, write_json
-from lightning_llm.runtime.launch import require_matching_processes
+from lightning_llm.runtime.launch import require_matching_processes, require_shared_folder
 from lightning_llm.runtime.preemption import Preemption
 from lightning_llm.runtime.slot import slot_of, step_of
 from lightning_llm.runtime.strategies import gather_weights
@@ -56,6 +56,8 @@ class RunFolder(Checkpoint):
         self._trained = False
         self._active = stage == "fit" and not trainer.fast_dev_run  # type: ignore[attr-defined]
         self._preemption = Preemption(trainer) if self._active else None
+        if self._active:
+            require_shared_folder(trainer, self._folder)
         if self._active and self.validate_every is not None:
             loop.validate_by_steps(trainer)
         # A Trainer that has trained holds newer weights than any checkpoint, and its caller means those.
@@ -102,10 +104,7 @@ class RunFolder(Checkpoint):
             self._update_report(trainer, {**as_report(step.tallies), "whole_epoch": step.all_counted})
         self._update_report(trainer, {"skipped_steps": int(self._row.get("train/skipped_steps", 0))})
         self._is_last = loop.ends_training(trainer) or trainer.should_stop
-        if self._preemption is not None and self._preemption.agree() and not self._is_last:
-            self._end_step(trainer, may_save=False)
-            self._checkpoints.save(trainer, self.keep_checkpoints)
-            self._preemption.leave()
+        self._leave_if_told(trainer)
         due = None if self.validate_every is None else trainer.global_step % self.validate_every == 0
         # The checkpoint waits for the validation, or a kill between the two would lose its result.
         if not loop.decide_validation(trainer, self._is_last or due):
@@ -119,6 +118,9 @@ class RunFolder(Checkpoint):
     ) -> None:
         if (slot := slot_of(batch)) is not None:
             self._validation_tallies = slot.tallies
+            # A validation may outlast the notice. Only with slots do all ranks have equally many batches.
+            if self._row:
+                self._leave_if_told(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._trained:
@@ -157,6 +159,12 @@ class RunFolder(Checkpoint):
                 "Raise trainer.max_steps or trainer.max_epochs to train on."
             )
         self._trained = False
+
+    def _leave_if_told(self, trainer: Trainer) -> None:
+        if self._preemption is not None and self._preemption.agree() and not self._is_last:
+            self._end_step(trainer, may_save=False)
+            self._checkpoints.save(trainer, self.keep_checkpoints)
+            self._preemption.leave()
 
     def _is_save_due(self, trainer: Trainer) -> bool:
         return self._is_last or trainer.global_step % self.save_every == 0

@@ -62,6 +62,9 @@ def requeue_if_asked(number: int) -> None:
     job = os.environ.get("SLURM_JOB_ID")
     if job is None or number == signal.SIGTERM:
         return
+    if (task := os.environ.get("SLURM_ARRAY_TASK_ID")) is not None:
+        # One task of an array has the array's own id, which would requeue all of them.
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
     try:
         subprocess.run(["scontrol", "requeue", job], check=True, capture_output=True, timeout=60)
     except (OSError, subprocess.SubprocessError) as error:
