@@ -50,6 +50,14 @@ class OptimizerRecipe:
         return float(next(choice for choice in (value, theirs, _DEFAULTS[argument]) if choice is not None))
 
 
+def place_counters(optimizer: Optimizer) -> None:
+    """A fused step needs its counters beside the weights. A float16 run is not fused, and has them on the host."""
+    if any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups):
+        for weight, state in optimizer.state.items():
+            if isinstance(state.get("step"), torch.Tensor):
+                state["step"] = state["step"].to(weight.device)
+
+
 def _is_matrix(weight: nn.Parameter) -> bool:
     """ZeRO-3 leaves an empty tensor in a weight's place."""
     return len(getattr(weight, "ds_shape", weight.shape)) > 1

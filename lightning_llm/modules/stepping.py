@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.state import exact_frequencies
-from lightning_llm.modules.optimizers import OptimizerRecipe
+from lightning_llm.modules.optimizers import OptimizerRecipe, place_counters
 from lightning_llm.modules.skipping import Skips
 from lightning_llm.modules.sums import Sums, per_target
 from lightning_llm.objectives.schedules import Schedule, ScheduleName
@@ -96,6 +96,7 @@ class SteppingModule(WaryModule):
         # A checkpoint brings back the old settings with the optimiser's state, and the user's new ones must win.
         for group, settings in zip(self.trainer.optimizers[0].param_groups, self._group_settings, strict=True):
             group.update(settings)
+        place_counters(self.trainer.optimizers[0])
         self._step_sums, self._step_slots = Sums(), []
         self._step_began = time.perf_counter()
 
@@ -165,6 +166,8 @@ class SteppingModule(WaryModule):
         self._skips.count = checkpoint[SECTION]["skipped_steps"]
 
     def teardown(self, stage: str) -> None:
+        # Under ZeRO and FSDP it would keep the sharded copy on the device.
+        vars(self).pop("_gradient", None)
         if stage == "fit" and loop.is_spawned(self.trainer):
             self.register_state_dict_post_hook(_add_own_section)  # type: ignore[no-untyped-call]
 

@@ -44,13 +44,15 @@ class Checkpoints:
         partial = Path(trainer.strategy.broadcast(str(partial_name(path))))
         try:
             trainer.save_checkpoint(partial, weights_only=False)
+            if trainer.is_global_zero:
+                # A network disk may report a full quota only now.
+                flush_to_disk(partial)
         except OSError as error:
             remove(partial)
             raise UserError(
                 f"{path} cannot be written: {error.strerror}. Make room, and start the run again."
             ) from error
         if trainer.is_global_zero:
-            flush_to_disk(partial)
             publish(partial, path)
             for old in list(self.by_step().values())[: -keep if keep else 0]:
                 remove(old)

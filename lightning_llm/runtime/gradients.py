@@ -80,10 +80,12 @@ class ZeroGradient(Gradient):
     def _change(self, change: Callable[[list[Tensor]], object]) -> None:
         self._changes.append(change)
 
-    def _step(self) -> None:
-        """Called once for each slice."""
+    def _step(self, grad_scale: float = 1.0, **options: Any) -> None:
+        """Called once for each slice. Stage 3 leaves float16's unscaling to DeepSpeedCPUAdam, as `grad_scale`."""
         if not self._is_dropped:
-            groups = self._optimizer.param_groups
+            parts = [weight.grad for group in self._optimizer.param_groups for weight in group["params"]]
+            if grad_scale != 1:
+                torch._foreach_mul_(parts, grad_scale)
             for change in self._changes:
-                change([weight.grad for group in groups for weight in group["params"]])
-            self._update()
+                change(parts)
+            self._update(**options)

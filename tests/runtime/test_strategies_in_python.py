@@ -9,6 +9,8 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrateg
 from torch.utils.data import DataLoader
 
 from lightning_llm import DPODataModule, DPOModule, PretrainModule, UserError
+from lightning_llm.runtime.gradients import ZeroGradient
+from lightning_llm.runtime.strategies.zero_config import require_supported
 from tests.harness.launch import succeed
 from tests.harness.tasks import TWO_LAYERS
 from tests.harness.tiny import LLAMA, check_same_weights, exported, trainer, write_jsonl
@@ -101,6 +103,37 @@ def test_a_device_holds_its_share_of_model_and_reference_and_one_host_the_whole(
 def test_a_strategy_that_would_train_otherwise_is_refused(strategy, message, tmp_path):
     with pytest.raises(UserError, match=message):
         trainer(tmp_path, strategy=strategy(), devices=1).fit(PretrainModule(model_config=LLAMA), DataLoader(rows()))
+
+
+@pytest.mark.parametrize(
+    ("settings", "precision", "message"),
+    [
+        ({"bf16": {"enabled": True}}, "32-true", "Set it to bf16-mixed"),
+        ({"fp16": {"enabled": True}}, "bf16-mixed", "Set it to 16-mixed"),
+        ({"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}}, "32-true", r"\.reduce_bucket_size"),
+        ({"zero_optimization": {"stage": 3, "offload_optimizer": {"ratio": 0.5}}}, "32-true", "offload ratio"),
+        ({"data_types": {"grad_accum_dtype": "fp32"}}, "bf16-mixed", "grad_accum_dtype at stage 1"),
+    ],
+)
+def test_a_deepspeed_config_that_would_train_otherwise_is_refused(settings, precision, message):
+    require_supported({"zero_optimization": {"stage": 1}, "bf16": {"enabled": False}}, precision)
+    with pytest.raises(UserError, match=message):
+        require_supported({"zero_optimization": {"stage": 1}} | settings, precision)
+
+
+@pytest.mark.slow
+def test_zero_3_refuses_to_compile(tmp_path):
+    module = PretrainModule(model_config=LLAMA, torch_compile=True)
+    with pytest.raises(UserError, match="Turn it off, or use"):
+        trainer(tmp_path, strategy="deepspeed_stage_3", devices=1).fit(module, DataLoader(rows()))
+
+
+def test_a_gradient_that_zero_leaves_scaled_is_unscaled_before_it_is_clipped():
+    weight = torch.nn.Parameter(torch.zeros(2))
+    weight.grad, optimizer = torch.tensor([8.0, 1.0]), torch.optim.SGD([weight], lr=1)
+    ZeroGradient(None, optimizer).clamp(1)
+    optimizer.step(grad_scale=0.25)
+    assert weight.tolist() == [-1, -0.25]
 
 
 def test_true_half_precision_leaves_the_rotary_frequencies_exact(tmp_path):

@@ -17,11 +17,15 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.lockstep import mark_sharded
+from lightning_llm.modeling.packed import PackedModel
+from lightning_llm.modeling.sampler import Sampler
 from lightning_llm.modeling.sharding import fill, skeleton
 from lightning_llm.runtime.gradients import Gradient
 from lightning_llm.runtime.strategies.folder import LAYOUT, read_meta, write_meta
 from lightning_llm.runtime.strategies.reading import read_whole
 from lightning_llm.runtime.together import on_first_rank
+
+_WHOLE_MATRICES = ("Adafactor", "Muon", "LBFGS")
 
 
 class ShardedStrategy(ParallelStrategy):
@@ -185,6 +189,10 @@ class ShardedStrategy(ParallelStrategy):
 
         fill(copy, whole, self.root_device, self._dtype(), shard)
 
+    def _require_elementwise(self, optimizer: torch.optim.Optimizer) -> None:
+        if (name := type(optimizer).__name__) in _WHOLE_MATRICES:
+            raise UserError(f"{name} needs whole matrices, and {self.kind} gives each rank a part of them. Use ddp.")
+
     def _ties(self) -> Iterator[tuple[str, str]]:
         """Each further name of a trained weight, with its first."""
         first: dict[int, str] = {}
@@ -194,10 +202,14 @@ class ShardedStrategy(ParallelStrategy):
 
     def _give_back(self) -> None:
         _put(self._originals)
+        for owner, _ in self._originals:
+            # Each is built at its first use. Left in place, it would run the copy, and keep that on the device.
+            for name in [name for name, value in vars(owner).items() if isinstance(value, PackedModel | Sampler)]:
+                setattr(owner, name, None)
         if self._originals:
             self.model = self.lightning_module
             self._reset_optimizers_and_schedulers()
-        self._originals, self._trained = (), {}
+        self._originals, self._trained, self._resumed = (), {}, None
 
     def _trainer(self) -> Trainer:
         assert self.lightning_module is not None

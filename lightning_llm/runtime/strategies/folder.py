@@ -23,8 +23,21 @@ def write_meta(folder: Path, checkpoint: Mapping[str, Any], layout: Mapping[str,
     files = (path for path in folder.rglob("*") if path.is_file() and path != folder / _META)
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
     rest = {name: value for name, value in checkpoint.items() if name != "optimizer_states"}
-    with (folder / _META).open("wb") as file:
-        torch.save(rest | {LAYOUT: {**layout, "files": sizes}}, file)
+    write_tensors(rest | {LAYOUT: {**layout, "files": sizes}}, folder / _META)
+
+
+def write_tensors(value: object, path: Path) -> None:
+    """Given a name instead of a file, torch would not say why a write fails."""
+    with path.open("wb") as file:
+        try:
+            torch.save(value, file)
+        except RuntimeError as error:
+            raise disk_error_in(error) from None
+
+
+def disk_error_in(error: BaseException) -> BaseException:
+    """torch meets a full disk again as it closes a file, and reports that as a position that it did not expect."""
+    return error.__context__ if isinstance(error.__context__, OSError) else error
 
 
 def read_meta(path: Path) -> dict[str, Any]:

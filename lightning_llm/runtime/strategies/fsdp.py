@@ -45,10 +45,10 @@ class Fsdp(ShardedStrategy, ModelParallelStrategy):  # type: ignore[misc]
 
     def _start_training(self, trainer: Trainer) -> None:
         self.setup_optimizers(trainer)
+        self._require_elementwise(optimizer := self.optimizers[0])
         if self._resumed is None:
             return
         path, checkpoint = self._resumed
-        optimizer = self.optimizers[0]
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         if LAYOUT in checkpoint:
             state = fsdp_files.load_shards(path, checkpoint, self._trained, weights)

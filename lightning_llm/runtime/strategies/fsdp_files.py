@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.distributed import checkpoint as distributed_checkpoint
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 
 from lightning_llm.errors import UserError
-from lightning_llm.runtime.strategies.folder import LAYOUT
+from lightning_llm.runtime.strategies.folder import LAYOUT, disk_error_in
 
 _FOLDER = "fsdp"
 _OPTIMIZER = "optimizer."
@@ -37,7 +37,7 @@ def save(folder: Path, weights: Mapping[str, Tensor], optimizer: Mapping[str, An
         plain[number] = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
         tensors |= {f"{_OPTIMIZER}{number}.{key}": state[key] for key in state.keys() - plain[number].keys()}
     try:
-        distributed_checkpoint.save(tensors, checkpoint_id=folder / _FOLDER)  # type: ignore[attr-defined]
+        distributed_checkpoint.save(tensors, storage_writer=_Writer(folder / _FOLDER))  # type: ignore[attr-defined]
     except CheckpointException as error:
         raise next(iter(error.failures.values()))[0] from error
     return {"optimizer": {"state": plain, "param_groups": optimizer["param_groups"]}}
@@ -81,6 +81,16 @@ def _optimizer_state(checkpoint: Mapping[str, Any], tensors: Mapping[str, Tensor
         _, number, key = name.split(".", 2)
         saved["state"][int(number)][key] = tensors[name]
     return saved
+
+
+class _Writer(FileSystemWriter):
+    """An error is pickled on its way to the other ranks, which drops what led to it."""
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            raise disk_error_in(error) from None
 
 
 class _IndexReader(pickle.Unpickler):

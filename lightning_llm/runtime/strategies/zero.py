@@ -27,18 +27,11 @@ from lightning_llm.runtime.gradients import Gradient, ZeroGradient
 from lightning_llm.runtime.strategies import zero_files
 from lightning_llm.runtime.strategies.base import ShardedStrategy
 from lightning_llm.runtime.strategies.folder import LAYOUT, refuse_resume, require_resumable
+from lightning_llm.runtime.strategies.zero_config import require_supported
 from lightning_llm.runtime.strategies.zero_files import TAG, deepspeed
 from lightning_llm.runtime.together import on_first_rank
 
-_SET_ELSEWHERE = {
-    "optimizer": "the module's optimizer",
-    "scheduler": "the module's schedule",
-    "gradient_clipping": "trainer.gradient_clip_val",
-    "gradient_accumulation_steps": "the data's batches_per_step",
-    "train_batch_size": "the data's batches_per_step",
-}
 _HALVES = {"bf16": torch.bfloat16, "16": torch.float16}
-_WHOLE_MATRICES = ("Adafactor", "Muon", "LBFGS")
 
 
 class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
@@ -54,10 +47,12 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
 
     def setup_environment(self) -> None:
         assert self.config is not None
-        for key in self.config.keys() & _SET_ELSEWHERE:
-            raise UserError(f"The DeepSpeed config sets {key}. Remove it, and set {_SET_ELSEWHERE[key]}.")
-        if not self._stage():
-            raise UserError("DeepSpeed is supported with ZeRO stage 1, 2 or 3. Set a stage, or use ddp.")
+        require_supported(self.config, self.precision_plugin.precision)
+        if self.zero_stage_3 and getattr(self.lightning_module, "_torch_compile", False):
+            raise UserError(
+                "torch_compile cannot compile past the hooks that ZeRO-3 puts on every linear layer. "
+                "Turn it off, or use configs/trainer/fsdp.yaml."
+            )
         if (theirs := deepspeed("accelerator").get_accelerator().device_name()) != (ours := self.root_device.type):
             raise UserError(
                 f"The Trainer runs on {ours}, but DeepSpeed has chosen {theirs}. Set DS_ACCELERATOR={ours}."
@@ -138,11 +133,11 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
 
     def _start_training(self, trainer: Trainer) -> None:
         optimizer, _ = self._init_optimizers()
-        if (name := type(optimizer).__name__) in _WHOLE_MATRICES:
-            raise UserError(f"{name} needs whole matrices, and ZeRO gives an optimiser flat slices. Use ddp.")
+        self._require_elementwise(optimizer)
         converts = self._resumed is not None and self._resumed[1][LAYOUT]["ranks"] != self.world_size
         config = self._engine_config()
-        config["checkpoint"] = config.get("checkpoint", {}) | {"load_universal": converts}
+        # Every rank's file must be complete when the save returns, so no other writer of DeepSpeed's is used.
+        config["checkpoint"] = config.get("checkpoint", {}) | {"load_universal": converts, "writer": None}
         logger = logging.getLogger("DeepSpeed")
         level = logger.level
         # It warns of every torch optimiser but Adam.
@@ -188,12 +183,13 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
             remove(folder)
 
     def _save_shards(self, folder: Path) -> dict[str, Any]:
-        self.deepspeed_engine.save_checkpoint(str(folder), TAG, save_latest=False, exclude_frozen_parameters=True)
+        zero_files.save(self.deepspeed_engine, folder)
         return {"stage": self._stage(), "convertible": self._convertible, "trained": list(self._trained)}
 
     def _give_back(self) -> None:
         if self.model is not self.lightning_module:
             self.deepspeed_engine.destroy()
+        vars(self).pop("_gradient", None)
         super()._give_back()
 
 

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from lightning_llm.errors import UserError
+from lightning_llm.modeling.state import overridden
+from lightning_llm.runtime.strategies.folder import write_tensors
 
 TAG = "zero"
 _RECORDS = (
@@ -47,6 +49,24 @@ def reading(path: Path) -> Iterator[None]:
             yield
     except pickle.UnpicklingError as error:
         raise UserError(f"{path} is damaged, or holds more than tensors and plain values.") from error
+
+
+def save(engine: Any, folder: Path) -> None:
+    """A write that fails on one rank is raised on all, once the engine is past the barriers where they would wait."""
+    own: list[OSError] = []
+
+    def write(state_dict: object, path: str) -> None:
+        try:
+            write_tensors(state_dict, Path(path))
+        except OSError as error:
+            own.append(error)
+
+    with overridden([(engine.checkpoint_engine, "save", write)]):
+        engine.save_checkpoint(str(folder), TAG, save_latest=False, exclude_frozen_parameters=True)
+    gathered = [own] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(gathered, own)
+    for error in (error for of_rank in gathered for error in of_rank):
+        raise error
 
 
 def load_whole(path: Path, names: Sequence[str]) -> dict[str, Tensor]:
