@@ -18,7 +18,7 @@ test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slow: $(READY)
-	$(BIN)/pytest -m 'slow and not acceptance'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'slow and not acceptance' --numprocesses 2 --dist loadfile --durations 15
 
 acceptance: $(READY)
 	$(BIN)/pytest -m acceptance --timeout 3600

@@ -32,7 +32,9 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
             export_checkpoint(checkpoint, folder)
         else:
             model, tokenizer = restore(checkpoint, options.trust_remote_code)
-            save_model(model, tokenizer, folder, chats=section["chat"], adapter=options.adapter)
+            save_model(
+                model, tokenizer, folder, chats=section["chat"], adapter=options.adapter, files=section.get("files")
+            )
     except OSError as error:
         raise UserError(f"{options.folder} cannot be written: {error.strerror}.") from error
     print(f"Wrote the model after step {checkpoint['global_step']:,} to {options.folder}")

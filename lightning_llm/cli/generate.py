@@ -12,6 +12,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     )
     parser.add_argument("model", metavar="DIR", help="An export, an adapter, a finished run, or a Hub name.")
     parser.add_argument("--prompt", required=True, default=argparse.SUPPRESS, help="A question, or text to continue.")
+    parser.add_argument("--image", action="append", help="A file to show an image-text model. It may be repeated.")
     parser.add_argument("--system", help="The system prompt of a chat.")
     parser.add_argument(
         "--chat", action=argparse.BooleanOptionalAction, help="Answer as the assistant. Unset: if it is a chat model."
@@ -24,13 +25,14 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     parser.add_argument("--trust_remote_code", action="store_true", help="Allow the model's own code to run.")
     options = parser.parse_args(arguments)
 
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     from lightning_llm.cli.device import usable_device
     from lightning_llm.cli.terminal import tidy_output
     from lightning_llm.console import printable
     from lightning_llm.modeling.blueprint import is_chat_model
     from lightning_llm.modeling.generation import complete, reply
+    from lightning_llm.modeling.image_text import needs_images
     from lightning_llm.modeling.origin import Origin
 
     tidy_output()
@@ -38,13 +40,27 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     of_run = Path(options.model).expanduser() / "model"
     name = str(of_run) if (of_run / "config.json").is_file() else options.model
     origin = Origin(name, model_kwargs={"trust_remote_code": options.trust_remote_code})
-    model: Any = origin.build(AutoModelForCausalLM, None)
+    sees = options.image or needs_images(origin)
+    model: Any = origin.build(AutoModelForImageTextToText if sees else AutoModelForCausalLM, None)
     model.to(device)
     tokenizer = origin.tokenizer(name)
     sampling = {key: getattr(options, key) for key in ("max_new_tokens", "temperature", "top_p", "seed")}
     if options.chat is None:
         options.chat = options.system is not None or is_chat_model(Path(name).expanduser(), tokenizer)
-    if options.chat:
+    if options.image:
+        sampling["shown"] = _shown(name, options.image)
+    if options.chat or options.image:
         print(printable(reply(model, tokenizer, options.prompt, options.system, **sampling)))
     else:
         print(printable(options.prompt + complete(model, tokenizer, options.prompt, **sampling)))
+
+
+def _shown(name: str, paths: Sequence[str]) -> tuple[Any, list[Any]]:
+    from lightning_llm.errors import UserError
+    from lightning_llm.images.processing import Images, load_processor
+    from lightning_llm.images.reading import MAX_PIXELS, Unreadable, read_image
+
+    try:
+        return Images(load_processor(name, None, {})), [read_image(path, MAX_PIXELS) for path in paths]
+    except Unreadable as fault:
+        raise UserError(f"{': '.join(fault.args)}.") from fault

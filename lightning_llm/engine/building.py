@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import pyarrow as pa
 
-from lightning_llm.engine.encoding import Encoder, Example, Fatal, JoinsRecords, Outcome, RefersToFiles
+from lightning_llm.engine.encoding import Encoder, Example, Fatal, JoinsRecords, Outcome, RefersToFiles, TakesTags
 from lightning_llm.engine.files import DataFile, LocalFile
 from lightning_llm.engine.formats import Malformed, Reader, ReadOptions, Record, open_reader, place
+from lightning_llm.engine.formats.tags import TaggedReader
 from lightning_llm.engine.prepared import ShardBuilder
 from lightning_llm.engine.references import References
 from lightning_llm.engine.shards import Shard
@@ -34,7 +35,12 @@ class Built(NamedTuple):
 def reader_of(shard: Shard, encoder: Encoder, path: Path, name: str) -> Reader:
     source = shard.source
     options = ReadOptions(source.encoding, source.sample_by, encoder.separator, encoder.fields(source), **source.limits)
-    return open_reader(path, name, options)
+    reader = open_reader(path, name, options)
+    if not isinstance(encoder, TakesTags) or (tags := encoder.tags_of(path)) is None:
+        return reader
+    if not all(isinstance(file, LocalFile) for file in shard.files):
+        raise UserError(f"{name} is remote, but image_tags needs the data and its CSV file on this machine.")
+    return TaggedReader(reader, name, tags)
 
 
 def folder_of(file: DataFile) -> str:

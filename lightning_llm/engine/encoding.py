@@ -1,6 +1,7 @@
 """What a task tells the engine about one record."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
@@ -74,3 +75,11 @@ class RefersToFiles(Protocol):
 
     def locate(self, value: Any, folder: str) -> tuple[Any, Iterable[str]]:
         """What `encode` gets in place of a record of a file in `folder` (empty if remote), and the paths it names."""
+
+
+@runtime_checkable
+class TakesTags(Protocol):
+    """An encoder whose records may each have a row in a CSV file. It then gets them as `Tagged`."""
+
+    def tags_of(self, file: Path) -> Path | None:
+        """Where the tags of a data file would be. Nothing if none are wanted."""

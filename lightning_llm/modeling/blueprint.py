@@ -1,7 +1,9 @@
 """All of a model but its weights, as plain values, so that a checkpoint alone is enough to rebuild it."""
 
 import json
+import shutil
 import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,9 +23,18 @@ _WEIGHT_OPTIONS = {"dtype", "torch_dtype", "revision", "subfolder", "cache_dir"}
 
 
 def save_model(
-    model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, *, chats: bool = False, adapter: bool = False
+    model: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+    *,
+    chats: bool = False,
+    adapter: bool = False,
+    files: Mapping[str, str] | None = None,
 ) -> None:
-    """A folder that transformers' `from_pretrained` loads: whole weights, or with `adapter` only the adapter's."""
+    """A folder that transformers' `from_pretrained` loads: whole weights, or with `adapter` only the adapter's.
+
+    `files` are any others that belong to the model, as `pack_folder` gives them.
+    """
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file, but a model is exported to a folder.")
     if adapter and not has_adapter(model):
@@ -41,6 +52,9 @@ def save_model(
         else:
             merged(model).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+    with unpacked(files or {}) as others:
+        for path in others.glob("*.json"):
+            shutil.copyfile(path, folder / path.name)
     (folder / _NOTES).write_text(json.dumps({"chat": chats}) + "\n", encoding="utf-8")
 
 

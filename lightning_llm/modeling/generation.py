@@ -1,17 +1,18 @@
 """Continue a prompt without disturbing the run that the model belongs to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_llm.errors import UserError, require_positive
+from lightning_llm.images.processing import Images
 from lightning_llm.modeling.loading import position_limit, stop_tokens
 from lightning_llm.modeling.lockstep import is_sharded
 from lightning_llm.modeling.state import evaluating, overridden, quiet, seeded
 from lightning_llm.text.conversations import Conversation
-from lightning_llm.text.messages import Unusable
+from lightning_llm.text.messages import IMAGE, Unusable
 from lightning_llm.text.rendering import Renderer
 
 
@@ -25,6 +26,7 @@ def complete(
     top_p: float = 1.0,
     seed: int = 0,
     more_stops: Sequence[int] = (),
+    image_inputs: Mapping[str, torch.Tensor] | None = None,
 ) -> str:
     """The text that follows `prompt`, a text or its ids, without its stop token. Temperature 0 is greedy.
 
@@ -53,7 +55,7 @@ def complete(
         use_cache=True,
         **(sampling if temperature else {"do_sample": False}),
     )
-    new = _generate(model, ids, settings, seed)
+    new = _generate(model, ids, settings, seed, image_inputs or {})
     return _decode_after(tokenizer, ids, new[:-1] if new and new[-1] in stops else new)
 
 
@@ -63,15 +65,24 @@ def reply(
     question: str,
     system: str | None = None,
     template_options: dict[str, Any] | None = None,
+    shown: tuple[Images, Sequence[Any]] | None = None,
     **sampling: Any,
 ) -> str:
-    """The assistant's answer, up to the token that ends its turn. `sampling` is as for `complete`."""
-    renderer = Renderer(tokenizer, template_options)
+    """The assistant's answer, up to the token that ends its turn. `sampling` is as for `complete`.
+
+    `shown` is a processor and the images of the question.
+    """
+    renderer = Renderer(tokenizer, template_options, shown and shown[0].token)
+    if shown and IMAGE not in question:
+        question = IMAGE * len(shown[1]) + question
     messages = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": question}]
     try:
         ids = renderer.prompt_ids(Conversation(messages, []))
     except Unusable as error:
         raise UserError(f"The prompt cannot be rendered: {error.outcome.detail}.") from error
+    if shown:
+        ids = shown[0].expanded(ids, shown[1])
+        sampling["image_inputs"] = shown[0].inputs(shown[1], torch.tensor([ids]))
     return complete(model, tokenizer, ids, more_stops=renderer.template.end_ids(), **sampling)
 
 
@@ -89,13 +100,16 @@ def _encode(tokenizer: PreTrainedTokenizerBase, prompt: str, stops: list[int]) -
     raise UserError("The prompt is empty, and the tokenizer has no BOS or EOS token to start from. Give a prompt.")
 
 
-def _generate(model: Any, ids: list[int], settings: GenerationConfig, seed: int) -> list[int]:
+def _generate(
+    model: Any, ids: list[int], settings: GenerationConfig, seed: int, more: Mapping[str, torch.Tensor]
+) -> list[int]:
     inputs = torch.tensor([ids], device=model.device)
     # transformers fills every unset option from the model's own generation config, such as a repetition penalty.
     owners = [module for module in model.modules() if "generation_config" in vars(module)]
     ours = overridden((owner, "generation_config", settings) for owner in owners)
     with ours, evaluating(model), seeded(seed, model.device), quiet(), torch.no_grad():
         prompt = {"input_ids": inputs, "attention_mask": torch.ones_like(inputs)}
+        prompt |= {name: value.to(model.device) for name, value in more.items()}
         output = model.generate(**prompt, generation_config=settings, synced_gpus=is_sharded(model))
     new: list[int] = output[0, len(ids) :].tolist()
     return new

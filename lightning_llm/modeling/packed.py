@@ -26,7 +26,7 @@ class Loss(NamedTuple):
     correct: Tensor | None = None
 
 
-class _Pass(NamedTuple):
+class Pass(NamedTuple):
     """One forward pass at the `places` that predict a label: hidden states for the fused head, or else logits."""
 
     states: Tensor
@@ -83,7 +83,7 @@ class PackedModel:
         lengths: Sequence[int],
         shared: Sequence[int] = (),
         types: Tensor | None = None,
-    ) -> _Pass:
+    ) -> Pass:
         if not ids.shape == positions.shape == labels.shape == (1, sum(lengths)):
             shapes = [list(tensor.shape) for tensor in (ids, positions, labels)]
             raise ValueError(f"The lengths call for tensors of shape [1, {sum(lengths)}], but they have {shapes}.")
@@ -103,7 +103,7 @@ class PackedModel:
         result = self._forward(inputs, predicted[kept], PackedMask(segments, self.route.branch_kernels))
         return result._replace(places=kept[result.places])
 
-    def _forward(self, inputs: dict[str, Any], predicted: Tensor, mask: PackedMask | None = None) -> _Pass:
+    def _forward(self, inputs: dict[str, Any], predicted: Tensor, mask: PackedMask | None = None) -> Pass:
         rows = (predicted != IGNORED).nonzero().flatten()
         if self.route.balanced:
             inputs = inputs | {"output_router_logits": True}
@@ -112,7 +112,7 @@ class PackedModel:
                 output, states = self._states(inputs, mask, torch.arange(len(rows), device=rows.device))
         else:
             output, states = self._states(inputs, mask, rows)
-        return _Pass(states, predicted[rows], rows, output.aux_loss if self.route.balanced else None)
+        return Pass(states, predicted[rows], rows, output.aux_loss if self.route.balanced else None)
 
     def _states(self, inputs: dict[str, Any], mask: PackedMask | None, rows: Tensor) -> tuple[Any, Tensor]:
         """The model's output, and at `rows` the hidden states for the fused head, or else the logits."""
@@ -127,7 +127,7 @@ class PackedModel:
         output = self._runner(inputs, mask)
         return output, at_rows(output.logits, rows)
 
-    def _forward_padded(self, rows: dict[str, Tensor], predicted: Tensor, segments: Segments) -> _Pass:
+    def _forward_padded(self, rows: dict[str, Tensor], predicted: Tensor, segments: Segments) -> Pass:
         ids = rows["input_ids"][0]
         if not self.route.padded:
             batches = padded_batches(segments.lengths, ids.device, most_padding=0)
@@ -139,15 +139,19 @@ class PackedModel:
         planned = list(batches)
         # The ranks of a sharded model make equally many passes. A spare one has no targets.
         spare = lockstep.most(self.model, len(planned)) - len(planned)
-        passes, balancing = [], []
+        parts = []
         for number, (index, real) in enumerate(planned + planned[-1:] * spare):
             inputs = {name: row[0, index] for name, row in rows.items()}
             counted = real & (number < len(planned))
             if self.route.padded:
                 inputs["attention_mask"] = real.long()
             part = self._forward(inputs, predicted[index].where(counted, IGNORED).flatten())
-            passes.append((part.states, part.targets, index.flatten()[part.places]))
-            if part.aux is not None:
-                balancing.append(part.aux * (counted.sum() / len(ids)))
-        states, targets, places = map(torch.cat, zip(*passes, strict=True))
-        return _Pass(states, targets, places, torch.stack(balancing).sum() if balancing else None)
+            parts.append((part._replace(places=index.flatten()[part.places]), counted.sum() / len(ids)))
+        return joined(parts)
+
+
+def joined(parts: Sequence[tuple[Pass, Tensor | float]]) -> Pass:
+    """Passes over parts of a row, each with its share of the row's tokens, as one."""
+    states, targets, places = map(torch.cat, zip(*(part[:3] for part, _ in parts), strict=True))
+    balancing = [part.aux * share for part, share in parts if part.aux is not None]
+    return Pass(states, targets, places, torch.stack(balancing).sum() if balancing else None)

@@ -46,7 +46,7 @@ class TaskModule(SteppingModule):
         torch_compile: Compile the model's layers.
     """
 
-    auto_class: ClassVar[Any] = AutoModelForCausalLM
+    auto_class: Any = AutoModelForCausalLM
     model: PreTrainedModel
     _chats: ClassVar[bool] = False
     _unfit_data: ClassVar[tuple[type, ...]] = ()
@@ -81,6 +81,7 @@ class TaskModule(SteppingModule):
         self._gradient_checkpointing = gradient_checkpointing
         self._torch_compile = torch_compile
         self._blueprint: dict[str, Any] | None = None
+        self._files: dict[str, str] = {}
         if model is not None and _name_of(model) is None:
             self.model = model  # type: ignore[assignment]
 
@@ -103,7 +104,8 @@ class TaskModule(SteppingModule):
         """
         with whole_weights(self._trainer):
             if self._trainer is None or self.trainer.is_global_zero:
-                save_model(self.model, self.tokenizer, Path(folder).expanduser(), chats=self._chats, adapter=adapter)
+                target = Path(folder).expanduser()
+                save_model(self.model, self.tokenizer, target, chats=self._chats, adapter=adapter, files=self._files)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -144,6 +146,7 @@ class TaskModule(SteppingModule):
             name: value for name, value in vars(self._origin).items() if is_plain(value) and name != "model_kwargs"
         }
         section = {"version": FORMAT_VERSION, "origin": origin, "blueprint": self._blueprint, "chat": self._chats}
+        section["files"] = self._files
         checkpoint[SECTION] = section | {"base": self._leave_out_base(checkpoint) if has_adapter(self.model) else None}
         settings = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {k: v for k, v in settings.items() if is_plain(v)}
@@ -154,7 +157,7 @@ class TaskModule(SteppingModule):
         saved = Origin(**section["origin"], model_kwargs=self._origin.model_kwargs)
         if self._trainer is None:
             self.model, self._tokenizer = restore(checkpoint, bool(saved.model_kwargs.get("trust_remote_code")))
-            self._origin, self._is_drawn = saved, True
+            self._origin, self._is_drawn, self._files = saved, True, section.get("files", {})
             return
         require_same_settings({"lora": saved.lora}, {"lora": self._origin.lora})
         if (saved.model or saved.model_config) and (self._origin.model or self._origin.model_config):

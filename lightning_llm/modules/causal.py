@@ -34,6 +34,7 @@ class CausalModule(TaskModule):
     """
 
     _unfit_data: ClassVar[tuple[type, ...]] = (MLMDataModule, DPODataModule)
+    _path_class: type[CausalLM] = CausalLM
 
     def __init__(
         self,
@@ -77,7 +78,7 @@ class CausalModule(TaskModule):
     def _fast_path(self, scoring: bool = False) -> CausalLM:
         """Probed at the first batch, when the model is on its device and has its final weights."""
         if self._causal is None:
-            self._causal = CausalLM(base_of(self.model), self._torch_compile, scoring)
+            self._causal = self._path_class(base_of(self.model), self._torch_compile, scoring)
             if self._causal.fallback:
                 say(self._causal.fallback)
         return self._causal

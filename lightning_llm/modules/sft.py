@@ -1,31 +1,98 @@
 """Supervised fine-tuning."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import AutoModelForImageTextToText, PreTrainedModel
 
+from lightning_llm.errors import UserError
+from lightning_llm.images.processing import Images
+from lightning_llm.modeling.image_text import ImageTextLM, Shown, freeze, is_image_text, needs_images
+from lightning_llm.modeling.lora import base_of, lora_settings
 from lightning_llm.modules.causal import default_rate
 from lightning_llm.modules.next_token import NextTokenModule
+
+_IN_VISION_TOWER = r"(.*\.)?(vision_tower|vision_model|visual)\..*"
 
 
 class SFTModule(NextTokenModule):
     """Next-token prediction on the labelled tokens of conversations. Logs `loss` and `mean_token_accuracy`.
 
     Args:
-        model: A Hub name, a folder or a model object to start from. It may be a LoRA adapter.
+        model: A Hub name, a folder or a model object to start from. It may be a LoRA adapter, or see images.
         learning_rate: The peak rate. Default with the default optimiser: 2e-5, or 2e-4 with `lora`.
+        freeze_language_model: Of an image-text model: leave the language model and its head as they are.
+        freeze_vision_tower: Of an image-text model: leave the image encoder as it is. The projector always trains.
     """
 
     _chats = True
+    _path_class = ImageTextLM
 
     def __init__(
-        self, model: str | Path | PreTrainedModel | None = None, *, learning_rate: float | None = None, **kwargs: Any
+        self,
+        model: str | Path | PreTrainedModel | None = None,
+        *,
+        learning_rate: float | None = None,
+        freeze_language_model: bool = False,
+        freeze_vision_tower: bool = False,
+        **kwargs: Any,
     ) -> None:
         learning_rate = default_rate(learning_rate, kwargs, full=2e-5, lora=2e-4)
+        if (lora := lora_settings(kwargs.get("lora"))) is not None:
+            if freeze_language_model:
+                raise UserError("Both lora and freeze_language_model are set. Choose the layers in lora instead.")
+            kwargs["lora"] = ({"exclude_modules": _IN_VISION_TOWER} if freeze_vision_tower else {}) | lora
         super().__init__(model, learning_rate=learning_rate, **kwargs)
+        self._frozen = {"language_model": freeze_language_model, "vision_tower": freeze_vision_tower}
 
     def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
-        return self._next_token_sums(batch, accuracy=True)
+        if isinstance(batch, Mapping) and "pixel_values" in batch:
+            raise UserError("Images need the batches of SFTDataModule, which say which sequence shows each.")
+        if (images := self._images()) is None:
+            return self._next_token_sums(batch, accuracy=True)
+        path = self._fast_path()
+        assert isinstance(path, ImageTextLM)
+        with path.seeing(Shown(batch["images"], images.blank)):
+            return self._next_token_sums(batch, accuracy=True)
+
+    def configure_model(self) -> None:
+        if (images := self._images()) is not None:
+            if self._needs_reference:
+                raise UserError("A teacher cannot be shown images. Set teacher to null.")
+            self._files = images.files
+            if (config := self._origin.model_config) is not None and is_image_text(config.get("model_type")):
+                self._origin = replace(self._origin, model_config={"image_token_id": images.feature_id} | config)
+        super().configure_model()
+        if images is not None and (own := getattr(self.model.config, "image_token_id", None)) != images.feature_id:
+            raise UserError(
+                f"The processor writes an image as token {images.feature_id}, but the model's image_token_id is {own}. "
+                "Give the data the model's own processor and tokenizer."
+            )
+
+    def _images(self) -> Images | None:
+        return getattr(getattr(self._trainer, "datamodule", None), "_images", None)
+
+    def _own_processor(self) -> str | None:
+        """For data that names none."""
+        if "_needs_images" not in vars(self):
+            given = self.model.config.model_type if self._is_built() else None
+            origin = replace(self._origin, model=None, model_config={"model_type": given}) if given else self._origin
+            self._needs_images = needs_images(origin)
+        name = self._origin.model or (self._is_built() and self.model.name_or_path)
+        return str(name) if name and self._needs_images else None
+
+    def _build(self, seed: int | None = None) -> None:
+        self._own_processor()
+        if self._needs_images or self._images() is not None:
+            self.auto_class = AutoModelForImageTextToText
+        elif any(self._frozen.values()):
+            raise UserError("Only an image-text model has parts to freeze. Turn freezing off, or set a processor.")
+        super()._build(seed)
+
+    def _on_built(self) -> None:
+        if self._origin.lora is None:
+            freeze(base_of(self.model), **self._frozen)
+        super()._on_built()

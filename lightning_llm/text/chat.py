@@ -16,7 +16,8 @@ from lightning_llm.engine.hashing import digest
 from lightning_llm.engine.sources import Source
 from lightning_llm.errors import UserError
 from lightning_llm.text.conversations import FIELDS, Conversation, Dialogue, Templated, read_dialogue, read_pair
-from lightning_llm.text.messages import Unusable
+from lightning_llm.text.fields import folded
+from lightning_llm.text.messages import IMAGE, NO_IMAGES, Unusable
 from lightning_llm.text.rendering import Renderer
 from lightning_llm.text.spans import Encoded, Rendered, Span, SpanTokenizer
 from lightning_llm.text.tokenizer import tokenizer_digest
@@ -56,10 +57,10 @@ class ChatEncoder(ABC):
         texts = [side for sides in drafts if isinstance(sides, list) for side in sides if isinstance(side, Rendered)]
         tokenised = iter(self._spans.encode(texts) if texts else ())
         outcomes: list[Outcome] = []
-        for sides in drafts:
+        for value, sides in zip(values, drafts, strict=True):
             if isinstance(sides, list):
                 encoded = [next(tokenised) if isinstance(side, Rendered) else side for side in sides]
-                outcomes.append(_attempt(partial(self._example, *encoded)))
+                outcomes.append(_attempt(partial(self._example_of, value, encoded)))
             else:
                 outcomes.append(sides)
         return outcomes
@@ -69,6 +70,9 @@ class ChatEncoder(ABC):
 
     @abstractmethod
     def _example(self, *sides: Encoded) -> Example: ...
+
+    def _example_of(self, record: Any, sides: Sequence[Encoded]) -> Example:
+        return self._example(*sides)
 
     @cached_property
     def _renderer(self) -> Renderer:
@@ -80,6 +84,7 @@ class ChatEncoder(ABC):
         return self._renderer.tokenizer if self._tokenizer.chat_template else SpanTokenizer(self._tokenizer, ())
 
     def _drafts(self, record: Any) -> list[Rendered | Encoded]:
+        refuse_images(record)
         return [self._draft(dialogue) for dialogue in self._read(record)]
 
     def _draft(self, dialogue: Dialogue) -> Rendered | Encoded:
@@ -200,6 +205,13 @@ class PairEncoder(ChatEncoder):
         notes = [*sides[0].notes, *sides[1].notes, *["truncated"] * bool(excess)]
         notes += ["sides with different prompts"] * (common < prompt)
         return Example(columns, len(chosen) + len(rejected) - shared, 1, tuple(dict.fromkeys(notes)))
+
+
+def refuse_images(record: Any) -> None:
+    """Trained without its image, a record would teach the model to guess."""
+    fields = folded(record) if isinstance(record, dict) else {}
+    if fields.get("images") or (fields.get("image") and IMAGE in str(fields)):
+        raise Unusable(Fatal(f"this record has images. {NO_IMAGES}."))
 
 
 def _attempt(work: Callable[[], _T]) -> _T | Dropped | Malformed | Fatal:

@@ -17,6 +17,7 @@ _MASKS = ("completion_mask", "assistant_masks")
 FIELDS = (
     *(*_DIALOGUES, *_QUESTIONS, *_ANSWERS, *_MASKS),
     *(*_SYSTEMS, "context", "history", "tools", "functions", "chosen", "rejected", "text", "input_ids", "labels"),
+    *("images", "image"),
 )
 _TEMPLATED = "If the text is already in the model's format, set templated"
 

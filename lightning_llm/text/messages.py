@@ -15,6 +15,9 @@ from lightning_llm.text.fields import folded, number_as_text
 
 Message = dict[str, Any]
 
+IMAGE = "<image>"
+"""Stands in a message's content where an image is shown."""
+
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
@@ -22,6 +25,7 @@ _ROLES = {
     "tool": ("tool", "observation", "function", "function_response", "ipython"),
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
+NO_IMAGES = "Images are trained by SFT, with the processor of an image-text model"
 _REASONING = ("think", "reasoning_content", "reasoning", "thinking")
 _CALLS = ("tool_call", "function_call", "tool_use")
 
@@ -119,7 +123,7 @@ def _sorted_parts(content: Any, what: str) -> dict[str, list[Any]]:
         elif kind in ("text", "input_text", "output_text", *_REASONING):
             found["think" if kind in _REASONING else "text"].append(as_text(value, what))
         else:
-            raise malformed("not text", f"{what} has a part of type {kind}")
+            raise malformed("not text", f"{what} has a part of type {kind}" + f". {NO_IMAGES}" * ("image" in kind))
     return found
 
 

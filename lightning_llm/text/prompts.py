@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.engine.encoding import Dropped, Example
 from lightning_llm.engine.sources import Source
-from lightning_llm.text.chat import ChatEncoder, ChatOptions
+from lightning_llm.text.chat import ChatEncoder, ChatOptions, refuse_images
 from lightning_llm.text.conversations import Conversation, Dialogue, Tokenised, read_dialogue
 from lightning_llm.text.fields import folded, other_task
 from lightning_llm.text.messages import Unusable, first_of, malformed
@@ -86,6 +86,7 @@ class PromptEncoder(ChatEncoder):
 
     def _drafts(self, record: Any) -> list[Rendered | Encoded]:
         """The prompt, and as a second side the bytes of its JSON."""
+        refuse_images(record)
         if isinstance(record, str):
             record = {"prompt": record}
         (dialogue,) = self._read(record)

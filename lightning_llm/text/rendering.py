@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.text.adapting import adapt
 from lightning_llm.text.conversations import Conversation
-from lightning_llm.text.messages import Message, malformed
+from lightning_llm.text.messages import IMAGE, Message, malformed
 from lightning_llm.text.sandbox import Refused
 from lightning_llm.text.spans import ESCAPE, Rendered, Span, SpanTokenizer, any_of
 from lightning_llm.text.template import ANSWER_TAGS, ChatTemplate
@@ -24,16 +24,19 @@ from lightning_llm.text.template import ANSWER_TAGS, ChatTemplate
 _OPEN, _CLOSE = "\ufdd2", "\ufdd3"
 _BRACKET = re.compile(rf"{_OPEN}|{_CLOSE}(\d+){_CLOSE}")
 _RESERVED = re.compile("[\ufdd0-\ufdd3\ud800-\udfff]")
+_OPENING = re.compile(rf"\A(?:\s|{IMAGE})+")
 _LAYOUT = re.compile(r"\s+|</?think>")
 
 
 class Renderer:
     """Renders conversations. A control token's string inside a message is escaped, for `tokenizer` to keep as text."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: dict[str, Any] | None = None) -> None:
-        self.template = template = ChatTemplate(tokenizer, options)
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, options: dict[str, Any] | None = None, image_token: str | None = None
+    ) -> None:
+        self.template = template = ChatTemplate(tokenizer, options, image_token)
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        controls = {token for token in special | template.marks if len(token) > 1} - {"<image>"}
+        controls = {token for token in special | template.marks if len(token) > 1} - {IMAGE}
         self.tokenizer = SpanTokenizer(tokenizer, controls)
         self._controls, self._controls_in_answer = any_of(controls), any_of(controls - ANSWER_TAGS)
         self._end, self._end_ids = any_of(template.ends), template.end_ids()
@@ -164,12 +167,15 @@ def _escaped(value: Any, controls: re.Pattern[str]) -> Any:
 
 
 def _bracketed(message: Message, number: int) -> Message | None:
-    """White space stays outside, where a template can trim it. An empty system prompt must stay empty."""
+    """White space stays outside, where a template can trim it, and so does an opening image, which it may move.
+
+    An empty system prompt must stay empty.
+    """
     content = message["content"]
     if message["role"] == "assistant" or (message["role"] == "system" and not content.strip()):
         return None
     stop = len(content.rstrip())
-    start = stop - len(content.strip())
+    start = stop - len(_OPENING.sub("", content[:stop]))
     inner = f"{_OPEN}{content[start:stop]}{_CLOSE}{number}{_CLOSE}"
     return message | {"content": content[:start] + inner + content[stop:]}
 

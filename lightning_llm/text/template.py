@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 from lightning_llm.engine.formats import read_text
 from lightning_llm.engine.local import expand_home
 from lightning_llm.errors import UserError
-from lightning_llm.text.messages import Message
+from lightning_llm.text.messages import IMAGE, Message
 from lightning_llm.text.sandbox import Refused, render, render_trusted
 from lightning_llm.text.tokenizer import CORTEX_TEMPLATE, CORTEX_TOKENS, load_tokenizer
 
@@ -52,13 +52,17 @@ class ChatTemplate:
         call_style: None if it cannot write tool calls and their results.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, options: dict[str, Any] | None = None, image_token: str | None = None
+    ) -> None:
+        """With `image_token`, `<image>` in a message is written as the template writes an image, or as that token."""
         if not tokenizer.chat_template:
             raise UserError(f"The tokenizer has no chat template, as is usual for a base model. {_CHOICES}")
         self._tokenizer = tokenizer
         self._variables: dict[str, Any] = tokenizer.special_tokens_map | (options or {})
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._mark = re.compile("|".join([*map(re.escape, added), r"<[^<>\s]+>", r"\[/?[A-Z_]+\]"]))
+        self._choose_content_form(image_token)
         try:
             whole, asked, prompted = self.text(_TALK), self.text(_TALK[:1]), self.text(_TALK[:1], prompt=True)
         except Refused as error:
@@ -82,6 +86,7 @@ class ChatTemplate:
         named: list[Any] = [
             m | dict.fromkeys(("reasoning_content", "thinking"), m["think"]) if "think" in m else m for m in messages
         ]
+        named = [message | {"content": self._content(message["content"])} for message in named]
         variables: dict[str, Any] = self._variables | {"tools": list(tools) or None, "add_generation_prompt": prompt}
         try:
             template = self._tokenizer.get_chat_template(variables.pop("chat_template", None), variables["tools"])
@@ -93,6 +98,23 @@ class ChatTemplate:
         """The tokens at which generation must stop. The tag that closes one call may be followed by another call."""
         added = self._tokenizer.get_added_vocab()
         return [added[end] for end in self.ends if end in added and end != "</tool_call>"]
+
+    def _choose_content_form(self, image_token: str | None) -> None:
+        """The template of an image-text model takes content as a list of parts, and some take nothing else."""
+        self._image_token, self._in_parts = image_token, False
+        if _ASK in self._trial(_TALK) and image_token is None:
+            return
+        self._in_parts = True
+        shown = self._trial([_TALK[0] | {"content": IMAGE + _ASK}, _TALK[1]])
+        self._in_parts = _ASK in shown and f"'{_ASK}'" not in shown and (image_token or "") in shown
+
+    def _content(self, text: str) -> str | list[dict[str, str]]:
+        if not self._in_parts:
+            return text if self._image_token is None else text.replace(IMAGE, self._image_token)
+        pieces = [text] if self._image_token is None else list(filter(None, re.split(f"({IMAGE})", text)))
+        is_image = [piece == IMAGE and self._image_token is not None for piece in pieces]
+        parts = [{"type": "image"} if i else {"type": "text", "text": p} for p, i in zip(pieces, is_image, strict=True)]
+        return parts or [{"type": "text", "text": ""}]
 
     def _trial(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str:
         try:

@@ -1,9 +1,11 @@
 """A small config of every task, with SGD, clipping, accumulation and more than one epoch."""
 
 from lightning_llm.cli.init import shipped_configs
+from lightning_llm.demos.images import record
 from tests.audio.clips import TINY, write_clips
 from tests.harness.tiny import LLAMA, SGD, WITH_DROPOUT, documents, write_jsonl
 from tests.modules.chats import MIXTRAL, conversations, pairs, saved_model
+from tests.modules.pictures import LLAVA, LLAVA_PROCESSOR
 from tests.modules.test_grpo_processes import grpo_config
 
 STEPS = 5
@@ -51,6 +53,11 @@ TASKS = {
         "SFT",
         {"model": _with_dropout(folder), "lora": {"r": 2}, **SAMPLES},
         _text(folder, conversations(16)),
+    ),
+    "images": lambda folder: (
+        "SFT",
+        {"model_config": LLAVA, "freeze_vision_tower": True},
+        _text(folder, [record(seed * 5) for seed in range(16)]) | {"processor": LLAVA_PROCESSOR},
     ),
     "distillation": lambda folder: (
         "Pretrain",

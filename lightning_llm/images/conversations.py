@@ -1,0 +1,140 @@
+"""Conversations with images as examples, and those as the inputs of a model."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lightning_llm.engine.encoding import Dropped, Example
+from lightning_llm.engine.hashing import digest
+from lightning_llm.errors import UserError
+from lightning_llm.images.processing import Images
+from lightning_llm.images.reading import Picture, Unreadable, read_image
+from lightning_llm.images.records import Illustrated, illustrated
+from lightning_llm.text.chat import ChatOptions, ConversationEncoder
+from lightning_llm.text.conversations import Conversation, Dialogue
+from lightning_llm.text.messages import IMAGE, Unusable, malformed
+from lightning_llm.text.rendering import Renderer
+from lightning_llm.text.spans import Encoded, Rendered, Span
+
+
+class ImageOptions(NamedTuple):
+    tokens_per_image: int | None
+    image_tags: str | None
+    image_path: str
+    max_image_pixels: int
+
+
+class ImageEncoder(ConversationEncoder):
+    """Adds the columns `pictures`, of paths or files end to end, and `picture_sizes`, which are negative for paths."""
+
+    def __init__(
+        self, images: Images, own: ImageOptions, options: ChatOptions, mask_prompt: bool, last_turn_only: bool
+    ) -> None:
+        super().__init__(images.processor.tokenizer, options, mask_prompt, last_turn_only)
+        self.key = digest(self.key, images.files, tuple(own))
+        self._images, self._own = images, own
+
+    def tags_of(self, file: Path) -> Path | None:
+        if self._own.image_tags is None:
+            return None
+        return file.parent / Path(self._own.image_tags.replace("{stem}", file.name.partition(".")[0])).expanduser()
+
+    def locate(self, value: Any, folder: str) -> tuple[Illustrated, list[str]]:
+        return illustrated(value, folder, self._own.image_path)
+
+    @cached_property
+    def _renderer(self) -> Renderer:
+        return Renderer(self._tokenizer, self._options.chat_template_kwargs, self._images.token)
+
+    def _drafts(self, record: Illustrated) -> list[Rendered | Encoded]:
+        if isinstance(record.pictures, Unusable):
+            raise record.pictures
+        (dialogue,) = self._read(record.record)
+        draft = self._draft(_with_marks(dialogue, len(record.pictures)))
+        expansions = list(map(self._ids_of, record.pictures))
+        if isinstance(draft, Encoded):
+            ids = np.asarray(draft.ids).tolist()
+            places = [(at, at + 1) for at, token in enumerate(ids) if token == self._images.token_id]
+            pieces, turns = _spliced(ids, places, expansions, draft.turns)
+            return [draft._replace(ids=np.concatenate(pieces).astype(np.int64), turns=turns)]
+        size, starts = len(self._images.token), accumulate(map(len, draft.text.split(self._images.token)[:-1]))
+        places = [(start + number * size, start + (number + 1) * size) for number, start in enumerate(starts)]
+        # As text, since the processor lets an expansion's line breaks join those around it.
+        texts = [self._tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in expansions]
+        pieces, turns = _spliced(draft.text, places, texts, draft.turns)
+        return [draft._replace(text="".join(pieces), turns=turns)]
+
+    def _example_of(self, record: Illustrated, sides: Sequence[Encoded]) -> Example:
+        assert not isinstance(record.pictures, Unusable)
+        example, feature = self._example(*sides), self._images.feature_id
+        is_feature = example.columns["input_ids"] == feature
+        if is_feature.sum() != (sides[0].ids == feature).sum():
+            raise Unusable(Dropped("image cut by max_length", f"{len(sides[0].ids):,} tokens"))
+        if not (trained := example.columns["trained"] & ~is_feature).any():
+            raise Unusable(Dropped("no label"))
+        stored = [each if isinstance(each, bytes) else os.fsencode(each) for each in record.pictures]
+        signs = [1 if isinstance(each, bytes) else -1 for each in record.pictures]
+        columns = {"trained": trained, "pictures": np.frombuffer(b"".join(stored), np.uint8)}
+        columns["picture_sizes"] = np.array(signs, np.int64) * np.array(list(map(len, stored)), np.int64)
+        return example._replace(columns={**example.columns, **columns}, targets=int(trained.sum()))
+
+    def _ids_of(self, picture: Picture) -> list[int]:
+        try:
+            return self._images.ids_of(read_image(picture, self._own.max_image_pixels))
+        except Unreadable as fault:
+            raise Unusable(Dropped(*fault.args)) from fault
+        except ValueError as error:
+            raise Unusable(Dropped("image refused by the processor", " ".join(str(error).split())[:200])) from error
+
+
+def model_inputs(record: Mapping[str, NDArray[Any]], images: Images, max_pixels: int) -> dict[str, Tensor]:
+    """What the model takes beside the ids of one example. Nothing if it has no image."""
+    sizes = record["picture_sizes"].tolist()
+    if not sizes:
+        return {}
+    stored = [record["pictures"][a:b].tobytes() for a, b in pairwise(accumulate(map(abs, sizes), initial=0))]
+    pictures: list[Picture] = [
+        os.fsdecode(data) if size < 0 else data for data, size in zip(stored, sizes, strict=True)
+    ]
+    try:
+        decoded = [read_image(picture, max_pixels) for picture in pictures]
+    except Unreadable as fault:
+        raise UserError(f"An image has changed since the run began ({': '.join(fault.args)}). Put it back.") from fault
+    return images.inputs(decoded, torch.from_numpy(record["input_ids"].astype(np.int64))[None])
+
+
+def _with_marks(dialogue: Dialogue, count: int) -> Dialogue:
+    """Images that no message places open the first question."""
+    if not isinstance(dialogue, Conversation) or any(IMAGE in message["content"] for message in dialogue.messages):
+        return dialogue
+    messages = list(dialogue.messages)
+    for number in [number for number, message in enumerate(messages) if message["role"] == "user"][:1]:
+        messages[number] = messages[number] | {"content": IMAGE * count + messages[number]["content"]}
+    return dialogue._replace(messages=messages)
+
+
+def _spliced(
+    whole: Any, places: list[Span], expansions: Sequence[Any], turns: list[Span] | None
+) -> tuple[list[Any], list[Span] | None]:
+    """The pieces of a text or of ids with each place expanded, and where the turns then lie."""
+    if len(places) != len(expansions):
+        detail = f"the conversation has {len(places)} {IMAGE}, and the record {len(expansions)} image(s)"
+        raise malformed("wrong number of images", detail)
+    pieces, done, growth = [], 0, []
+    for (start, stop), expansion in zip(places, expansions, strict=True):
+        pieces += [whole[done:start], expansion]
+        growth.append((start, len(expansion) - (stop - start)))
+        done = stop
+
+    def moved(edge: int) -> int:
+        return edge + sum(more for start, more in growth if start < edge)
+
+    return [*pieces, whole[done:]], turns and [(moved(start), moved(stop)) for start, stop in turns]

@@ -1,0 +1,118 @@
+"""A transformers processor, asked for two things: the tokens that stand for an image, and the model's inputs."""
+
+import copy
+import json
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoProcessor, PreTrainedTokenizerBase
+
+from lightning_llm.engine.local import expand_home
+from lightning_llm.engine.remote.models import model_folder
+from lightning_llm.errors import UserError, suggestion
+from lightning_llm.images.reading import pillow
+
+_CONFIG = "processor_config.json"
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+
+
+def load_processor(given: Any, tokenizer: PreTrainedTokenizerBase | None, settings: Mapping[str, Any]) -> Any:
+    """From a name, a folder or an object, or from the content of a `processor_config.json` and a tokenizer."""
+    pillow()
+    if isinstance(given, Mapping):
+        assert tokenizer is not None
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer.save_pretrained(folder)
+            Path(folder, _CONFIG).write_text(json.dumps(given))
+            processor = _from_files(folder, "processor")
+    elif isinstance(given, str | os.PathLike):
+        name = os.fspath(given)
+        source = model_folder(name, None, weights=False) if name.startswith("ms://") else name
+        processor = _from_files(expand_home(name) if name.startswith("~") else source, f'processor "{name}"')
+    else:
+        processor = copy.deepcopy(given)
+    if not (hasattr(processor, "image_processor") and getattr(processor, "image_token", None)):
+        raise UserError(f"processor is a {type(processor).__name__}, which has no image processor or no image token.")
+    saved = processor.image_processor.to_dict()
+    known = {*saved, *processor.image_processor.valid_kwargs.__annotations__}
+    for name in settings.keys() - known:
+        raise UserError(f'image_processor_kwargs: there is no setting "{name}".{suggestion(name, known)}')
+    if settings:
+        processor.image_processor = type(processor.image_processor)(**saved | {**settings})
+    processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
+    return processor
+
+
+def _from_files(source: str | Path, place: str) -> Any:
+    try:
+        return AutoProcessor.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # The Hub's client and each processor have their own types.
+        raise UserError(f"{place} cannot be loaded: {' '.join(str(error).split())[:300]}") from error
+
+
+class Images:
+    """With `tokens_per_image`, an image is that many image tokens. Without, it is what the processor says."""
+
+    def __init__(self, processor: Any, tokens_per_image: int | None = None) -> None:
+        self.processor, self._tokens_per_image = processor, tokens_per_image
+        self.token = str(processor.image_token)
+        if self.token not in processor.tokenizer.get_vocab():
+            raise UserError(f"The tokenizer lacks the processor's image token, {self.token}. Leave tokenizer unset.")
+        self.token_id: int = processor.tokenizer.convert_tokens_to_ids(self.token)
+        self._by_size: dict[tuple[int, int], list[int]] = {}
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        """What an export needs, beside the tokenizer, for `AutoProcessor` to load it."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.processor.save_pretrained(folder)
+            return {path.name: path.read_text("latin-1") for path in Path(folder).glob("*processor_config.json")}
+
+    @cached_property
+    def feature_id(self) -> int:
+        """The token in whose place the model puts a piece of an image. Gemma's image token only opens a run of it."""
+        runs = [(len(list(run)), token == self.token_id, token) for token, run in groupby(self.ids_of(self._blank()))]
+        return max(runs)[2]
+
+    @cached_property
+    def blank(self) -> dict[str, Tensor]:
+        """All inputs for a sequence of one plain image."""
+        ids = torch.tensor([self.ids_of(self._blank())])
+        return {"input_ids": ids} | self.inputs([self._blank()], ids)
+
+    def ids_of(self, image: Any) -> list[int]:
+        """What replaces the image token. It depends only on the image's size."""
+        if self._tokens_per_image is not None:
+            return [self.token_id] * self._tokens_per_image
+        if image.size not in self._by_size:
+            self._by_size[image.size] = self._process([image])["input_ids"][0].tolist()
+        return self._by_size[image.size]
+
+    def expanded(self, ids: Sequence[int], images: Sequence[Any]) -> list[int]:
+        if (marks := ids.count(self.token_id)) != len(images):
+            raise UserError(f"The prompt has {marks} <image>, and there are {len(images)} image(s).")
+        expansions = map(self.ids_of, images)
+        return [token for old in ids for token in (next(expansions) if old == self.token_id else [old])]
+
+    def inputs(self, images: Sequence[Any], ids: Tensor) -> dict[str, Tensor]:
+        """What the model takes beside `ids` [1, T], the one sequence that shows these images."""
+        if self._tokens_per_image is not None:
+            return dict(self.processor.image_processor(list(images), return_tensors="pt"))
+        made = self._process(images)
+        types = {name: (ids == self.feature_id).long() for name in _TOKEN_TYPES if name in made}
+        return {name: value for name, value in made.items() if name not in ("input_ids", "attention_mask")} | types
+
+    def _process(self, images: Sequence[Any]) -> Any:
+        text = [self.token * len(images)]
+        return self.processor(text=text, images=[list(images)], add_special_tokens=False, return_tensors="pt")
+
+    def _blank(self) -> Any:
+        # Not mid-grey, which some models take for padding once it is normalised to zero.
+        return pillow().Image.new("RGB", (64, 64), "white")

@@ -1,0 +1,57 @@
+"""From a path or a file's bytes to pixels."""
+
+import io
+import os
+import warnings
+from importlib import import_module
+from typing import Any
+
+from lightning_llm.errors import UserError
+
+Picture = str | bytes
+"""A path, or the content of an image file."""
+
+MAX_PIXELS = 100_000_000
+# Pillow would hand some others, such as EPS, to outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+
+
+class Unreadable(Exception):
+    """Its arguments are a short, fixed reason to count by, and the detail."""
+
+
+def pillow() -> Any:
+    try:
+        import_module("torchvision")
+        import_module("PIL.ImageOps")
+    except ImportError as error:
+        raise UserError("Images need Pillow and torchvision: pip install 'lightning-llm[images]'") from error
+    return import_module("PIL")
+
+
+def read_image(picture: Picture, max_pixels: int) -> Any:
+    """In RGB, and upright. The size is checked before anything is decoded."""
+    library, name = pillow(), picture if isinstance(picture, str) else "the image inside the record"
+    if isinstance(picture, str) and not os.path.isfile(picture):  # noqa: PTH113  (Path raises for too long a name.)
+        raise Unreadable("missing image", name)
+    # Pillow has a limit of its own, which would overrule a higher one.
+    if library.Image.MAX_IMAGE_PIXELS is not None:
+        library.Image.MAX_IMAGE_PIXELS = max(library.Image.MAX_IMAGE_PIXELS, max_pixels)
+    try:
+        file = picture if isinstance(picture, str) else io.BytesIO(picture)
+        with warnings.catch_warnings(action="ignore"), library.Image.open(file, formats=_FORMATS) as image:
+            if image.width * image.height <= max_pixels:
+                return _on_white(library.ImageOps.exif_transpose(image))
+    except library.Image.DecompressionBombError:
+        pass
+    except Exception as error:  # Each of Pillow's decoders has its own ways to fail.
+        raise Unreadable("unreadable image", f"{name} is damaged, or is none of {', '.join(_FORMATS)}") from error
+    raise Unreadable("image too large", f"{name} has more than max_image_pixels, which is {max_pixels:,}")
+
+
+def _on_white(image: Any) -> Any:
+    """What is transparent is often stored as black, and so is the drawing on it."""
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    canvas = pillow().Image
+    return canvas.alpha_composite(canvas.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

@@ -1,0 +1,71 @@
+"""Taking a record apart into its conversation, with `<image>` wherever one is shown, and its images."""
+
+import base64
+import binascii
+import os
+from typing import Any, NamedTuple
+
+from lightning_llm.engine.formats.tags import Tagged
+from lightning_llm.images.reading import Picture
+from lightning_llm.text.fields import folded
+from lightning_llm.text.messages import IMAGE, Unusable, first_of, malformed
+
+_PARTS = ("image", "image_url", "input_image")
+
+
+class Illustrated(NamedTuple):
+    record: Any
+    pictures: list[Picture] | Unusable
+
+
+def illustrated(value: Any, folder: str, path_form: str) -> tuple[Illustrated, list[str]]:
+    """Also the files that it depends on. Relative paths start from `folder`, which is empty for a remote file."""
+    record, given, files = value, [], []
+    if isinstance(value, Tagged):
+        record, given, files = value.record, [value.tag] * bool(value.tag), [value.file]
+    if isinstance(record, dict):
+        record = folded(record)
+        named = first_of(record, "images", "image")
+        given += named if isinstance(named, list) else [named] * bool(named)
+        record = {key: item for key, item in record.items() if key not in ("images", "image")}
+    inline: list[Any] = []
+    record = _with_marks(record, inline)
+    try:
+        pictures = [_picture(item, folder, path_form) for item in given or inline]
+    except Unusable as fault:
+        return Illustrated(record, fault), files
+    return Illustrated(record, pictures), files + [picture for picture in pictures if isinstance(picture, str)]
+
+
+def _with_marks(value: Any, found: list[Any], is_part: bool = False) -> Any:
+    """A message's part that is an image becomes the mark, and what it names goes into `found`."""
+    if isinstance(value, list):
+        return value if value and type(value[0]) is int else [_with_marks(item, found, is_part) for item in value]
+    if not isinstance(value, dict):
+        return value
+    fields = folded(value)
+    if is_part and str(fields.get("type")).strip().lower() in _PARTS:
+        if (named := first_of(fields, "image", "image_url", "url", "path")) is not None:
+            found.append(named)
+        return {"type": "text", "text": IMAGE}
+    return {key: _with_marks(item, found, str(key).strip().lower() == "content") for key, item in value.items()}
+
+
+def _picture(given: Any, folder: str, path_form: str) -> Picture:
+    if isinstance(given, dict):
+        given = first_of(folded(given), "bytes", "path", "url")
+    if isinstance(given, bytes):
+        return given
+    if not isinstance(given, str | int) or "\0" in (name := str(given).strip()):
+        raise malformed("not an image", "an image is a path, a file's bytes, or a data: URL")
+    if name.startswith("data:"):
+        try:
+            return base64.b64decode(name.partition(",")[2])
+        except (binascii.Error, ValueError) as error:
+            raise malformed("not an image", "its data: URL is not base64") from error
+    if "://" in (path := os.path.expanduser(path_form.replace("{tag}", name))):  # noqa: PTH111
+        raise malformed("image at a URL", "images are not downloaded. Put them on disk, or inside Parquet files")
+    if not folder and not os.path.isabs(path):  # noqa: PTH117
+        raise malformed("image beside a remote file", "set image_path to a local folder, as /images/{tag}")
+    whole = os.path.join(folder, path)  # noqa: PTH118
+    return whole if "\\" not in path or os.path.exists(whole) else whole.replace("\\", "/")  # noqa: PTH110
