@@ -3,11 +3,12 @@
 import asyncio
 import inspect
 import math
+import os
 import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -108,11 +109,23 @@ def _arguments_for(
 def _call(function: RewardFunction, arguments: dict[str, Any]) -> Any:
     try:
         result = function(**arguments)
-        # In a thread, because a notebook's own event loop is running in this one.
-        return in_thread(partial(asyncio.run, result)).result() if inspect.iscoroutine(result) else result
+        if inspect.iscoroutine(result):
+            return asyncio.run_coroutine_threadsafe(result, _event_loop(os.getpid())).result()
+        return result
     except Exception as error:  # It is the user's code.
         frame = traceback.extract_tb(error.__traceback__)[-1]
         raise _Fault(f"it raised {type(error).__name__} at {frame.filename}:{frame.lineno}: {error}") from error
+
+
+@cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One for all calls of a process, since a client or a semaphore is bound to the loop that first used it.
+
+    It runs in a thread, because a notebook's own loop is running in this one.
+    """
+    loop = asyncio.new_event_loop()
+    in_thread(loop.run_forever)
+    return loop
 
 
 def _checked(result: Any, count: int) -> list[float]:

@@ -1,5 +1,6 @@
 """The shipped rewards, and how anyone's are found, called and checked."""
 
+import asyncio
 import json
 import math
 import sys
@@ -88,6 +89,20 @@ def test_functions_get_the_fields_and_may_return_arrays_or_be_asynchronous():
     assert score(later, of_fields, lambda: torch.tensor([True, False]), weights=[1, 2, 0.5]) == [12.5, 20]
     assert Rewards([later, partial(later, missing=1)], None).names == ["later-1", "later-2"]
     assert score(of_fields) == pytest.approx([1, math.nan], nan_ok=True)
+
+
+def test_an_asynchronous_function_keeps_its_semaphore_between_calls():
+    one_at_a_time = asyncio.Semaphore(1)
+
+    async def ask(text):
+        async with one_at_a_time:
+            await asyncio.sleep(0)
+            return len(text)
+
+    async def judge(completions):
+        return await asyncio.gather(*map(ask, completions))
+
+    assert [score(judge), score(judge)] == [[1, 1]] * 2
 
 
 @pytest.mark.parametrize(
