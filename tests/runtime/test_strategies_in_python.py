@@ -8,7 +8,7 @@ from lightning import Callback
 from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
 from torch.utils.data import DataLoader
 
-from lightning_llm import DPODataModule, DPOModule, PretrainModule, UserError
+from lightning_llm import DPODataModule, DPOModule, PretrainModule, TaskModule, UserError
 from lightning_llm.runtime.gradients import ZeroGradient
 from lightning_llm.runtime.strategies.zero_config import require_supported
 from tests.harness.launch import succeed
@@ -55,6 +55,50 @@ def test_two_fits_on_a_loader_of_ones_own_equal_a_plain_loop(name, tmp_path):
     model.save_pretrained(tmp_path / "plain")
     check_same_weights(exported(tmp_path / "model"), exported(tmp_path / "plain"))
     assert float((tmp_path / "loss-1").read_text()) == pytest.approx(model(**batch).loss.item(), abs=1e-5)
+
+
+class TakesTwoPaths(TaskModule):
+    """A row's first id chooses the order of the layers, and whether the last norm is used."""
+
+    def compute_loss(self, batch):
+        ids, decoder = batch["input_ids"], self.model.model
+        states, path = decoder.embed_tokens(ids), int(ids[0, 0])
+        for layer in decoder.layers[:: 1 if path % 2 else -1]:
+            states = states + layer.mlp(states)
+        return {"loss": (decoder.norm(states) if path in (0, 3) else states).sin().sum(), "targets": ids.numel()}
+
+
+class SkipsItsNorm(TaskModule):
+    def compute_loss(self, batch):
+        ids = batch["input_ids"]
+        with self.model.model.norm.register_forward_hook(
+            lambda _, given, own: own if ids[0, 0] in (0, 3) else given[0]
+        ):
+            return {"loss": self.model(ids).logits.sin().mean(2).sum(), "targets": ids.numel()}
+
+
+def fit_under_each(folder, task, names, devices):
+    for name in names:
+        module = task(new_model(TWO_LAYERS), tokenizer="bytes", **PLAIN_SGD)
+        loader = DataLoader([{"input_ids": torch.arange(first, first + 9)} for first in range(4)])
+        settings = {"devices": devices, "accumulate_grad_batches": 4 // devices, "max_epochs": 2}
+        trainer(folder, strategy=strategy_of(name), **settings).fit(module, loader)
+        module.export(folder / name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "names"),
+    [
+        (TakesTwoPaths, ["deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_2_offload"]),
+        (SkipsItsNorm, ["fsdp"]),
+    ],
+)
+def test_ranks_that_use_other_weights_add_up_the_right_gradients(task, names, tmp_path):
+    succeed(partial(fit_under_each, tmp_path, task, names, 2), 2)
+    fit_under_each(tmp_path, task, ["auto"], 1)
+    for name in names:
+        check_same_weights(exported(tmp_path / name), exported(tmp_path / "auto"))
 
 
 def held(model):

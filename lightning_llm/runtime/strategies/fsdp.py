@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lightning_llm.errors import UserError
+from lightning_llm.modeling.lora import base_of
 from lightning_llm.runtime.gradients import Gradient, ShardedGradient
 from lightning_llm.runtime.strategies import fsdp_files
 from lightning_llm.runtime.strategies.base import ShardedStrategy
@@ -35,6 +36,9 @@ class Fsdp(ShardedStrategy, ModelParallelStrategy):  # type: ignore[misc]
 
     def _shard_trained(self, copy: nn.Module, whole: nn.Module) -> None:
         self._shard(copy, whole)
+        # Ranks that use other weights of a layer, such as its experts, would otherwise add up unlike gradients.
+        if fill_unused := getattr(base_of(copy), "set_reduce_scatter_unused_params", None):
+            fill_unused(True)
 
     def _whole(self, weight: nn.Parameter) -> Tensor:
         assert isinstance(weight, DTensor)

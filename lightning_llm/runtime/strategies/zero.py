@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning import Trainer
@@ -29,6 +29,7 @@ from lightning_llm.runtime.strategies.base import ShardedStrategy
 from lightning_llm.runtime.strategies.folder import LAYOUT, refuse_resume, require_resumable
 from lightning_llm.runtime.strategies.zero_config import require_supported
 from lightning_llm.runtime.strategies.zero_files import TAG, deepspeed
+from lightning_llm.runtime.strategies.zero_order import FixedOrder
 from lightning_llm.runtime.together import on_first_rank
 
 _HALVES = {"bf16": torch.bfloat16, "16": torch.float16}
@@ -151,6 +152,8 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
         )
         logger.setLevel(level)
         self.optimizers = [engine_optimizer]
+        if not self.zero_stage_3:
+            FixedOrder(engine_optimizer, self._trained.values())
         self._gradient = ZeroGradient(engine_optimizer, optimizer)
         self._convertible = isinstance(optimizer, torch.optim.Adam) and not optimizer.defaults["amsgrad"]
         self._convertible &= not self.deepspeed_engine.zero_nvme_offload_optimizer()
@@ -199,7 +202,13 @@ class _Shell(nn.Module):
     def __init__(self, module: Any) -> None:
         super().__init__()
         self.model: nn.Module = module.model
-        self._call = module.__call__
+        self._call, self._train = module.__call__, module.train
+
+    def train(self, mode: bool = True) -> Self:
+        """Lightning switches only the engine to evaluation, and a task reads its module's mode."""
+        self.training = mode
+        self._train(mode)
+        return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
