@@ -101,5 +101,7 @@ def _from_files(auto_class: Any, folder: Path, trust_remote_code: bool) -> PreTr
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except ValueError as error:
         raise UserError(f"The model of this checkpoint cannot be built: {' '.join(str(error).split())}") from error
+    # transformers never saves this setting, and would download and import a kernel that it names.
+    config._attn_implementation = None
     model: PreTrainedModel = auto_class.from_config(config, trust_remote_code=trust_remote_code)
     return model

@@ -145,3 +145,14 @@ def test_a_checkpoint_runs_no_code_and_writes_no_file(unpack, attack, use, monke
     with suppress(UserError, SystemExit, pickle.UnpicklingError):
         use()
     assert not Path("ran").exists()
+
+
+def test_a_kernel_that_a_checkpoint_names_is_not_fetched(unpack, monkeypatch):
+    def name_kernel(checkpoint):
+        files = checkpoint["lightning_llm"]["blueprint"]["files"]
+        files["config.json"] = json.dumps(json.loads(files["config.json"]) | {"attn_implementation": "own/kernel"})
+
+    expected = unpack(archive_of("checkpoint"))
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", lambda *_, **__: pytest.fail("a kernel was fetched"))
+    rewrite(name_kernel)
+    assert next_token_logits(load().model) == pytest.approx(expected["after 2"], abs=1e-4)
