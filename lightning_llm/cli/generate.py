@@ -45,22 +45,31 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     model.to(device)
     tokenizer = origin.tokenizer(name)
     sampling = {key: getattr(options, key) for key in ("max_new_tokens", "temperature", "top_p", "seed")}
+    if shown := _shown(name, options.image or []) if sees else None:
+        # Some models keep their template with the processor alone.
+        tokenizer.chat_template = tokenizer.chat_template or shown[0].processor.chat_template
     if options.chat is None:
         options.chat = options.system is not None or is_chat_model(Path(name).expanduser(), tokenizer)
-    if options.image:
-        sampling["shown"] = _shown(name, options.image)
     if options.chat or options.image:
-        print(printable(reply(model, tokenizer, options.prompt, options.system, **sampling)))
+        print(printable(reply(model, tokenizer, options.prompt, options.system, shown=shown, **sampling)))
     else:
         print(printable(options.prompt + complete(model, tokenizer, options.prompt, **sampling)))
 
 
-def _shown(name: str, paths: Sequence[str]) -> tuple[Any, list[Any]]:
+def _shown(name: str, paths: Sequence[str]) -> tuple[Any, list[Any]] | None:
+    """A question without images can do without a processor."""
+    from lightning_llm.engine.local import expand_home
     from lightning_llm.errors import UserError
-    from lightning_llm.images.processing import Images, load_processor
+    from lightning_llm.images.processing import Images
     from lightning_llm.images.reading import MAX_PIXELS, Unreadable, read_image
+    from lightning_llm.modeling.image_text import processor_source
 
     try:
-        return Images(load_processor(name, None, {})), [read_image(path, MAX_PIXELS) for path in paths]
+        pictures = [read_image(str(expand_home(path)), MAX_PIXELS) for path in paths]
+        return Images.of_model(processor_source(name, {})), pictures
+    except UserError:
+        if paths:
+            raise
+        return None
     except Unreadable as fault:
         raise UserError(f"{': '.join(fault.args)}.") from fault

@@ -1,6 +1,7 @@
 """Data for supervised fine-tuning."""
 
 import copy
+import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from lightning_llm.datamodules.chat import ChatDataModule, pack_marked
 from lightning_llm.engine.corpus import Corpus
 from lightning_llm.engine.dataset import Batch
 from lightning_llm.engine.encoding import Encoder
-from lightning_llm.engine.formats import file_kind
+from lightning_llm.engine.files import LocalFile
 from lightning_llm.engine.hashing import digest
 from lightning_llm.engine.listing import Listed
 from lightning_llm.engine.stream import Unit
@@ -101,10 +102,8 @@ class SFTDataModule(ChatDataModule):
         return ImageEncoder(self._images, self._image_options, *settings)
 
     def _corpus(self, split: str, listing: Sequence[Listed]) -> Corpus:
-        """A folder's listing holds the tags too."""
-        if self._image_options.image_tags is not None:
-            data = [[file for file in entry.files if file_kind(file.name) != ".csv"] for entry in listing]
-            listing = [entry._replace(files=files or entry.files) for entry, files in zip(listing, data, strict=True)]
+        if self._image_options.image_tags is not None and isinstance(encoder := self._shared_encoder, ImageEncoder):
+            listing = [_without_tags(entry, encoder) for entry in listing]
         return super()._corpus(split, listing)
 
     def _collate(self, units: list[Unit], seed: int) -> Batch:
@@ -120,3 +119,11 @@ class SFTDataModule(ChatDataModule):
         processor = {"processor": f"the one of hash {digest(self._images.files)[:8]}"}
         options = {name: value for name, value in self._image_options._asdict().items() if name != "image_path"}
         return super()._task_settings() | processor | options
+
+
+def _without_tags(entry: Listed, encoder: ImageEncoder) -> Listed:
+    """A folder's listing holds the tags too."""
+    paths = {file.name: Path(file.path) for file in entry.files if isinstance(file, LocalFile)}
+    tags = {os.path.normpath(own) for path in paths.values() if (own := encoder.tags_of(path)) and own != path}
+    data = [file for file in entry.files if file.name not in paths or os.path.normpath(paths[file.name]) not in tags]
+    return entry._replace(files=data)

@@ -1,5 +1,6 @@
 """Conversations with images as examples, and those as the inputs of a model."""
 
+import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -13,10 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_llm.engine.encoding import Dropped, Example
+from lightning_llm.engine.formats import file_kind
 from lightning_llm.engine.hashing import digest
 from lightning_llm.errors import UserError
 from lightning_llm.images.processing import Images
-from lightning_llm.images.reading import Picture, Unreadable, read_image
+from lightning_llm.images.reading import Picture, Unreadable, content_digest, read_image
 from lightning_llm.images.records import Illustrated, illustrated
 from lightning_llm.text.chat import ChatOptions, ConversationEncoder
 from lightning_llm.text.conversations import Conversation, Dialogue
@@ -33,7 +35,7 @@ class ImageOptions(NamedTuple):
 
 
 class ImageEncoder(ConversationEncoder):
-    """Adds the columns `pictures`, of paths or files end to end, and `picture_sizes`, which are negative for paths."""
+    """Adds `identity`, `pictures`, of paths or files end to end, and `picture_sizes`, which are negative for paths."""
 
     def __init__(
         self, images: Images, own: ImageOptions, options: ChatOptions, mask_prompt: bool, last_turn_only: bool
@@ -45,7 +47,8 @@ class ImageEncoder(ConversationEncoder):
     def tags_of(self, file: Path) -> Path | None:
         if self._own.image_tags is None:
             return None
-        return file.parent / Path(self._own.image_tags.replace("{stem}", file.name.partition(".")[0])).expanduser()
+        stem = file.name[: len(file.name) - len(file_kind(file.name))]
+        return file.parent / os.path.expanduser(self._own.image_tags).replace("{stem}", stem)  # noqa: PTH111
 
     def locate(self, value: Any, folder: str) -> tuple[Illustrated, list[str]]:
         return illustrated(value, folder, self._own.image_path)
@@ -59,14 +62,17 @@ class ImageEncoder(ConversationEncoder):
             raise record.pictures
         (dialogue,) = self._read(record.record)
         draft = self._draft(_with_marks(dialogue, len(record.pictures)))
+        draft = draft._replace(notes=draft.notes + ("no image_tags file beside its data",) * bool(record.absent_tags))
         expansions = list(map(self._ids_of, record.pictures))
         if isinstance(draft, Encoded):
             ids = np.asarray(draft.ids).tolist()
             places = [(at, at + 1) for at, token in enumerate(ids) if token == self._images.token_id]
+            _require_count(len(places), record)
             pieces, turns = _spliced(ids, places, expansions, draft.turns)
             return [draft._replace(ids=np.concatenate(pieces).astype(np.int64), turns=turns)]
         size, starts = len(self._images.token), accumulate(map(len, draft.text.split(self._images.token)[:-1]))
         places = [(start + number * size, start + (number + 1) * size) for number, start in enumerate(starts)]
+        _require_count(len(places), record)
         # As text, since the processor lets an expansion's line breaks join those around it.
         texts = [self._tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in expansions]
         pieces, turns = _spliced(draft.text, places, texts, draft.turns)
@@ -74,7 +80,7 @@ class ImageEncoder(ConversationEncoder):
 
     def _example_of(self, record: Illustrated, sides: Sequence[Encoded]) -> Example:
         assert not isinstance(record.pictures, Unusable)
-        example, feature = self._example(*sides), self._images.feature_id
+        example, feature = self._example(self._opened(record, *sides)), self._images.feature_id
         is_feature = example.columns["input_ids"] == feature
         if is_feature.sum() != (sides[0].ids == feature).sum():
             raise Unusable(Dropped("image cut by max_length", f"{len(sides[0].ids):,} tokens"))
@@ -84,7 +90,18 @@ class ImageEncoder(ConversationEncoder):
         signs = [1 if isinstance(each, bytes) else -1 for each in record.pictures]
         columns = {"trained": trained, "pictures": np.frombuffer(b"".join(stored), np.uint8)}
         columns["picture_sizes"] = np.array(signs, np.int64) * np.array(list(map(len, stored)), np.int64)
+        # Where an image lies must not decide what is a duplicate, or what is held out.
+        content = [example.columns["input_ids"].tobytes(), trained.tobytes(), *map(content_digest, record.pictures)]
+        columns["identity"] = np.frombuffer(hashlib.sha256(b"".join(content)).digest(), np.uint8)
         return example._replace(columns={**example.columns, **columns}, targets=int(trained.sum()))
+
+    def _opened(self, record: Illustrated, side: Encoded) -> Encoded:
+        """A record that is already in the model's format stays as it is."""
+        opening = self._images.opening(side.ids[:1].tolist())
+        if not opening or not isinstance(self._read(record.record)[0], Conversation):
+            return side
+        turns = side.turns and [(start + 1, stop + 1) for start, stop in side.turns]
+        return side._replace(ids=np.concatenate([opening, side.ids]), turns=turns)
 
     def _ids_of(self, picture: Picture) -> list[int]:
         try:
@@ -121,13 +138,18 @@ def _with_marks(dialogue: Dialogue, count: int) -> Dialogue:
     return dialogue._replace(messages=messages)
 
 
+def _require_count(marks: int, record: Illustrated) -> None:
+    assert not isinstance(record.pictures, Unusable)
+    if marks != len(record.pictures):
+        detail = f"the conversation has {marks} {IMAGE}, and the record {len(record.pictures)} image(s)"
+        cause = f". There is no {record.absent_tags}" if record.absent_tags else ""
+        raise malformed("wrong number of images", detail + cause)
+
+
 def _spliced(
     whole: Any, places: list[Span], expansions: Sequence[Any], turns: list[Span] | None
 ) -> tuple[list[Any], list[Span] | None]:
     """The pieces of a text or of ids with each place expanded, and where the turns then lie."""
-    if len(places) != len(expansions):
-        detail = f"the conversation has {len(places)} {IMAGE}, and the record {len(expansions)} image(s)"
-        raise malformed("wrong number of images", detail)
     pieces, done, growth = [], 0, []
     for (start, stop), expansion in zip(places, expansions, strict=True):
         pieces += [whole[done:start], expansion]

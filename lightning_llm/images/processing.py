@@ -20,6 +20,7 @@ from lightning_llm.errors import UserError, suggestion
 from lightning_llm.images.reading import pillow
 
 _CONFIG = "processor_config.json"
+_NOTES = "lightning_llm_images.json"
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
@@ -68,12 +69,23 @@ class Images:
         self.token_id: int = processor.tokenizer.convert_tokens_to_ids(self.token)
         self._by_size: dict[tuple[int, int], list[int]] = {}
 
+    @classmethod
+    def of_model(cls, name: str) -> "Images":
+        """Those of a Hub name or a folder. An export's are as they were in training."""
+        notes = expand_home(name) / _NOTES
+        try:
+            count = json.loads(notes.read_bytes())["tokens_per_image"] if notes.is_file() else None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{notes} is damaged. Export the model again.") from error
+        return cls(load_processor(name, None, {}), count)
+
     @cached_property
     def files(self) -> dict[str, str]:
         """What an export needs, beside the tokenizer, for `AutoProcessor` to load it."""
         with tempfile.TemporaryDirectory() as folder:
             self.processor.save_pretrained(folder)
-            return {path.name: path.read_text("latin-1") for path in Path(folder).glob("*processor_config.json")}
+            own = {path.name: path.read_text("latin-1") for path in Path(folder).glob("*processor_config.json")}
+        return own | {_NOTES: json.dumps({"tokens_per_image": self._tokens_per_image}) + "\n"}
 
     @cached_property
     def feature_id(self) -> int:
@@ -84,8 +96,22 @@ class Images:
     @cached_property
     def blank(self) -> dict[str, Tensor]:
         """All inputs for a sequence of one plain image."""
-        ids = torch.tensor([self.ids_of(self._blank())])
-        return {"input_ids": ids} | self.inputs([self._blank()], ids)
+        single = Images(copy.copy(self.processor), self._tokens_per_image)
+        # SmolVLM's processor would enlarge it to 17 views.
+        if getattr(self.processor.image_processor, "do_image_splitting", False):
+            single.processor.image_processor = copy.copy(self.processor.image_processor)
+            single.processor.image_processor.do_image_splitting = False
+        ids = torch.tensor([single.ids_of(self._blank())])
+        return {"input_ids": ids} | single.inputs([self._blank()], ids)
+
+    def opening(self, ids: Sequence[int]) -> list[int]:
+        """What goes before a rendered chat. Unlike a tokenizer, a processor adds a BOS that the template leaves out."""
+        return self._bos if list(ids[:1]) != self._bos else []
+
+    @cached_property
+    def _bos(self) -> list[int]:
+        tokenizer = self.processor.tokenizer
+        return [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
 
     def ids_of(self, image: Any) -> list[int]:
         """What replaces the image token. It depends only on the image's size."""

@@ -1,10 +1,14 @@
 """From a path or a file's bytes to pixels."""
 
+import hashlib
 import io
 import os
 import warnings
 from importlib import import_module
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from lightning_llm.errors import UserError
 
@@ -41,12 +45,25 @@ def read_image(picture: Picture, max_pixels: int) -> Any:
         file = picture if isinstance(picture, str) else io.BytesIO(picture)
         with warnings.catch_warnings(action="ignore"), library.Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height <= max_pixels:
-                return _on_white(library.ImageOps.exif_transpose(image))
+                return _on_white(_in_bytes(library.ImageOps.exif_transpose(image)))
     except library.Image.DecompressionBombError:
         pass
     except Exception as error:  # Each of Pillow's decoders has its own ways to fail.
         raise Unreadable("unreadable image", f"{name} is damaged, or is none of {', '.join(_FORMATS)}") from error
     raise Unreadable("image too large", f"{name} has more than max_image_pixels, which is {max_pixels:,}")
+
+
+def content_digest(picture: Picture) -> bytes:
+    """The same wherever the file lies, and whether it is on disk or inside a record."""
+    with io.BytesIO(picture) if isinstance(picture, bytes) else Path(picture).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _in_bytes(image: Any) -> Any:
+    """Pillow would clip 16-bit grey, as scans and X-rays have it, to nearly all white."""
+    if not image.mode.startswith("I;16"):
+        return image
+    return pillow().Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
 
 
 def _on_white(image: Any) -> Any:

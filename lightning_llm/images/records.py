@@ -3,7 +3,12 @@
 import base64
 import binascii
 import os
+import re
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
 
 from lightning_llm.engine.formats.tags import Tagged
 from lightning_llm.images.reading import Picture
@@ -11,22 +16,25 @@ from lightning_llm.text.fields import folded
 from lightning_llm.text.messages import IMAGE, Unusable, first_of, malformed
 
 _PARTS = ("image", "image_url", "input_image")
+_NOT_IN_A_PATH = re.compile("[\0\ud800-\udfff]")
 
 
 class Illustrated(NamedTuple):
     record: Any
     pictures: list[Picture] | Unusable
+    absent_tags: str = ""
+    """The tags file that was looked for in vain."""
 
 
 def illustrated(value: Any, folder: str, path_form: str) -> tuple[Illustrated, list[str]]:
     """Also the files that it depends on. Relative paths start from `folder`, which is empty for a remote file."""
-    record, given, files = value, [], []
+    record, given, files, absent = value, [], [], ""
     if isinstance(value, Tagged):
         record, given, files = value.record, [value.tag] * bool(value.tag), [value.file]
+        absent = value.file if value.tag is None else ""
     if isinstance(record, dict):
         record = folded(record)
-        named = first_of(record, "images", "image")
-        given += named if isinstance(named, list) else [named] * bool(named)
+        given += _listed(record.get("images")) or _listed(record.get("image"))
         record = {key: item for key, item in record.items() if key not in ("images", "image")}
     inline: list[Any] = []
     record = _with_marks(record, inline)
@@ -34,7 +42,23 @@ def illustrated(value: Any, folder: str, path_form: str) -> tuple[Illustrated, l
         pictures = [_picture(item, folder, path_form) for item in given or inline]
     except Unusable as fault:
         return Illustrated(record, fault), files
-    return Illustrated(record, pictures), files + [picture for picture in pictures if isinstance(picture, str)]
+    return Illustrated(record, pictures, absent), files + [each for each in pictures if isinstance(each, str)]
+
+
+def _listed(named: Any) -> list[Any]:
+    """A table leaves a cell empty for no image, and holds a list as its JSON text. 0 is a tag like any other."""
+    if isinstance(named, str) and named.lstrip().startswith("["):
+        with suppress(orjson.JSONDecodeError):
+            named = orjson.loads(named)
+    return [item for item in (named if isinstance(named, list | tuple) else [named]) if not _is_blank(item)]
+
+
+def _is_blank(item: Any) -> bool:
+    if isinstance(item, dict):
+        return all(value is None for value in item.values())
+    if isinstance(item, np.ndarray):
+        return not item.size
+    return item is None or (isinstance(item, str) and not item.strip()) or (isinstance(item, float) and item != item)
 
 
 def _with_marks(value: Any, found: list[Any], is_part: bool = False) -> Any:
@@ -56,14 +80,14 @@ def _picture(given: Any, folder: str, path_form: str) -> Picture:
         given = first_of(folded(given), "bytes", "path", "url")
     if isinstance(given, bytes):
         return given
-    if not isinstance(given, str | int) or "\0" in (name := str(given).strip()):
+    if type(given) not in (str, int) or _NOT_IN_A_PATH.search(name := str(given).strip()):
         raise malformed("not an image", "an image is a path, a file's bytes, or a data: URL")
     if name.startswith("data:"):
         try:
             return base64.b64decode(name.partition(",")[2])
         except (binascii.Error, ValueError) as error:
             raise malformed("not an image", "its data: URL is not base64") from error
-    if "://" in (path := os.path.expanduser(path_form.replace("{tag}", name))):  # noqa: PTH111
+    if "://" in (path := os.path.expanduser(path_form.replace("{tag}", name).removeprefix("file://"))):  # noqa: PTH111
         raise malformed("image at a URL", "images are not downloaded. Put them on disk, or inside Parquet files")
     if not folder and not os.path.isabs(path):  # noqa: PTH117
         raise malformed("image beside a remote file", "set image_path to a local folder, as /images/{tag}")

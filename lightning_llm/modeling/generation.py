@@ -70,7 +70,7 @@ def reply(
 ) -> str:
     """The assistant's answer, up to the token that ends its turn. `sampling` is as for `complete`.
 
-    `shown` is a processor and the images of the question.
+    `shown` is a processor and the images of the question, which may be none.
     """
     renderer = Renderer(tokenizer, template_options, shown and shown[0].token)
     if shown and IMAGE not in question:
@@ -81,6 +81,8 @@ def reply(
     except Unusable as error:
         raise UserError(f"The prompt cannot be rendered: {error.outcome.detail}.") from error
     if shown:
+        ids = shown[0].opening(ids) + ids
+    if shown and shown[1]:
         ids = shown[0].expanded(ids, shown[1])
         sampling["image_inputs"] = shown[0].inputs(shown[1], torch.tensor([ids]))
     return complete(model, tokenizer, ids, more_stops=renderer.template.end_ids(), **sampling)

@@ -26,7 +26,8 @@ Inputs = Mapping[str, Tensor]
 class Shown(NamedTuple):
     """The image inputs of each sequence of a row, empty for text alone, and those of a spare sequence with its ids."""
 
-    of_sequences: Sequence[Inputs]
+    of_sequences: Sequence[Inputs] | None
+    """None for a row that is all text."""
     spare: Inputs
 
 
@@ -50,7 +51,7 @@ class ImageTextLM(CausalLM):
             return super()._pass(ids, positions, labels, lengths, *args, **kwargs)
         predicted = Segments(lengths, ids.device).next_labels(labels)
         places = torch.arange(ids.shape[1], device=ids.device).split(list(lengths))
-        sequences = list(zip(places, self._shown.of_sequences, strict=True))
+        sequences = list(zip(places, self._shown.of_sequences or [{}] * len(places), strict=True))
         pictured = [(own, {"input_ids": ids[:, own], **inputs}) for own, inputs in sequences if inputs]
         # ZeRO needs a gradient for the same weights, in the same order, from every rank. So every micro-batch has a
         # pass with an image, if only one without labels, and begins with it.
@@ -62,7 +63,16 @@ class ImageTextLM(CausalLM):
         for _ in range(passes - len(pictured)):
             spare = {name: value.to(ids.device) for name, value in self._shown.spare.items()}
             parts.append((self._with_images(spare, torch.full_like(spare["input_ids"][0], IGNORED)), 0.0))
-        return joined(parts + self._text_part(ids, positions, labels, [own for own, inputs in sequences if not inputs]))
+        parts += self._text_part(ids, positions, labels, [own for own, inputs in sequences if not inputs])
+        return self._with_whole_tower(joined(parts))
+
+    def _with_whole_tower(self, result: Pass) -> Pass:
+        """LLaVA leaves out its tower's last layer and norm, and DDP waits for a gradient of every weight."""
+        if not torch.is_grad_enabled() or lockstep.is_sharded(self.model):
+            return result
+        weights = self.model.get_encoder(modality="image").parameters()
+        zero = sum(weight.flatten()[0] * 0 for weight in weights if weight.requires_grad)
+        return result._replace(states=result.states + zero)
 
     def _text_part(
         self, ids: Tensor, positions: Tensor, labels: Tensor, places: list[Tensor]
@@ -96,6 +106,12 @@ def needs_images(origin: Origin) -> bool:
             source = model_folder(name, hub.pop("revision", None), weights=False) if name.startswith("ms://") else name
             model_type = PreTrainedConfig.get_config_dict(source, **hub)[0].get("model_type")
     return is_image_text(model_type) and model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
+def processor_source(name: str, options: Mapping[str, Any]) -> str:
+    """An adapter without a processor has its base's."""
+    adapter = find_adapter(name, options)
+    return name if adapter is None or any(adapter.folder.glob("*processor_config.json")) else adapter.base
 
 
 def is_image_text(model_type: object) -> bool:

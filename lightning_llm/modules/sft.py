@@ -1,7 +1,9 @@
 """Supervised fine-tuning."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,12 @@ from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from lightning_llm.errors import UserError
 from lightning_llm.images.processing import Images
-from lightning_llm.modeling.image_text import ImageTextLM, Shown, freeze, is_image_text, needs_images
+from lightning_llm.modeling.generation import reply
+from lightning_llm.modeling.image_text import ImageTextLM, Shown, freeze, is_image_text, needs_images, processor_source
 from lightning_llm.modeling.lora import base_of, lora_settings
 from lightning_llm.modules.causal import default_rate
 from lightning_llm.modules.next_token import NextTokenModule
+from lightning_llm.runtime.checkpoints import SECTION, own_section, require_same_settings
 
 _IN_VISION_TOWER = r"(.*\.)?(vision_tower|vision_model|visual)\..*"
 
@@ -51,11 +55,13 @@ class SFTModule(NextTokenModule):
     def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
         if isinstance(batch, Mapping) and "pixel_values" in batch:
             raise UserError("Images need the batches of SFTDataModule, which say which sequence shows each.")
-        if (images := self._images()) is None:
+        # On several ranks even text alone must use the vision tower.
+        images = self._images() or (self._own_images if self._trainer and self.trainer.world_size > 1 else None)
+        if images is None:
             return self._next_token_sums(batch, accuracy=True)
         path = self._fast_path()
         assert isinstance(path, ImageTextLM)
-        with path.seeing(Shown(batch["images"], images.blank)):
+        with path.seeing(Shown(batch["images"] if self._images() else None, images.blank)):
             return self._next_token_sums(batch, accuracy=True)
 
     def configure_model(self) -> None:
@@ -66,11 +72,38 @@ class SFTModule(NextTokenModule):
             if (config := self._origin.model_config) is not None and is_image_text(config.get("model_type")):
                 self._origin = replace(self._origin, model_config={"image_token_id": images.feature_id} | config)
         super().configure_model()
+        if images is None and self._own_images is not None:
+            self._files = self._own_images.files
         if images is not None and (own := getattr(self.model.config, "image_token_id", None)) != images.feature_id:
             raise UserError(
                 f"The processor writes an image as token {images.feature_id}, but the model's image_token_id is {own}. "
                 "Give the data the model's own processor and tokenizer."
             )
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[SECTION] |= self._freezing()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            require_same_settings(own_section(checkpoint), self._freezing())
+        super().on_load_checkpoint(checkpoint)
+
+    def _freezing(self) -> dict[str, bool]:
+        return {f"freeze_{part}": is_frozen for part, is_frozen in self._frozen.items()}
+
+    def _sample(self, prompt: str) -> str:
+        if (images := self._images()) is None or not self.tokenizer.chat_template:
+            return super()._sample(prompt)
+        options = self._template_options()
+        return reply(base_of(self.model), self.tokenizer, prompt, None, options, (images, []), **self._sampling)
+
+    @cached_property
+    def _own_images(self) -> Images | None:
+        """For text from another loader. A model may come without a processor."""
+        with suppress(UserError):
+            return Images.of_model(name) if (name := self._own_processor()) else None
+        return None
 
     def _images(self) -> Images | None:
         return getattr(getattr(self._trainer, "datamodule", None), "_images", None)
@@ -82,7 +115,7 @@ class SFTModule(NextTokenModule):
             origin = replace(self._origin, model=None, model_config={"model_type": given}) if given else self._origin
             self._needs_images = needs_images(origin)
         name = self._origin.model or (self._is_built() and self.model.name_or_path)
-        return str(name) if name and self._needs_images else None
+        return processor_source(str(name), self._origin.model_kwargs) if name and self._needs_images else None
 
     def _build(self, seed: int | None = None) -> None:
         self._own_processor()

@@ -1,5 +1,6 @@
 """Chat and preference records as examples: ids, and which of them are trained."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from lightning_llm.text.spans import Encoded, Rendered, Span, SpanTokenizer
 from lightning_llm.text.tokenizer import tokenizer_digest
 
 TruncationMode = Literal["keep_start", "keep_end", "drop"]
+_PICTURE = re.compile(r"data:image/|(?!https?://).*\.(jpe?g|png|webp|gif|bmp|tiff?)\Z", re.IGNORECASE)
 _T = TypeVar("_T")
 
 
@@ -210,8 +212,14 @@ class PairEncoder(ChatEncoder):
 def refuse_images(record: Any) -> None:
     """Trained without its image, a record would teach the model to guess."""
     fields = folded(record) if isinstance(record, dict) else {}
-    if fields.get("images") or (fields.get("image") and IMAGE in str(fields)):
-        raise Unusable(Fatal(f"this record has images. {NO_IMAGES}."))
+    for name in ("images", "image"):
+        given = fields.get(name)
+        if not (isinstance(given, list | dict | bytes | str) and given):
+            continue
+        # A bare `image` may be a web page's thumbnail, or the name of a container.
+        is_file = _PICTURE.match(given.strip()) if isinstance(given, str) else True
+        if name == "images" or is_file or IMAGE in str(fields):
+            raise Unusable(Fatal(f"this record has images. {NO_IMAGES}: set processor, or remove the field {name}."))
 
 
 def _attempt(work: Callable[[], _T]) -> _T | Dropped | Malformed | Fatal:

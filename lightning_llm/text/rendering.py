@@ -25,6 +25,7 @@ _OPEN, _CLOSE = "\ufdd2", "\ufdd3"
 _BRACKET = re.compile(rf"{_OPEN}|{_CLOSE}(\d+){_CLOSE}")
 _RESERVED = re.compile("[\ufdd0-\ufdd3\ud800-\udfff]")
 _OPENING = re.compile(rf"\A(?:\s|{IMAGE})+")
+_CLOSING_REVERSED = re.compile(rf"\A(?:\s|{IMAGE[::-1]})+")
 _LAYOUT = re.compile(r"\s+|</?think>")
 
 
@@ -40,7 +41,7 @@ class Renderer:
         self.tokenizer = SpanTokenizer(tokenizer, controls)
         self._controls, self._controls_in_answer = any_of(controls), any_of(controls - ANSWER_TAGS)
         self._end, self._end_ids = any_of(template.ends), template.end_ids()
-        self._decode = tokenizer.decode
+        self._decode, self._image_token = tokenizer.decode, image_token
         self._header_ids, self._role_ids = self._role_tokens(tokenizer)
 
     def render(self, conversation: Conversation) -> Rendered:
@@ -149,6 +150,10 @@ class Renderer:
             return ends[-1]
         if limit == len(text):
             return limit
+        # The images that open the next question stand between the gap and its text.
+        gap = text.rfind(self.template.gap.rstrip(), start, limit)
+        if gap >= 0 and self._image_token is not None and self._image_token in text[gap:limit]:
+            return gap
         return limit - len(commonprefix([text[start:limit][::-1], self.template.gap[::-1]]))  # noqa: RUF071
 
 
@@ -167,15 +172,16 @@ def _escaped(value: Any, controls: re.Pattern[str]) -> Any:
 
 
 def _bracketed(message: Message, number: int) -> Message | None:
-    """White space stays outside, where a template can trim it, and so does an opening image, which it may move.
+    """White space stays outside, where a template can trim it, and so do images at either end, which it may move.
 
     An empty system prompt must stay empty.
     """
     content = message["content"]
     if message["role"] == "assistant" or (message["role"] == "system" and not content.strip()):
         return None
-    stop = len(content.rstrip())
-    start = stop - len(_OPENING.sub("", content[:stop]))
+    rest = _OPENING.sub("", content)
+    start = len(content) - len(rest) if rest else len(content.rstrip())
+    stop = start + len(_CLOSING_REVERSED.sub("", rest[::-1]))
     inner = f"{_OPEN}{content[start:stop]}{_CLOSE}{number}{_CLOSE}"
     return message | {"content": content[:start] + inner + content[stop:]}
 

@@ -114,7 +114,8 @@ class ChatTemplate:
         pieces = [text] if self._image_token is None else list(filter(None, re.split(f"({IMAGE})", text)))
         is_image = [piece == IMAGE and self._image_token is not None for piece in pieces]
         parts = [{"type": "image"} if i else {"type": "text", "text": p} for p, i in zip(pieces, is_image, strict=True)]
-        return parts or [{"type": "text", "text": ""}]
+        # A message of images alone gets an empty text, since the renderer finds a message by where its text stands.
+        return parts + [{"type": "text", "text": ""}] * all(is_image)
 
     def _trial(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str:
         try:

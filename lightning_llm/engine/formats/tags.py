@@ -2,19 +2,25 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_llm.engine.formats import read_text
-from lightning_llm.engine.formats.records import Malformed, Reader, Record
+from lightning_llm.engine.formats.lines import decode
+from lightning_llm.engine.formats.records import Malformed, Reader, ReadOptions, Record
+from lightning_llm.engine.formats.stored import StoredFile
 from lightning_llm.errors import UserError
+
+_SAMPLED_ROWS = 100
+_EXCEL_HINT = re.compile(r'\A"?sep=.?"?\n')
 
 
 class Tagged(NamedTuple):
     record: Any
-    tag: str
-    """Empty for a blank row, and if the file does not exist."""
+    tag: str | None
+    """Empty for a blank row. None if the file does not exist, as beside a source of text alone."""
     file: str
 
 
@@ -23,22 +29,26 @@ class TaggedReader:
 
     seekable = False
 
-    def __init__(self, reader: Reader, name: str, tags: Path) -> None:
-        self._reader, self._name, self._path = reader, name, tags
+    def __init__(self, reader: Reader, name: str, tags: Path, encoding: str | None = None) -> None:
+        self._reader, self._name, self._path, self._encoding = reader, name, tags, encoding
 
     def records(self, count: int = 1, only: int | None = None) -> Iterator[Record]:
         tags = self._tags() if self._path.exists() else None
         for number, record in enumerate(self._reader.records(count)):
             if only in (None, record.shard):
-                tagged = Tagged(record.value, tags[number] if tags else "", str(self._path))
+                tagged = Tagged(record.value, tags[number] if tags else None, str(self._path))
                 yield record if isinstance(record.value, Malformed) else record._replace(value=tagged)
 
     def _tags(self) -> list[str]:
         """Counted before any record is given out, since one missing row would shift all the images after it."""
+        stored = StoredFile(self._path, str(self._path), ReadOptions(self._encoding))
         try:
-            tags = [row[0].strip() if row else "" for row in csv.reader(io.StringIO(read_text(self._path), None))]
+            text = _EXCEL_HINT.sub("", decode(b"".join(stored.chunks()), stored))
+            tags = [row[0].strip() if row else "" for row in _rows(text, _delimiter_of(text))]
+        except UnicodeError as error:
+            raise stored.fault("is not UTF-8 text. Save it as UTF-8.") from error
         except csv.Error as error:
-            raise UserError(f"{self._path} is not a CSV file: {error}.") from error
+            raise stored.fault(f"is not a CSV file: {error}.") from error
         records = sum(1 for _ in self._reader.records())
         if len(tags) < records or any(tags[records:]):
             raise UserError(
@@ -46,3 +56,17 @@ class TaggedReader:
                 "for each, an empty one for a record without an image, and no header."
             )
         return tags
+
+
+def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
+    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+
+
+def _delimiter_of(text: str) -> str:
+    """The one that ends the first cell soonest. Any but a comma must be in most rows, or it is part of a name."""
+    lengths = {}
+    for delimiter in ",\t;|":
+        rows = list(islice(filter(None, _rows(text, delimiter)), _SAMPLED_ROWS))
+        if delimiter == "," or 2 * sum(len(row) > 1 for row in rows) > len(rows):
+            lengths[delimiter] = [len(row[0]) for row in rows]
+    return min(lengths, key=lengths.__getitem__)
