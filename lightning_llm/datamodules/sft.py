@@ -123,7 +123,7 @@ class SFTDataModule(ChatDataModule):
 
 def _without_tags(entry: Listed, encoder: ImageEncoder) -> Listed:
     """A folder's listing holds the tags too."""
-    paths = {file.name: Path(file.path) for file in entry.files if isinstance(file, LocalFile)}
+    paths = {file.name: Path(file.listed_at) for file in entry.files if isinstance(file, LocalFile)}
     tags = {os.path.normpath(own) for path in paths.values() if (own := encoder.tags_of(path)) and own != path}
     data = [file for file in entry.files if file.name not in paths or os.path.normpath(paths[file.name]) not in tags]
     return entry._replace(files=data)

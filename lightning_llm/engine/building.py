@@ -32,20 +32,21 @@ class Built(NamedTuple):
     references: References
 
 
-def reader_of(shard: Shard, encoder: Encoder, path: Path, name: str) -> Reader:
+def reader_of(shard: Shard, encoder: Encoder, path: Path, file: DataFile) -> Reader:
     source = shard.source
     options = ReadOptions(source.encoding, source.sample_by, encoder.separator, encoder.fields(source), **source.limits)
-    reader = open_reader(path, name, options)
-    if not isinstance(encoder, TakesTags) or (tags := encoder.tags_of(path)) is None:
+    reader = open_reader(path, file.name, options)
+    listed_at = Path(file.listed_at) if isinstance(file, LocalFile) else path
+    if not isinstance(encoder, TakesTags) or (tags := encoder.tags_of(listed_at)) is None:
         return reader
-    if not all(isinstance(file, LocalFile) for file in shard.files):
-        raise UserError(f"{name} is remote, but image_tags needs the data and its CSV file on this machine.")
-    return TaggedReader(reader, name, tags)
+    if not isinstance(file, LocalFile):
+        raise UserError(f"{file.name} is remote, but image_tags needs the data and its CSV file on this machine.")
+    return TaggedReader(reader, file.name, tags, source.encoding)
 
 
 def folder_of(file: DataFile) -> str:
     """What the paths inside a file are relative to."""
-    return str(Path(file.path).parent) if isinstance(file, LocalFile) else ""
+    return str(Path(file.listed_at).parent) if isinstance(file, LocalFile) else ""
 
 
 def build(shard: Shard, encoder: Encoder, paths: Sequence[Path], only: int | None) -> Iterator[Built]:
@@ -53,7 +54,7 @@ def build(shard: Shard, encoder: Encoder, paths: Sequence[Path], only: int | Non
     records = (
         (number, record)
         for number, (file, path) in enumerate(zip(shard.files, paths, strict=True))
-        for record in reader_of(shard, encoder, path, file.name).records(shard.count, only)
+        for record in reader_of(shard, encoder, path, file).records(shard.count, only)
     )
     empty = set(range(shard.count) if only is None else [only])
     for part, of_part in groupby(records, key=lambda item: item[1].shard):

@@ -16,13 +16,16 @@ class LocalFile:
     modified: int
     changed: int
     """The inode's change time, which a program that restores `modified` cannot set back."""
+    listed_at: str
+    """`path`, but for a link its own place. The files that it names lie beside that, as in a Hub's snapshot."""
     is_generated: bool = False
     """Several processes may each put it in place, always with the same content."""
 
     @classmethod
     def at(cls, path: Path, name: str | None = None) -> "LocalFile":
         stat = path.stat()
-        return cls(name or str(path), stat.st_size, str(path.resolve()), stat.st_mtime_ns, stat.st_ctime_ns)
+        listed_at = str(path.parent.resolve() / path.name)
+        return cls(name or str(path), stat.st_size, str(path.resolve()), stat.st_mtime_ns, stat.st_ctime_ns, listed_at)
 
     @property
     def stamp(self) -> tuple[object, ...]:

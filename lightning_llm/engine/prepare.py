@@ -83,7 +83,7 @@ class Preparer:
         if shard.count == 1 or isinstance(file, RemoteFile):
             return shard.count == 1
         file.require_unchanged()
-        return reader_of(shard, self.encoder, Path(file.path), file.name).seekable
+        return reader_of(shard, self.encoder, Path(file.path), file).seekable
 
     def _key(self, shard: Shard, part: int | None) -> str:
         first = shard.number - shard.index

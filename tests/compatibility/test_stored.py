@@ -153,6 +153,8 @@ def test_a_kernel_that_a_checkpoint_names_is_not_fetched(unpack, monkeypatch):
         files["config.json"] = json.dumps(json.loads(files["config.json"]) | {"attn_implementation": "own/kernel"})
 
     expected = unpack(archive_of("checkpoint"))
-    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", lambda *_, **__: pytest.fail("a kernel was fetched"))
+    monkeypatch.setattr(
+        "transformers.integrations.hub_kernels.get_kernel", lambda *_, **__: pytest.fail("a kernel was fetched")
+    )
     rewrite(name_kernel)
     assert next_token_logits(load().model) == pytest.approx(expected["after 2"], abs=1e-4)

@@ -56,7 +56,7 @@ TASKS = {
     ),
     "images": lambda folder: (
         "SFT",
-        {"model_config": LLAVA, "freeze_vision_tower": True},
+        {"model_config": LLAVA, "freeze_language_model": True},
         _text(folder, [record(seed * 5) for seed in range(16)]) | {"processor": LLAVA_PROCESSOR},
     ),
     "distillation": lambda folder: (

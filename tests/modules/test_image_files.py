@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from lightning_llm import SFTDataModule, UserError
+from lightning_llm import SFTDataModule, Source, UserError
 from lightning_llm.engine.formats import ReadOptions, open_reader
 from lightning_llm.engine.formats.tags import TaggedReader
 from lightning_llm.engine.references import References
@@ -148,3 +148,10 @@ def test_an_image_without_a_mark_stops_training_on_text_but_a_thumbnail_does_not
 def test_sixteen_bit_grey_keeps_its_shades():
     Image.fromarray(np.array([[0, 128 * 257, 65535]], np.uint16)).save(file := io.BytesIO(), "PNG")
     assert np.asarray(read_image(file.getvalue(), 3))[0].tolist() == [[0] * 3, [128] * 3, [255] * 3]
+
+
+def test_a_link_has_its_tags_and_images_beside_itself_and_they_follow_its_encoding(folder):
+    (folder / "a.jsonl").symlink_to(write_jsonl(folder / "blobs" / "abc", [chat("<image>")]))
+    (folder / "blue.png").rename(folder / "蓝色.png")
+    (folder / "a.csv").write_bytes("蓝色.png".encode("gb18030"))
+    assert colours(data_of(Source(folder, encoding="gb18030"), image_tags="{stem}.csv")) == [["blue"]]
