@@ -32,6 +32,7 @@ def test_it_learns_the_demo_text_and_leaves_a_model_that_transformers_loads(tmp_
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "model")(**ids, labels=ids.input_ids).loss < reach + 0.3
 
 
+@pytest.mark.acceptance
 def test_it_trains_on_real_text_with_the_smollm2_tokenizer(tmp_path, real_data):
     data = [f"--data.train={real_data / 'text/en'}", "--data.tokenizer=HuggingFaceTB/SmolLM2-135M", "--data.val_size=3"]
     first, last = validation_losses(tmp_path, *data, "--trainer.max_steps=8", "--validate_every=4")
@@ -39,6 +40,7 @@ def test_it_trains_on_real_text_with_the_smollm2_tokenizer(tmp_path, real_data):
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").config.vocab_size == 49152
 
 
+@pytest.mark.acceptance
 def test_it_continues_from_distilgpt2(tmp_path, real_data):
     model = [f"--model.model={DISTILGPT2}", "--model.model_config=null", "--model.learning_rate=5e-5"]
     data = [f"--data.train={real_data / 'text/en/books-00.jsonl'}", "--data.val_size=2", "--data.batch_tokens=256"]

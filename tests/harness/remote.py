@@ -82,14 +82,14 @@ def s3(_moto, loopback_only, monkeypatch):
 
 
 def disk_use(folder):
-    """By inode, so that a file that is renamed during the walk counts once."""
+    """Of files that were there at one moment. A walk can meet an entry, and then the file for which it was evicted."""
     sizes = {}
     for root, _, names in os.walk(folder):
         for name in names:
             with suppress(FileNotFoundError):
                 stat = Path(root, name).stat()
-                sizes[stat.st_ino] = stat.st_size
-    return sum(sizes.values())
+                sizes[stat.st_ino] = Path(root, name), stat.st_size
+    return sum(size for path, size in sizes.values() if path.exists())
 
 
 @contextmanager

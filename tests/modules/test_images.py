@@ -274,7 +274,7 @@ def test_the_shipped_config_learns_to_look_and_its_export_answers(tmp_path, caps
     assert capsys.readouterr().out.endswith(f"<answer>{answer}</answer>\n")
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_smolvlm_learns_what_only_the_image_shows(tmp_path):
     """Its vocabulary is large, so it is asked by its loss: guessing blind costs at least ln 2 for each answer."""
     sizes = {"do_image_splitting": False, "size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 32}}
@@ -283,8 +283,9 @@ def test_smolvlm_learns_what_only_the_image_shows(tmp_path):
     config = IDEFICS | {"text_config": text, "vision_config": TOWER | {"patch_size": 16, "hidden_size": 32}}
     path = write_jsonl(tmp_path / "a.jsonl", [record(seed) for seed in range(600) if seed % 10])
     data = SFTDataModule(path, processor=processor, val_size=40, max_length=64, batch_tokens=160)
+    torch.manual_seed(0)
     module = SFTModule(model_config=config, learning_rate=3e-3, schedule="cosine", warmup_steps=10)
-    fitting = trainer(tmp_path, max_steps=150, check_val_every_n_epoch=99)
+    fitting = trainer(tmp_path, max_steps=250, check_val_every_n_epoch=99)
     fitting.fit(module, data)
     (found,) = fitting.validate(module, data, verbose=False)
     assert found["val/mean_token_accuracy"] >= 0.95

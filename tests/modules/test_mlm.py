@@ -233,7 +233,7 @@ def test_the_shipped_config_learns_offline(tmp_path, steps, reach):
     assert " " in [guess["token_str"] for guess in fill("Return the<mask>value")]
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_a_tiny_modernbert_learns_four_languages_from_scratch(tmp_path, real_data):
     data = [languages(real_data), "--data.tokenizer=answerdotai/ModernBERT-base", "--data.val_size=150"]
     (first, last), fill = shipped(tmp_path, *data, "--trainer.max_steps=24", "--validate_every=12")
@@ -243,7 +243,7 @@ def test_a_tiny_modernbert_learns_four_languages_from_scratch(tmp_path, real_dat
     assert len(fill("吾輩は[MASK]である。")) == 5
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_distilbert_is_continued_and_still_knows_english(tmp_path, real_data):
     model = [
         "--model.model=distilbert/distilbert-base-uncased",

@@ -24,13 +24,17 @@ ADAM = {"optimizer": None, "learning_rate": 1e-3}
     ("task", "settings", "before", "after"),
     [
         ("pretraining", ADAM, ("fsdp", 2), ("fsdp", 3)),
-        ("dpo with lora", {}, ("fsdp", 3), ("fsdp", 1)),
+        pytest.param("dpo with lora", {}, ("fsdp", 3), ("fsdp", 1), marks=pytest.mark.acceptance),
         ("pretraining", ADAM, ("fsdp", 2), ("ddp", 1)),
         ("pretraining", ADAM, ("ddp", 1), ("fsdp", 2)),
         ("pretraining", ADAM, ("deepspeed_zero1", 2), ("deepspeed_zero2", 3)),
-        ("sft with lora", ADAM, ("deepspeed_zero2", 2), ("deepspeed_zero2", 1)),
+        pytest.param(
+            "sft with lora", ADAM, ("deepspeed_zero2", 2), ("deepspeed_zero2", 1), marks=pytest.mark.acceptance
+        ),
         ("pretraining", ADAM, ("deepspeed_zero3", 2), ("deepspeed_zero3", 3)),
-        ("sft with lora", ADAM, ("deepspeed_zero3", 2), ("deepspeed_zero3", 1)),
+        pytest.param(
+            "sft with lora", ADAM, ("deepspeed_zero3", 2), ("deepspeed_zero3", 1), marks=pytest.mark.acceptance
+        ),
     ],
 )
 def test_a_run_resumes_on_other_hardware_to_the_same_weights(runs_of, task, settings, before, after, tmp_path):

@@ -4,6 +4,7 @@ import math
 import signal
 import subprocess
 import sys
+from itertools import cycle, product
 
 import pytest
 
@@ -15,8 +16,15 @@ from tests.harness.tiny import check_same_weights, exported
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("strategy", ["ddp", *SHARDED])
-@pytest.mark.parametrize("task", TASKS)
+def every_pair():
+    """CI has time for pretraining under every strategy, and for each other task under one."""
+    hardest = dict(zip(TASKS, cycle(["deepspeed_zero3", "fsdp", "deepspeed_zero2"]), strict=False))
+    for task, strategy in product(TASKS, ["ddp", *SHARDED]):
+        in_ci = task == "pretraining" or strategy == hardest[task]
+        yield pytest.param(task, strategy, marks=() if in_ci else pytest.mark.acceptance)
+
+
+@pytest.mark.parametrize(("task", "strategy"), list(every_pair()))
 def test_a_killed_and_resumed_run_takes_every_step_of_a_single_process(runs_of, task, strategy, tmp_path):
     """Two ranks share three micro-batches a step, so each accumulates, and one ends with a filler."""
     runs, run = runs_of(task), tmp_path / "run"

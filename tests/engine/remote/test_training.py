@@ -102,6 +102,7 @@ def test_a_killed_run_resumes_on_other_ranks_into_an_empty_cache_and_keeps_no_se
     assert yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())["data"]["init_args"]["train"]
 
 
+@pytest.mark.acceptance
 def test_a_corpus_ten_times_the_limit_rotates_under_it_with_one_rank_slow(server, tmp_path):
     texts = documents(4000, longest=900)
     for number in range(120):
