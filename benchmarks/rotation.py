@@ -1,5 +1,6 @@
 """Training from a web server on loopback: how start-up and memory follow the corpus, and how long the trainer waits."""
 
+import os
 import statistics
 import time
 from functools import partial
@@ -8,7 +9,7 @@ from pathlib import Path
 from benchmarks._training import fit
 from benchmarks.harness import SMALL_LLAMA, TOKENIZER, Options, Result, in_new_process
 from benchmarks.packing import write_corpus
-from tests.harness.servers import Server
+from tests.harness.servers import Server, sha256
 
 TINY_LLAMA = SMALL_LLAMA | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 267}
 # The server's rate, as a multiple of what training consumes.
@@ -30,24 +31,29 @@ def _publish(server: Server, lines: list[bytes], files: int, size: int) -> list[
         while len(content) < size:
             content += next(line for line in remaining if len(line) < size / 10)
         contents[f"{number}.jsonl"] = bytes(content)
+        sha256(contents[f"{number}.jsonl"])
     server.commit(contents)
     return server.urls()
 
 
 def _growth(server: Server, lines: list[bytes], options: Options) -> None:
-    urls = _publish(server, lines, 150, 2_000_000)
-    turns: dict[int, list[Result]] = {15: [], 150: []}
-    for _ in range(options.repeats):
-        for files, results in turns.items():
-            results.append(in_new_process(partial(first_step, options, urls[:files]), options))
-    print("\nFrom an empty cache to the first step, with a window of 15 MB")
-    medians = [
-        (statistics.median(r.seconds for r in results), statistics.median(r.peak_memory for r in results))
-        for results in turns.values()
-    ]
-    for files, (seconds, memory) in zip(turns, medians, strict=True):
-        print(f"{2 * files:4} MB  {seconds:6.2f} s  {memory / 1e6:6,.0f} MB")
-    print(f"tenfold  {medians[1][0] / medians[0][0] - 1:+7.0%}  {medians[1][1] / medians[0][1] - 1:+9.0%}")
+    """A hub lists 200 files in one request, while each URL of a list takes a request of its own."""
+    os.environ |= {k: v for k, v in server.environment(options.scratch).items() if k.startswith("MODELSCOPE")}
+    for kind in ("a hub", "a list of URLs"):
+        turns: dict[int, list[Result]] = {15: [], 150: []}
+        for _ in range(options.repeats):
+            for files, results in turns.items():
+                urls = _publish(server, lines, files, 2_000_000)
+                source = "ms://owner/name/*.jsonl" if kind == "a hub" else urls
+                results.append(in_new_process(partial(first_step, options, source), options))
+        print(f"\nFrom an empty cache to the first step, from {kind}, with a window of 15 MB")
+        medians = [
+            (statistics.median(r.seconds for r in results), statistics.median(r.peak_memory for r in results))
+            for results in turns.values()
+        ]
+        for files, (seconds, memory) in zip(turns, medians, strict=True):
+            print(f"{2 * files:4} MB  {seconds:6.2f} s  {memory / 1e6:6,.0f} MB")
+        print(f"tenfold  {medians[1][0] / medians[0][0] - 1:+7.0%}  {medians[1][1] / medians[0][1] - 1:+9.0%}")
 
 
 def _waiting(server: Server, lines: list[bytes], options: Options) -> None:
@@ -59,7 +65,7 @@ def _waiting(server: Server, lines: list[bytes], options: Options) -> None:
     print(f"the trainer waits for data {throttled.check / throttled.seconds:.2%} of {throttled.seconds:.0f} s")
 
 
-def first_step(options: Options, urls: list[str], folder: Path) -> Result:
+def first_step(options: Options, urls: str | list[str], folder: Path) -> Result:
     from transformers import AutoTokenizer
 
     from lightning_llm import PretrainDataModule, PretrainModule

@@ -3,6 +3,7 @@
 The hubs' routes follow their clients' source. They have not been compared with the real services.
 """
 
+import functools
 import hashlib
 import json
 import re
@@ -13,6 +14,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 HF_PAGE = 5
+
+
+@functools.lru_cache(maxsize=1024)
+def sha256(content):
+    """A real server knows its files' hashes, and does not work them out for each request."""
+    return hashlib.sha256(content).hexdigest()
 
 
 class Server(ThreadingHTTPServer):
@@ -101,7 +108,7 @@ class _Handler(BaseHTTPRequestHandler):
         content = self.server.commits[commit].get(name)
         if content is None:
             return self.reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Repo-Commit": commit}
+        headers = {"ETag": f'"{sha256(content)}"', "X-Repo-Commit": commit}
         if self.command == "HEAD":
             return self.reply(200, content, headers)
         pending = self.server.faults.get(name)
@@ -138,7 +145,7 @@ class _Handler(BaseHTTPRequestHandler):
         entries = [{"type": "directory", "path": folder, "oid": "0" * 40} for folder in sorted(folders)]
         for number, (name, content) in enumerate(files.items()):
             blob = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
-            lfs = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+            lfs = {"oid": sha256(content), "size": len(content), "pointerSize": 130}
             entries.append(
                 {"type": "file", "path": name, "size": len(content), "oid": blob} | ({"lfs": lfs} if number % 2 else {})
             )
@@ -162,7 +169,7 @@ class _Handler(BaseHTTPRequestHandler):
     def ms_tree(self):
         files = self.server.commits[self.commit_of(self.query.get("Revision"))]
         entries = [
-            {"Path": name, "Type": "blob", "Size": len(content), "Sha256": hashlib.sha256(content).hexdigest()}
+            {"Path": name, "Type": "blob", "Size": len(content), "Sha256": sha256(content)}
             for name, content in files.items()
         ]
         page, size = int(self.query.get("PageNumber", 1)), int(self.query.get("PageSize", 10_000))
