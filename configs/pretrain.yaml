@@ -33,8 +33,8 @@ data:
 
 trainer:
   default_root_dir: runs/pretrain
-  max_steps: 600
+  max_steps: 200
   gradient_clip_val: 1.0
 
-save_every: 100
-validate_every: 100
+save_every: 50
+validate_every: 50
