@@ -18,7 +18,7 @@ model:
     learning_rate: 3e-3
     weight_decay: 0.1
     schedule: wsd
-    warmup_steps: 0.05
+    warmup_steps: 0.15
     decay_share: 0.3
     sample_prompts: ["Return the ", "The module "]
 
