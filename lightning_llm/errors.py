@@ -1,7 +1,9 @@
-"""The one error that stands for a user's mistake."""
+"""The one error that stands for a user's mistake, and the checks that many places share."""
 
 import difflib
 from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
 
 
 class UserError(ValueError):
@@ -22,6 +24,18 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing when none is near."""
     nearest = difflib.get_close_matches(wrong, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """A module that only `purpose` needs, and that the package's `extra` installs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        cause = "" if (error.name or package).partition(".")[0] == package else f", which fails to load ({error})"
+        raise UserError(
+            f'{purpose} needs {package}{cause}. Install the extra: pip install "lightning-llm[{extra}]"'
+        ) from error
 
 
 def require_readable_version(what: object, found: object, newest: int) -> None:

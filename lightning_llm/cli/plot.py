@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_llm.errors import UserError, suggestion
+from lightning_llm.errors import UserError, import_extra, suggestion
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -51,10 +51,9 @@ def read_curves(run: Path) -> Curves:
 
 def draw(runs: dict[str, Curves], metrics: Sequence[str]) -> "Figure":
     """One panel for each quantity, so that training and validation loss share one."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise UserError('plot needs matplotlib. Install it with: pip install "lightning-llm[plot]"') from error
+    import_extra("matplotlib", "plot", "A plot")
+    from matplotlib.figure import Figure
+
     panels: dict[str, list[str]] = {}
     for name in sorted(metrics, key=lambda name: not name.endswith("/loss")):
         panels.setdefault(name.rpartition("/")[2], []).append(name)

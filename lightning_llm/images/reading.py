@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_llm.errors import UserError
+from lightning_llm.errors import import_extra
 
 Picture = str | bytes
 """A path, or the content of an image file."""
@@ -25,11 +25,8 @@ class Unreadable(Exception):
 
 
 def pillow() -> Any:
-    try:
-        import_module("torchvision")
-        import_module("PIL.ImageOps")
-    except ImportError as error:
-        raise UserError("Images need Pillow and torchvision: pip install 'lightning-llm[images]'") from error
+    for module in ("torchvision", "PIL.ImageOps"):
+        import_extra(module, "images", "A model that sees images")
     return import_module("PIL")
 
 

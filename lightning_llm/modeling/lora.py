@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from lightning_llm.errors import UserError, suggestion
+from lightning_llm.errors import UserError, import_extra, suggestion
 from lightning_llm.modeling.loading import HUB_OPTIONS, separate_head_bias
 
 _DEFAULT_RANK = 16
@@ -153,7 +153,4 @@ def _merge_in_place(model: Any) -> PreTrainedModel:
 
 
 def _peft() -> Any:
-    try:
-        return import_module("peft")
-    except ImportError as error:
-        raise UserError("LoRA needs peft. Install it with: pip install 'lightning-llm[lora]'") from error
+    return import_extra("peft", "lora", "LoRA")

@@ -216,4 +216,4 @@ def test_the_dataset_imports_neither_lightning_nor_torchaudio(manifest):
 def test_without_the_extra_the_message_names_it():
     program = "import sys; sys.modules['soxr'] = None; import lightning_llm.audio"
     refused = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
-    assert "Speech needs soxr. Install the extra: pip install 'lightning-llm[speech]'" in refused.stderr
+    assert 'Speech needs soxr. Install the extra: pip install "lightning-llm[speech]"' in refused.stderr

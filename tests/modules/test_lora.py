@@ -145,5 +145,5 @@ def test_a_wrong_setting_is_refused_by_name(lora, message):
 
 def test_without_peft_the_message_has_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
-    with pytest.raises(UserError, match=r"pip install 'lightning-llm\[lora\]'"):
+    with pytest.raises(UserError, match=r"lightning-llm\[lora\]"):
         SFTModule(model_config=LLAMA, lora=True)

@@ -9,9 +9,9 @@ import fsspec
 
 from lightning_llm.engine.files import RemoteFile
 from lightning_llm.engine.local import Accept
-from lightning_llm.engine.remote.origin import append, changed, choose, fixed_folder, import_extra
+from lightning_llm.engine.remote.origin import append, changed, choose, fixed_folder
 from lightning_llm.engine.sources import Source
-from lightning_llm.errors import UserError
+from lightning_llm.errors import UserError, import_extra
 
 _BLOCK = 1 << 23
 _VERSION_FIELDS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "modify", "created")

@@ -17,9 +17,9 @@ from lightning_llm.engine.files import RemoteFile
 from lightning_llm.engine.formats import is_data_file
 from lightning_llm.engine.local import Accept
 from lightning_llm.engine.remote import huggingface
-from lightning_llm.engine.remote.origin import import_extra, require_safe_name
+from lightning_llm.engine.remote.origin import require_safe_name
 from lightning_llm.engine.sources import Source
-from lightning_llm.errors import UserError, suggestion
+from lightning_llm.errors import UserError, import_extra, suggestion
 
 _ALL = -1
 _ROWS_AT_ONCE = 1000

@@ -10,10 +10,10 @@ from typing import Any
 
 from lightning_llm.engine.files import RemoteFile
 from lightning_llm.engine.local import Accept
-from lightning_llm.engine.remote.origin import choose, import_extra
+from lightning_llm.engine.remote.origin import choose
 from lightning_llm.engine.secrets import redact_log_of
 from lightning_llm.engine.sources import Source
-from lightning_llm.errors import UserError
+from lightning_llm.errors import UserError, import_extra
 
 
 @dataclass(frozen=True)

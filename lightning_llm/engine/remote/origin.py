@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from importlib import import_module
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from typing import Protocol
 
 from fsspec.utils import glob_translate
 
@@ -21,13 +20,6 @@ class Origin(Protocol):
 
     def fetch(self, file: RemoteFile, folder: Path) -> Path:
         """Download into `folder`, which may hold what an earlier attempt got."""
-
-
-def import_extra(module: str, extra: str, purpose: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise UserError(f'{purpose} needs {module}. Install it with: pip install "lightning-llm[{extra}]"') from error
 
 
 def changed(file: RemoteFile) -> UserError:

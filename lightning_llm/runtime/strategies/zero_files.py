@@ -6,7 +6,6 @@ import pickle
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -15,7 +14,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from lightning_llm.errors import UserError
+from lightning_llm.errors import UserError, import_extra
 from lightning_llm.modeling.state import overridden
 from lightning_llm.runtime.strategies.folder import write_tensors
 
@@ -29,10 +28,7 @@ _RECORDS = (
 
 
 def deepspeed(part: str = "") -> Any:
-    try:
-        return import_module(f"deepspeed.{part}".rstrip("."))
-    except ImportError as error:
-        raise UserError("ZeRO needs DeepSpeed. Install it with: pip install 'lightning-llm[deepspeed]'") from error
+    return import_extra(f"deepspeed.{part}".rstrip("."), "deepspeed", "ZeRO")
 
 
 @contextmanager
