@@ -44,3 +44,8 @@ def require_readable_version(what: object, found: object, newest: int) -> None:
         raise UserError(
             f"{what} has format version {found}, and this lightning_llm reads up to {newest}. Upgrade lightning_llm."
         )
+
+
+def one_line(error: BaseException, longest: int = 400) -> str:
+    """A library's error as the cause inside a message of ours."""
+    return " ".join(str(error).split())[:longest] or type(error).__name__

@@ -5,9 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from lightning_llm.audio.augment import Augmentation
 from lightning_llm.audio.features import FeatureName, Normalize
-from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.task import SpeechTask, TokenizerChoice, tokenizer_from
 from lightning_llm.engine.corpus import CorpusOptions
 from lightning_llm.engine.dataset import Batch, PlannedDataset
@@ -69,20 +67,7 @@ class ASRDataset(PlannedDataset):
         cache_limit: int | str | None = None,
         max_bad_fraction: float = 0.01,
     ) -> None:
-        task = SpeechTask(
-            Frontend(features, normalize, vad, max_pause, max_clip_frames),
-            Augmentation(tuple(speeds), frequency_masks, frequency_mask_bins, time_masks, time_mask_share),
-            batch_frames=batch_frames,
-            min_clip_frames=min_clip_frames,
-            lowercase=lowercase,
-            strip_punctuation=strip_punctuation,
-            add_bos=add_bos,
-            add_eos=add_eos,
-            cache_features=cache_features,
-            alphabet=alphabet,
-            tokenizer=tokenizer,
-            ctc_subsampling=ctc_subsampling,
-        )
+        task = SpeechTask.of(locals())
         window, limit = parse_size("window_size", window_size), parse_size("cache_limit", cache_limit)
         options = CorpusOptions(seed, shuffle, dedup, window, cache_dir, max_bad_fraction, cache_limit=limit)
         collate = self._collate_clips

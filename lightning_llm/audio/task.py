@@ -1,8 +1,8 @@
 """Speech as a task of the data engine: its encoder, its packer and its collators, from one set of options."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -44,6 +44,18 @@ class SpeechTask:
     alphabet: str | None
     tokenizer: TokenizerChoice = "chars"
     ctc_subsampling: int | None = None
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "SpeechTask":
+        """From the arguments of `ASRDataModule` or `ASRDataset`, each of which goes to the field of its name."""
+
+        def build(part: Any, **others: Any) -> Any:
+            return part(**{field.name: options[field.name] for field in fields(part) if field.name in options} | others)
+
+        augmentation = build(Augmentation, speeds=tuple(options["speeds"]))
+        tokenizer = "chars" if options["tokenizer"] is None else options["tokenizer"]
+        task: SpeechTask = build(cls, frontend=build(Frontend), augmentation=augmentation, tokenizer=tokenizer)
+        return task
 
     def __post_init__(self) -> None:
         require_positive(

@@ -18,7 +18,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
 
     from lightning_llm.cli.terminal import tidy_output
-    from lightning_llm.modeling.blueprint import save_model
+    from lightning_llm.modeling.blueprint import Extras, save_model
     from lightning_llm.modules.restoring import restore
     from lightning_llm.runtime.checkpoints import own_section, read_checkpoint
 
@@ -32,9 +32,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
             export_checkpoint(checkpoint, folder)
         else:
             model, tokenizer = restore(checkpoint, options.trust_remote_code)
-            save_model(
-                model, tokenizer, folder, chats=section["chat"], adapter=options.adapter, files=section.get("files")
-            )
+            save_model(model, tokenizer, folder, Extras.of(section), adapter=options.adapter)
     except OSError as error:
         raise UserError(f"{options.folder} cannot be written: {error.strerror}.") from error
     print(f"Wrote the model after step {checkpoint['global_step']:,} to {options.folder}")

@@ -30,7 +30,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     from lightning_llm.cli.device import usable_device
     from lightning_llm.cli.terminal import tidy_output
     from lightning_llm.console import printable
-    from lightning_llm.modeling.blueprint import is_chat_model
+    from lightning_llm.modeling.blueprint import is_chat_model, template_options_of
     from lightning_llm.modeling.generation import complete, reply
     from lightning_llm.modeling.image_text import needs_images
     from lightning_llm.modeling.origin import Origin
@@ -51,7 +51,8 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     if options.chat is None:
         options.chat = options.system is not None or is_chat_model(Path(name).expanduser(), tokenizer)
     if options.chat or options.image:
-        print(printable(reply(model, tokenizer, options.prompt, options.system, shown=shown, **sampling)))
+        variables = template_options_of(Path(name).expanduser())
+        print(printable(reply(model, tokenizer, options.prompt, options.system, variables, shown, **sampling)))
     else:
         print(printable(options.prompt + complete(model, tokenizer, options.prompt, **sampling)))
 

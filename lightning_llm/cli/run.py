@@ -69,7 +69,9 @@ def _trainer(config: Config, built: Any) -> Trainer:
     if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(StepProgressBar())
     if settings["enable_checkpointing"] is not False and not any(isinstance(c, RunFolder) for c in callbacks):
-        callbacks.append(RunFolder(built.save_every, built.validate_every, built.keep_checkpoints))
+        callbacks.append(
+            RunFolder(**{name: built[name] for name in ("save_every", "validate_every", "keep_checkpoints")})
+        )
     try:
         return Trainer(**settings, callbacks=callbacks)
     except (MisconfigurationException, ValueError) as error:

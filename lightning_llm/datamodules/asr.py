@@ -8,10 +8,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from lightning_llm.audio.augment import Augmentation
 from lightning_llm.audio.batches import Collator
 from lightning_llm.audio.features import FeatureName, Normalize
-from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.task import SpeechTask, tokenizer_from
 from lightning_llm.datamodules.loader import SlotLoader
 from lightning_llm.datamodules.planned import Inputs, PlannedDataModule
@@ -81,20 +79,8 @@ class ASRDataModule(PlannedDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(train, **kwargs)
-        self._frontend = Frontend(features, normalize, vad, max_pause, max_clip_frames)
-        self._given = SpeechTask(
-            self._frontend,
-            Augmentation(tuple(speeds), frequency_masks, frequency_mask_bins, time_masks, time_mask_share),
-            batch_frames=batch_frames,
-            min_clip_frames=min_clip_frames,
-            lowercase=lowercase,
-            strip_punctuation=strip_punctuation,
-            add_bos=add_bos,
-            add_eos=add_eos,
-            cache_features=cache_features,
-            alphabet=alphabet,
-            tokenizer="chars" if tokenizer is None else tokenizer,
-        )
+        self._given = SpeechTask.of(locals())
+        self._frontend = self._given.frontend
         self._follows_model = tokenizer is None and alphabet is None
         self._met: SpeechTask | None = None
         self._read_tokenizer: PreTrainedTokenizerBase | None = None

@@ -7,7 +7,7 @@ from lightning import Trainer
 from lightning_llm.engine.cache import Cache
 from lightning_llm.engine.hashing import digest
 from lightning_llm.engine.listing import Listed, Pins, list_sources, pin
-from lightning_llm.engine.sources import Sources, as_sources
+from lightning_llm.engine.sources import Sources, as_sources, is_remote
 from lightning_llm.errors import UserError
 from lightning_llm.runtime.together import together
 
@@ -25,7 +25,7 @@ class Splits:
 
     @property
     def are_local(self) -> bool:
-        return not any(source.is_remote for sources in self._sources.values() for source in sources)
+        return not any(is_remote(source) for sources in self._sources.values() for source in sources)
 
     def start_over(self, pins: Pins) -> None:
         self.pins = pins

@@ -15,7 +15,7 @@ from lightning_llm.engine.formats.tags import TaggedReader
 from lightning_llm.engine.prepared import ShardBuilder
 from lightning_llm.engine.references import References
 from lightning_llm.engine.shards import Shard
-from lightning_llm.engine.sources import Source
+from lightning_llm.engine.sources import Source, limits_of
 from lightning_llm.errors import UserError
 
 # Enough for a tokenizer to keep every core busy, and little enough to hold as Python objects.
@@ -34,7 +34,9 @@ class Built(NamedTuple):
 
 def reader_of(shard: Shard, encoder: Encoder, path: Path, file: DataFile) -> Reader:
     source = shard.source
-    options = ReadOptions(source.encoding, source.sample_by, encoder.separator, encoder.fields(source), **source.limits)
+    options = ReadOptions(
+        source.encoding, source.sample_by, encoder.separator, encoder.fields(source), **limits_of(source)
+    )
     reader = open_reader(path, file.name, options)
     listed_at = Path(file.listed_at) if isinstance(file, LocalFile) else path
     if not isinstance(encoder, TakesTags) or (tags := encoder.tags_of(listed_at)) is None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from lightning_llm.engine.files import RemoteFile
 from lightning_llm.engine.prepare import TABLE_OVERHEAD, Preparer, download_size
 from lightning_llm.engine.shards import Shard
+from lightning_llm.engine.sources import is_mixed
 
 # Prepared bytes for each stored byte, until a shard has been measured: that of a byte-level tokenizer on short texts.
 _ASSUMED_GROWTH = 3.0
@@ -17,7 +18,7 @@ def cache_needed(shards: Sequence[Shard], window_size: int, preparer: Preparer) 
     stored, prepared = map(sum, zip((0, 0), *preparer.measured.values(), strict=True))
     growth = prepared / stored if prepared else _ASSUMED_GROWTH
     largest = max(shard.size for shard in shards)
-    lanes = len({shard.label if shard.source.is_mixed else None for shard in shards})
+    lanes = len({shard.label if is_mixed(shard.source) else None for shard in shards})
     whole_file = max((s.size * (s.count - 1) for s in shards if isinstance(s.files[0], RemoteFile)), default=0)
     everything = sum(shard.size for shard in shards)
     held = min(everything, 2 * window_size + lanes * (whole_file + largest * (2 if lanes > 1 else 1)))

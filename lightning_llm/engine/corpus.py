@@ -24,7 +24,7 @@ from lightning_llm.engine.prepared import PreparedShard
 from lightning_llm.engine.selection import Selector
 from lightning_llm.engine.shards import SHARDS_IN_A_WINDOW, cut_into_shards
 from lightning_llm.engine.sizes import format_size
-from lightning_llm.engine.sources import Sources, as_sources
+from lightning_llm.engine.sources import Sources, as_sources, is_mixed, is_remote, reading_of
 from lightning_llm.engine.space import NoRoom
 from lightning_llm.engine.tally import Tally, add_up, describe, total
 from lightning_llm.engine.window import Window
@@ -82,7 +82,7 @@ class Corpus:
         self.preparer = Preparer(encoder, options.cache())
         self._listing = join_single_files(listing)
         self.shards = cut_into_shards(self._listing, -(-options.window_size // SHARDS_IN_A_WINDOW))
-        mixed = any(entry.source.is_mixed for entry in listing)
+        mixed = any(is_mixed(entry.source) for entry in listing)
         seed = options.seed if options.shuffle else None
         self.epochs: Epochs = (Mix if mixed else EachOnce)(self.shards, options.window_size, seed)
         self._is_one_window = not mixed and sum(shard.size for shard in self.shards) <= options.window_size
@@ -105,7 +105,9 @@ class Corpus:
     @cached_property
     def listing_digest(self) -> str:
         """Of what the order of the data depends on. It stays the same when the files move to another place."""
-        return digest([(s.reading, [(PurePath(f.name).name, f.size) for f in files]) for s, _, files in self._listing])
+        return digest(
+            [(reading_of(s), [(PurePath(f.name).name, f.size) for f in files]) for s, _, files in self._listing]
+        )
 
     @property
     def mix(self) -> dict[str, list[float | None]]:
@@ -118,7 +120,7 @@ class Corpus:
 
     def is_worth_prefetching(self) -> bool:
         stored = min(self.options.window_size, sum(shard.size for shard in self.shards))
-        return not self._is_one_window and (stored > _WORTH_A_PROCESS or any(s.source.is_remote for s in self.shards))
+        return not self._is_one_window and (stored > _WORTH_A_PROCESS or any(is_remote(s.source) for s in self.shards))
 
     @cached_property
     def held_out(self) -> HeldOut | None:
@@ -181,7 +183,7 @@ class Corpus:
         selector, tally = Selector(self.preparer, None, lambda: None), Tally()
         for stretches in self.epochs.openings():
             found = [
-                (shard.label if shard.source.name or shard.source.is_mixed else "held_out", ready)
+                (shard.label if shard.source.name or is_mixed(shard.source) else "held_out", ready)
                 for order, start, stop in stretches
                 for shard, ready in zip(order[start:stop], selector.open(order, start, stop), strict=True)
             ]

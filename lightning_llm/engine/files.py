@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lightning_llm.engine.sources import Source
+from lightning_llm.engine.sources import Source, identity_of
 from lightning_llm.errors import UserError
 
 
@@ -60,7 +60,7 @@ class RemoteFile:
 
     @property
     def stamp(self) -> tuple[object, ...]:
-        content = self.checksum or (self.source.identity, self.name, self.version)
+        content = self.checksum or (identity_of(self.source), self.name, self.version)
         return content, self.size, self.streamed_records
 
 

@@ -12,6 +12,7 @@ from lightning_llm.engine.leases import Hold
 from lightning_llm.engine.prepare import Preparer
 from lightning_llm.engine.prepared import PreparedShard
 from lightning_llm.engine.shards import Shard
+from lightning_llm.engine.sources import is_remote
 from lightning_llm.engine.space import NoRoom
 from lightning_llm.engine.tally import Tally
 
@@ -64,7 +65,7 @@ def _pieces_of_work(shards: Sequence[Shard], preparer: Preparer) -> list[int]:
 
 def _known_without_reading(order: Sequence[Shard], own: Sequence[Shard]) -> list[Shard]:
     """Holding the other parts too keeps this one from evicting them. Naming a local file would mean reading it."""
-    return [*own, *(shard for shard in order if shard.source.is_remote)]
+    return [*own, *(shard for shard in order if is_remote(shard.source))]
 
 
 def _ready(preparer: Preparer, shard: Shard, wait: bool) -> PreparedShard | None:

@@ -17,7 +17,17 @@ from lightning_llm.engine.hashing import digest
 from lightning_llm.engine.local import Accept, list_local
 from lightning_llm.engine.remote.retry import Unreachable
 from lightning_llm.engine.remote.transfer import list_remote
-from lightning_llm.engine.sources import Source, distinct
+from lightning_llm.engine.sources import (
+    Source,
+    distinct,
+    identity_of,
+    is_mixed,
+    is_remote,
+    limits_of,
+    reading_of,
+    scheme_of,
+    short_name,
+)
 from lightning_llm.engine.threads import map_in_threads
 
 Pins = dict[str, list[dict[str, Any]]]
@@ -34,14 +44,14 @@ class Listed(NamedTuple):
 
 def pin(sources: Sequence[Source], cache: Cache, pins: Pins, accept: Accept = is_data_file) -> Pins:
     """The listings of the remote sources that `pins` lacks."""
-    wanted = {s.identity: s for s in sources if s.is_remote and s.identity not in pins}
+    wanted = {identity_of(s): s for s in sources if is_remote(s) and identity_of(s) not in pins}
     listings = map_in_threads(lambda source: _listing(source, cache, accept), list(wanted.values()), _LISTINGS_AT_ONCE)
     return dict(zip(wanted, listings, strict=True))
 
 
 def list_sources(sources: Sequence[Source], cache: Cache, pins: Pins, accept: Accept = is_data_file) -> list[Listed]:
     pins = pins | pin(sources, cache, pins, accept)
-    labels = distinct([source.short_name for source in sources])
+    labels = distinct([short_name(source) for source in sources])
     return [Listed(s, label, _files(s, cache, pins, accept)) for s, label in zip(sources, labels, strict=True)]
 
 
@@ -49,8 +59,8 @@ def join_single_files(listing: Sequence[Listed]) -> list[Listed]:
     """Files that are named one by one become one source, so that a list trains as the folder that holds them does."""
 
     def kind(entry: Listed) -> object:
-        alone = len(entry.files) > 1 or entry.source.name or entry.source.is_mixed
-        return entry.label if alone else (entry.source.reading, entry.source.limits)
+        alone = len(entry.files) > 1 or entry.source.name or is_mixed(entry.source)
+        return entry.label if alone else (reading_of(entry.source), limits_of(entry.source))
 
     joined = []
     for _, run in groupby(listing, key=kind):
@@ -61,9 +71,9 @@ def join_single_files(listing: Sequence[Listed]) -> list[Listed]:
 
 
 def _files(source: Source, cache: Cache, pins: Pins, accept: Accept) -> Sequence[DataFile]:
-    if source.is_remote:
-        return [RemoteFile(source, **file) for file in pins[source.identity]]
-    if source.scheme == "demo":
+    if is_remote(source):
+        return [RemoteFile(source, **file) for file in pins[identity_of(source)]]
+    if scheme_of(source) == "demo":
         with cache.writing():
             path = demo_file(source.path.partition("://")[2], cache.folder / "demo")
         return [replace(LocalFile.at(path, f"{source.path}{path.suffix}"), is_generated=True)]
@@ -72,7 +82,7 @@ def _files(source: Source, cache: Cache, pins: Pins, accept: Accept) -> Sequence
 
 def _listing(source: Source, cache: Cache, accept: Accept) -> list[dict[str, Any]]:
     """The cache keeps the last one, so that what has been prepared still trains when the source cannot be reached."""
-    note = cache.folder / "listings" / f"{digest(source.identity, accept.__name__)}.json"
+    note = cache.folder / "listings" / f"{digest(identity_of(source), accept.__name__)}.json"
     last = _last_listing(note)
     try:
         files = list_remote(source, accept, patient=last is None)

@@ -17,6 +17,7 @@ from lightning_llm.engine.epochs import Stretch, Taken
 from lightning_llm.engine.hashing import permutation
 from lightning_llm.engine.selection import Kept, Selector
 from lightning_llm.engine.shards import Shard, epoch_order
+from lightning_llm.engine.sources import is_mixed
 from lightning_llm.engine.tally import Tally
 from lightning_llm.engine.window import Selection, Window
 from lightning_llm.errors import UserError
@@ -110,7 +111,7 @@ class Mix:
 
     def __post_init__(self) -> None:
         sources = [shard.source for shard in self.shards]
-        if any(source.weight for source in sources) and (bare := [s for s in sources if not s.is_mixed]):
+        if any(source.weight for source in sources) and (bare := [s for s in sources if not is_mixed(s)]):
             raise UserError(f"{bare[0]} has no weight, but other sources have one. Give it a weight or a quota.")
 
     def take(self, start: WindowStart, selector: Selector) -> Taken:
@@ -148,8 +149,8 @@ class Mix:
             yield [(order, index, index + 1) for order in orders if index < len(order)]
 
     def _lanes(self) -> list[list[Shard]]:
-        mixed = groupby((shard for shard in self.shards if shard.source.is_mixed), key=lambda shard: shard.label)
-        plain = [shard for shard in self.shards if not shard.source.is_mixed]
+        mixed = groupby((shard for shard in self.shards if is_mixed(shard.source)), key=lambda shard: shard.label)
+        plain = [shard for shard in self.shards if not is_mixed(shard.source)]
         return [list(shards) for _, shards in mixed] + ([plain] if plain else [])
 
 

@@ -17,6 +17,7 @@ from lightning_llm.engine.prepared import PreparedShard
 from lightning_llm.engine.references import are_unchanged
 from lightning_llm.engine.remote.transfer import download
 from lightning_llm.engine.shards import Shard
+from lightning_llm.engine.sources import limits_of, reading_of
 from lightning_llm.engine.threads import map_in_threads
 
 _DOWNLOADS_AT_ONCE = 8
@@ -90,9 +91,8 @@ class Preparer:
         if first not in self._file_keys:
             content, kinds = self.cache.content_digest(shard.files), [file_kind(file.name) for file in shard.files]
             folders = list(map(folder_of, shard.files)) if isinstance(self.encoder, RefersToFiles) else None
-            self._file_keys[first] = digest(
-                content, kinds, folders, shard.count, shard.source.reading, shard.source.limits, self.encoder.key
-            )
+            how = reading_of(shard.source), limits_of(shard.source)
+            self._file_keys[first] = digest(content, kinds, folders, shard.count, *how, self.encoder.key)
         return f"{self._file_keys[first]}-{part}"
 
     def _references_hold(self, key: str) -> bool:

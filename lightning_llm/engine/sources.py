@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import get_args
 
@@ -43,6 +43,7 @@ class Source:
     """
 
     path: str
+    _: KW_ONLY
     name: str | None = None
     weight: float | None = None
     quota: int | None = None
@@ -60,19 +61,19 @@ class Source:
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", os.fspath(self.path))
         require_positive(weight=self.weight, quota=self.quota, max_records=self.max_records)
-        require_positive(**self.limits)
+        require_positive(**limits_of(self))
         if self.max_nesting > _DEEPEST:
             raise UserError(f"max_nesting is {self.max_nesting}, but it can be at most {_DEEPEST}.")
         if self.weight is not None and self.quota is not None:
             raise UserError(f"{self} has both a weight and a quota. Keep one.")
         if self.sample_by not in get_args(SampleBy):
             raise UserError(f"{self}: sample_by is {self.sample_by!r}, not document, paragraph or line.")
-        if self.is_hub_dataset and not re.fullmatch(r"(hf://datasets/)?[\w-][\w.-]*/[\w.-]+/?", self.path):
+        if is_hub_dataset(self) and not re.fullmatch(r"(hf://datasets/)?[\w-][\w.-]*/[\w.-]+/?", self.path):
             raise UserError(
                 f"{self}: config, split and max_records belong to a Hub dataset, named as owner/name. "
                 "To use part of any other source, give it a quota."
             )
-        if self.revision is not None and self.scheme not in ("hf", "ms"):
+        if self.revision is not None and scheme_of(self) not in ("hf", "ms"):
             raise UserError(f"{self}: only an hf:// or ms:// source has a revision.")
 
     def __str__(self) -> str:
@@ -81,49 +82,6 @@ class Source:
     def __repr__(self) -> str:
         options = {name: value for name, value in vars(self).items() if value != getattr(Source, name, self.path)}
         return f"Source({', '.join([repr(str(self)), *(f'{name}={value!r}' for name, value in options.items())])})"
-
-    @property
-    def is_hub_dataset(self) -> bool:
-        return (self.config, self.split, self.max_records) != (None, None, None)
-
-    @property
-    def scheme(self) -> str:
-        """Empty for a local path."""
-        return "hf" if self.is_hub_dataset else self.path.partition("://")[0].lower() if "://" in self.path else ""
-
-    @property
-    def is_remote(self) -> bool:
-        return self.scheme not in ("", "demo")
-
-    @property
-    def is_mixed(self) -> bool:
-        return self.weight is not None or self.quota is not None
-
-    @property
-    def identity(self) -> str:
-        """Of the options that decide which files it has. Credentials have no part in it."""
-        return digest(unsigned(self.path), self.revision, self.config, self.split, self.max_records)
-
-    @property
-    def reading(self) -> tuple[object, ...]:
-        """The options that decide which records a file gives."""
-        return self.text_field, self.encoding, self.sample_by
-
-    @property
-    def limits(self) -> dict[str, int]:
-        """Against hostile files, by their names in `ReadOptions`. Unlike `reading`, they may change on a resume."""
-        return {
-            "max_record_size": parse_size("max_record_size", self.max_record_size),
-            "max_compression_ratio": self.max_compression_ratio,
-            "max_nesting": self.max_nesting,
-        }
-
-    @property
-    def short_name(self) -> str:
-        """It becomes part of a metric's name, so a path puts nothing in it that a terminal or a spreadsheet acts on."""
-        parts = [part for part in re.split(r"[/\\]", str(self)) if part.strip(".") and not glob.has_magic(part)]
-        stem = parts[-1].lstrip(".").split(".")[0] if parts else "data"
-        return self.name or "".join(each if each.isprintable() and each != ";" else "_" for each in stem)
 
 
 Sources = str | Source | Path | Sequence[str | Source | Path]
@@ -140,3 +98,46 @@ def distinct(names: Sequence[str]) -> list[str]:
     """Names that occur more than once get their place in the list added."""
     counts = Counter(names)
     return [name if counts[name] == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]
+
+
+def is_hub_dataset(source: Source) -> bool:
+    return (source.config, source.split, source.max_records) != (None, None, None)
+
+
+def scheme_of(source: Source) -> str:
+    """Empty for a local path."""
+    return "hf" if is_hub_dataset(source) else source.path.partition("://")[0].lower() if "://" in source.path else ""
+
+
+def is_remote(source: Source) -> bool:
+    return scheme_of(source) not in ("", "demo")
+
+
+def is_mixed(source: Source) -> bool:
+    return source.weight is not None or source.quota is not None
+
+
+def identity_of(source: Source) -> str:
+    """Of the options that decide which files it has. Credentials have no part in it."""
+    return digest(unsigned(source.path), source.revision, source.config, source.split, source.max_records)
+
+
+def reading_of(source: Source) -> tuple[object, ...]:
+    """The options that decide which records a file gives."""
+    return source.text_field, source.encoding, source.sample_by
+
+
+def limits_of(source: Source) -> dict[str, int]:
+    """Against hostile files, by their names in `ReadOptions`. Unlike `reading_of`, they may change on a resume."""
+    return {
+        "max_record_size": parse_size("max_record_size", source.max_record_size),
+        "max_compression_ratio": source.max_compression_ratio,
+        "max_nesting": source.max_nesting,
+    }
+
+
+def short_name(source: Source) -> str:
+    """It becomes part of a metric's name, so a path puts nothing in it that a terminal or a spreadsheet acts on."""
+    parts = [part for part in re.split(r"[/\\]", str(source)) if part.strip(".") and not glob.has_magic(part)]
+    stem = parts[-1].lstrip(".").split(".")[0] if parts else "data"
+    return source.name or "".join(each if each.isprintable() and each != ";" else "_" for each in stem)

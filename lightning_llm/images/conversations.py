@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning_llm.engine.encoding import Dropped, Example
 from lightning_llm.engine.formats import file_kind
 from lightning_llm.engine.hashing import digest
-from lightning_llm.errors import UserError
+from lightning_llm.errors import UserError, one_line
 from lightning_llm.images.processing import Images
 from lightning_llm.images.reading import Picture, Unreadable, content_digest, read_image
 from lightning_llm.images.records import Illustrated, illustrated
@@ -109,7 +109,7 @@ class ImageEncoder(ConversationEncoder):
         except Unreadable as fault:
             raise Unusable(Dropped(*fault.args)) from fault
         except ValueError as error:
-            raise Unusable(Dropped("image refused by the processor", " ".join(str(error).split())[:200])) from error
+            raise Unusable(Dropped("image refused by the processor", one_line(error, 200))) from error
 
 
 def model_inputs(record: Mapping[str, NDArray[Any]], images: Images, max_pixels: int) -> dict[str, Tensor]:

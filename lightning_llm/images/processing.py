@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +16,19 @@ from transformers import AutoProcessor, PreTrainedTokenizerBase
 
 from lightning_llm.engine.local import expand_home
 from lightning_llm.engine.remote.models import model_folder
-from lightning_llm.errors import UserError, suggestion
+from lightning_llm.errors import UserError, one_line, suggestion
 from lightning_llm.images.reading import pillow
 
 _CONFIG = "processor_config.json"
 _NOTES = "lightning_llm_images.json"
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+
+
+class SavedProcessor(NamedTuple):
+    """A Hub name, an `ms://` name or a folder."""
+
+    name: str
+    revision: str | None = None
 
 
 def load_processor(given: Any, tokenizer: PreTrainedTokenizerBase | None, settings: Mapping[str, Any]) -> Any:
@@ -33,10 +40,10 @@ def load_processor(given: Any, tokenizer: PreTrainedTokenizerBase | None, settin
             tokenizer.save_pretrained(folder)
             Path(folder, _CONFIG).write_text(json.dumps(given))
             processor = _from_files(folder, "processor")
-    elif isinstance(given, str | os.PathLike):
-        name = os.fspath(given)
-        source = model_folder(name, None, weights=False) if name.startswith("ms://") else name
-        processor = _from_files(expand_home(name) if name.startswith("~") else source, f'processor "{name}"')
+    elif isinstance(given, str | os.PathLike | SavedProcessor):
+        name, revision = given if isinstance(given, SavedProcessor) else (os.fspath(given), None)
+        source = model_folder(name, revision, weights=False) if name.startswith("ms://") else name
+        processor = _from_files(expand_home(name) if name.startswith("~") else source, f'processor "{name}"', revision)
     else:
         processor = copy.deepcopy(given)
     if not (hasattr(processor, "image_processor") and getattr(processor, "image_token", None)):
@@ -51,11 +58,11 @@ def load_processor(given: Any, tokenizer: PreTrainedTokenizerBase | None, settin
     return processor
 
 
-def _from_files(source: str | Path, place: str) -> Any:
+def _from_files(source: str | Path, place: str, revision: str | None = None) -> Any:
     try:
-        return AutoProcessor.from_pretrained(source, trust_remote_code=False)
+        return AutoProcessor.from_pretrained(source, revision=revision, trust_remote_code=False)
     except Exception as error:  # The Hub's client and each processor have their own types.
-        raise UserError(f"{place} cannot be loaded: {' '.join(str(error).split())[:300]}") from error
+        raise UserError(f"{place} cannot be loaded: {one_line(error)}") from error
 
 
 class Images:
@@ -70,14 +77,14 @@ class Images:
         self._by_size: dict[tuple[int, int], list[int]] = {}
 
     @classmethod
-    def of_model(cls, name: str) -> "Images":
-        """Those of a Hub name or a folder. An export's are as they were in training."""
-        notes = expand_home(name) / _NOTES
+    def of_model(cls, saved: SavedProcessor) -> "Images":
+        """An export's are as they were in training."""
+        notes = expand_home(saved.name) / _NOTES
         try:
             count = json.loads(notes.read_bytes())["tokens_per_image"] if notes.is_file() else None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{notes} is damaged. Export the model again.") from error
-        return cls(load_processor(name, None, {}), count)
+        return cls(load_processor(saved, None, {}), count)
 
     @cached_property
     def files(self) -> dict[str, str]:

@@ -4,37 +4,41 @@ import json
 import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
-from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, modeling_utils
 
-from lightning_llm.errors import UserError
+from lightning_llm.errors import UserError, one_line
 from lightning_llm.modeling.folders import pack_folder, unpacked
 from lightning_llm.modeling.lora import base_of, has_adapter, merged
 from lightning_llm.modeling.origin import Origin
-from lightning_llm.modeling.state import quiet
+from lightning_llm.modeling.state import overridden, quiet
 from lightning_llm.text.tokenizer import load_tokenizer
 
 _NOTES = "lightning_llm.json"
 _WEIGHT_OPTIONS = {"dtype", "torch_dtype", "revision", "subfolder", "cache_dir"}
 
 
-def save_model(
-    model: Any,
-    tokenizer: PreTrainedTokenizerBase,
-    folder: Path,
-    *,
-    chats: bool = False,
-    adapter: bool = False,
-    files: Mapping[str, str] | None = None,
-) -> None:
-    """A folder that transformers' `from_pretrained` loads: whole weights, or with `adapter` only the adapter's.
+class Extras(NamedTuple):
+    """What an export holds beside the model and its tokenizer. A checkpoint keeps each under the same name."""
 
-    `files` are any others that belong to the model, as `pack_folder` gives them.
-    """
+    chat: bool
+    """Whether the model was trained to answer, rather than to continue a text."""
+    chat_template_kwargs: dict[str, Any]
+    files: Mapping[str, str]
+    """Any others that belong to the model, as `pack_folder` gives them."""
+
+    @classmethod
+    def of(cls, section: Mapping[str, Any]) -> "Extras":
+        return cls(section["chat"], section.get("chat_template_kwargs", {}), section.get("files", {}))
+
+
+def save_model(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, extras: Extras, *, adapter: bool) -> None:
+    """A folder that transformers' `from_pretrained` loads: whole weights, or with `adapter` only the adapter's."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file, but a model is exported to a folder.")
     if adapter and not has_adapter(model):
@@ -44,7 +48,7 @@ def save_model(
     # transformers would load a mixture of the two.
     if (other := folder / ("config.json" if adapter else "adapter_config.json")).exists():
         raise UserError(f"{other} belongs to another kind of export. Choose another folder.")
-    with quiet():
+    with quiet(), _without_unwrapping():
         if adapter:
             model.save_pretrained(str(folder), save_embedding_layers=False)
             if model.can_generate():
@@ -52,16 +56,21 @@ def save_model(
         else:
             merged(model).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-    with unpacked(files or {}) as others:
+    with unpacked(extras.files) as others:
         for path in others.glob("*.json"):
             shutil.copyfile(path, folder / path.name)
-    (folder / _NOTES).write_text(json.dumps({"chat": chats}) + "\n", encoding="utf-8")
+    notes = {"chat": extras.chat, "chat_template_kwargs": extras.chat_template_kwargs}
+    (folder / _NOTES).write_text(json.dumps(notes) + "\n", encoding="utf-8")
 
 
 def is_chat_model(folder: Path, tokenizer: PreTrainedTokenizerBase) -> bool:
     """A tokenizer may have a template that the model never saw, so an export of ours says how it was trained."""
-    notes = folder / _NOTES
-    return bool(json.loads(notes.read_bytes())["chat"] if notes.is_file() else tokenizer.chat_template)
+    return bool(_notes(folder).get("chat", tokenizer.chat_template))
+
+
+def template_options_of(folder: Path) -> dict[str, Any]:
+    """The `chat_template_kwargs` that an export was trained with."""
+    return dict(_notes(folder).get("chat_template_kwargs", {}))
 
 
 def describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, auto_class: Any) -> dict[str, Any]:
@@ -100,8 +109,21 @@ def _from_files(auto_class: Any, folder: Path, trust_remote_code: bool) -> PreTr
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except ValueError as error:
-        raise UserError(f"The model of this checkpoint cannot be built: {' '.join(str(error).split())}") from error
+        raise UserError(f"The model of this checkpoint cannot be built: {one_line(error)}") from error
     # transformers never saves this setting, and would download and import a kernel that it names.
     config._attn_implementation = None
     model: PreTrainedModel = auto_class.from_config(config, trust_remote_code=trust_remote_code)
     return model
+
+
+def _notes(folder: Path) -> dict[str, Any]:
+    path = folder / _NOTES
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged. Export the model again.") from error
+
+
+def _without_unwrapping() -> AbstractContextManager[None]:
+    """The model is in no wrapper. To find that out, transformers would have accelerate import DeepSpeed."""
+    return overridden([(modeling_utils, "unwrap_model", lambda model, *_, **__: model)])

@@ -8,9 +8,10 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.images.processing import Images
-from lightning_llm.modeling.loading import position_limit, stop_tokens
+from lightning_llm.modeling.loading import position_limit
 from lightning_llm.modeling.lockstep import is_sharded
 from lightning_llm.modeling.state import evaluating, overridden, quiet, seeded
+from lightning_llm.modeling.vocabulary import stop_tokens
 from lightning_llm.text.conversations import Conversation
 from lightning_llm.text.messages import IMAGE, Unusable
 from lightning_llm.text.rendering import Renderer

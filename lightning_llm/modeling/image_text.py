@@ -12,6 +12,7 @@ from transformers.models.auto import modeling_auto
 
 from lightning_llm.engine.remote.models import model_folder
 from lightning_llm.errors import UserError
+from lightning_llm.images.processing import SavedProcessor
 from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.causal import CausalLM
 from lightning_llm.modeling.loading import HUB_OPTIONS
@@ -108,20 +109,22 @@ def needs_images(origin: Origin) -> bool:
     return is_image_text(model_type) and model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
-def processor_source(name: str, options: Mapping[str, Any]) -> str:
+def processor_source(name: str, options: Mapping[str, Any]) -> SavedProcessor:
     """An adapter without a processor has its base's."""
     adapter = find_adapter(name, options)
-    return name if adapter is None or any(adapter.folder.glob("*processor_config.json")) else adapter.base
+    if adapter is None or any(adapter.folder.glob("*processor_config.json")):
+        return SavedProcessor(name, options.get("revision"))
+    return SavedProcessor(adapter.base, adapter.config.get("revision"))
 
 
 def is_image_text(model_type: object) -> bool:
     return isinstance(model_type, str) and model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
-def freeze(model: PreTrainedModel, *, language_model: bool, vision_tower: bool) -> None:
+def freeze(model: PreTrainedModel, *, freeze_language_model: bool, freeze_vision_tower: bool) -> None:
     """What is left is the projector between the two."""
-    parts: list[Any] = [model.get_encoder(modality="image")] if vision_tower else []
-    parts += [model.get_decoder(), model.get_output_embeddings()] if language_model else []
+    parts: list[Any] = [model.get_encoder(modality="image")] if freeze_vision_tower else []
+    parts += [model.get_decoder(), model.get_output_embeddings()] if freeze_language_model else []
     for part in parts:
         if not isinstance(part, nn.Module) or part is model or part is model.base_model:
             raise UserError(

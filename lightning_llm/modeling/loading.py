@@ -1,9 +1,8 @@
-"""Get a transformers model from a name, a folder, an object or a config, and fit it to the tokenizer."""
+"""Get a transformers model from a name, a folder, an object or a config."""
 
 import copy
 import inspect
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,9 @@ from transformers import (
 )
 
 from lightning_llm.engine.remote.models import model_folder
-from lightning_llm.errors import UserError, suggestion
-from lightning_llm.modeling.state import quiet, seeded
+from lightning_llm.errors import UserError, one_line, suggestion
+from lightning_llm.modeling.state import quiet
+from lightning_llm.modeling.vocabulary import fit_to_tokenizer, vocabulary_size
 
 # Settings that configs or models read without declaring them.
 _UNDECLARED = {"head_dim", "partial_rotary_factor", "rope_scaling", "rope_theta", "tie_word_embeddings", "torch_dtype"}
@@ -61,29 +61,6 @@ def load_model(
     return loaded
 
 
-def fit_to_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> range:
-    """Give the model the tokenizer's EOS, and a row for each of its tokens. Returns the ids of the new rows."""
-    new_tokens = range(model.config.get_text_config().vocab_size, vocabulary_size(tokenizer))
-    if new_tokens:
-        # The new rows are drawn around the old ones' mean, and every rank must draw the same.
-        with seeded(0, model.device), quiet():
-            model.resize_token_embeddings(new_tokens.stop)
-        separate_head_bias(model)
-    add_stop_tokens(model, tokenizer)
-    return new_tokens
-
-
-def separate_head_bias(model: PreTrainedModel) -> None:
-    """BERT's family keeps a second bias beside its head. Untied, an export loads only if that is a whole copy."""
-    head = model.get_output_embeddings()
-    if getattr(model.config, "tie_word_embeddings", True) or getattr(head, "bias", None) is None:
-        return
-    for owner in model.modules():
-        if head in owner.children() and isinstance(getattr(owner, "bias", None), nn.Parameter):
-            # Nothing reads it, and DDP would wait for its gradient.
-            owner.bias = nn.Parameter(head.bias.detach().clone(), requires_grad=False)
-
-
 def position_limit(model: PreTrainedModel) -> int | None:
     """The longest sequence that the model's table of positions allows, or None if it has no such table."""
     config = model.config.get_text_config()
@@ -104,13 +81,6 @@ def position_limit(model: PreTrainedModel) -> int | None:
     return None
 
 
-def stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The model's own stop tokens, then the tokenizer's EOS."""
-    own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    tokens = [*(own if isinstance(own, list | tuple) else [own]), tokenizer.eos_token_id]
-    return [token for token in dict.fromkeys(tokens) if token is not None]
-
-
 def _embeddings(model: nn.Module) -> list[tuple[str, nn.Embedding]]:
     return [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
 
@@ -122,10 +92,6 @@ def _dtype(given: object) -> torch.dtype | str | None:
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise UserError(f'model_kwargs: dtype "{given}" is not one of float32, bfloat16, float16, float64, auto.')
     return dtype
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:400] or type(error).__name__
 
 
 def _require_kind(auto_class: Any, config: PreTrainedConfig, place: str) -> None:
@@ -170,7 +136,7 @@ def _from_object(auto_class: Any, model: Any, options: dict[str, Any], dtype: ob
         try:
             given.set_attn_implementation(options["attn_implementation"])
         except (ValueError, ImportError) as error:
-            raise UserError(f"model_kwargs: {_one_line(error)}") from error
+            raise UserError(f"model_kwargs: {one_line(error)}") from error
     ready: PreTrainedModel = given
     return ready
 
@@ -196,7 +162,7 @@ def _from_pretrained(auto_class: Any, model: str | os.PathLike[str], options: di
         raise
     except Exception as error:  # The hub client, safetensors and the config validator each have their own types.
         where = "cannot be loaded" if folder.is_dir() else "is not a folder and cannot be loaded from the Hub"
-        raise UserError(f"{place} {where}: {_one_line(error)}") from error
+        raise UserError(f"{place} {where}: {one_line(error)}") from error
     return loaded
 
 
@@ -231,7 +197,7 @@ def _from_config(
     except (UserError, MemoryError):
         raise
     except Exception as error:  # Sizes that do not fit together raise whatever the model's code happens to.
-        raise UserError(f"model_config and model_kwargs give no {model_type} model: {_one_line(error)}") from error
+        raise UserError(f"model_config and model_kwargs give no {model_type} model: {one_line(error)}") from error
     _require_padding_id(built)
     return built
 
@@ -256,10 +222,6 @@ def _refuse_unknown_keys(config_class: type[PreTrainedConfig], settings: dict[st
             raise UserError(f'model_config: {config_class.model_type} has no setting "{key}".{suggestion(key, known)}')
 
 
-def vocabulary_size(tokenizer: PreTrainedTokenizerBase) -> int:
-    return max(len(tokenizer), max(tokenizer.get_vocab().values()) + 1)
-
-
 def _take_vocabulary(
     settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase, saved: bool, config_class: type[PreTrainedConfig]
 ) -> None:
@@ -275,15 +237,3 @@ def _take_vocabulary(
     # The pad id becomes the embedding's padding_idx, whose row starts at zero and never learns.
     if not keeps_pad and settings["pad_token_id"] in (tokenizer.eos_token_id, tokenizer.bos_token_id):
         settings["pad_token_id"] = None
-
-
-def add_stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, more: Sequence[int] = ()) -> None:
-    """Make the model's own `generate` stop at the tokenizer's EOS, and at `more`."""
-    generation = getattr(model, "generation_config", None)
-    if generation is None or not (stops := list(dict.fromkeys([*stop_tokens(model, tokenizer), *more]))):
-        return
-    generation.eos_token_id = stops if len(stops) > 1 else stops[0]
-    if generation.pad_token_id is None:
-        generation.pad_token_id = stops[-1] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    # transformers may rebuild a generation config that is marked as derived from the model's config.
-    generation._from_model_config = False

@@ -26,6 +26,14 @@ def is_sharded(model: nn.Module) -> bool:
     return _MARK in vars(model)
 
 
+def layerdrop_setting(model: nn.Module) -> str | None:
+    """The name of a setting by which some part of the model skips layers at random, if there is one."""
+    # Some parts copy the setting from their config, and some read it there.
+    configs = [part.config for part in model.modules() if hasattr(getattr(part, "config", None), "__dict__")]
+    holders = [vars(holder) for holder in (*configs, *model.modules())]
+    return next((name for own in holders for name in own if name.endswith("layerdrop") and own[name]), None)
+
+
 def most(model: nn.Module, count: int) -> int:
     """How many passes this rank must make, if it needs `count`. For a sharded model, every rank has to ask."""
     if not is_sharded(model):

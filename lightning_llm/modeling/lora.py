@@ -15,8 +15,9 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from lightning_llm.errors import UserError, import_extra, suggestion
-from lightning_llm.modeling.loading import HUB_OPTIONS, separate_head_bias
+from lightning_llm.errors import UserError, import_extra, one_line, suggestion
+from lightning_llm.modeling.loading import HUB_OPTIONS
+from lightning_llm.modeling.vocabulary import separate_head_bias
 
 _DEFAULT_RANK = 16
 # peft's other ways to start an adapter rewrite the frozen weights, which a checkpoint leaves out.
@@ -79,7 +80,7 @@ def add_adapter(model: Any, settings: Mapping[str, Any], new_tokens: range) -> A
     try:
         return _peft().get_peft_model(model, _peft().LoraConfig(**defaults | dict(settings)))
     except (ValueError, TypeError) as error:
-        raise UserError(f"lora: {' '.join(str(error).split())[:400]}") from error
+        raise UserError(f"lora: {one_line(error)}") from error
 
 
 def find_adapter(name: str, options: Mapping[str, Any]) -> SavedAdapter | None:
@@ -122,8 +123,9 @@ def load_adapter(model: Any, adapter: SavedAdapter, settings: Mapping[str, Any] 
             config.lora_dropout = settings["lora_dropout"]
         adapted = _peft().PeftModel.from_pretrained(model, str(adapter.folder), config=config, is_trainable=True)
     except (ValueError, RuntimeError, OSError) as error:
-        cause = " ".join(str(error).split())[:400]
-        raise UserError(f"The adapter in {adapter.folder} cannot be put on {adapter.base}: {cause}") from error
+        raise UserError(
+            f"The adapter in {adapter.folder} cannot be put on {adapter.base}: {one_line(error)}"
+        ) from error
     return adapted if settings is not None else _merge_in_place(adapted).requires_grad_()
 
 

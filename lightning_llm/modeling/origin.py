@@ -10,9 +10,10 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.loading import fit_to_tokenizer, load_model, vocabulary_size
+from lightning_llm.modeling.loading import load_model
 from lightning_llm.modeling.lora import add_adapter, base_of, find_adapter, has_adapter, load_adapter
 from lightning_llm.modeling.state import quiet, seeded
+from lightning_llm.modeling.vocabulary import fit_to_tokenizer, vocabulary_size
 from lightning_llm.text.tokenizer import load_tokenizer
 
 _SAMPLED = 4096

@@ -20,7 +20,7 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.audio.features import BINS
 from lightning_llm.audio.frontend import Frontend
-from lightning_llm.errors import UserError, require_readable_version
+from lightning_llm.errors import UserError, one_line, require_readable_version
 from lightning_llm.modeling.conformer import Conformer, ConformerConfig
 from lightning_llm.modeling.folders import pack_folder, unpacked
 from lightning_llm.objectives.ctc import best_paths
@@ -80,7 +80,7 @@ class Recogniser(nn.Module):
         try:
             model.load_state_dict(load_file(folder / "model.safetensors"))
         except (OSError, SafetensorError, RuntimeError) as error:
-            cause = " ".join(str(error).split())[:300]
+            cause = one_line(error)
             raise UserError(f"{folder / 'model.safetensors'} is damaged, or is not this model's: {cause}") from error
         return model
 

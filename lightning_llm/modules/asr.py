@@ -137,8 +137,6 @@ class ASRModule(SteppingModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._description = self._description or self.model.description()
         checkpoint[SECTION] = {"version": FORMAT_VERSION, "kind": KIND, "description": self._description}
-        settings = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {k: v for k, v in settings.items() if is_plain(v)}
         super().on_save_checkpoint(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -184,9 +182,6 @@ class ASRModule(SteppingModule):
     def _encoder(self) -> ConformerConfig | nn.Module:
         return self._conformer if self._own_encoder[0] is None else self._own_encoder[0]
 
-    def _is_built(self) -> bool:
-        return "model" in self._modules
-
     def _built(self) -> Recogniser:
         if not self._is_built():
             raise UserError(
@@ -203,6 +198,5 @@ def _meaning(frontend: Frontend, tokenizer: PreTrainedTokenizerBase) -> dict[str
 def _settings(model: Recogniser) -> dict[str, Any]:
     """What a checkpoint's weights depend on."""
     shape = asdict(model.conformer) if model.conformer else {}
-    return {name: value for name, value in shape.items() if name != "dropout"} | _meaning(
-        model.frontend, model.tokenizer
-    )
+    shape.pop("dropout", None)
+    return shape | _meaning(model.frontend, model.tokenizer)

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 
 from lightning_llm.engine.secrets import without_secrets
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.blueprint import describe, save_model
+from lightning_llm.modeling.blueprint import Extras, describe, save_model
 from lightning_llm.modeling.loading import position_limit
 from lightning_llm.modeling.lora import base_of, has_adapter, lora_settings
 from lightning_llm.modeling.origin import Origin, anchored
@@ -81,7 +81,8 @@ class TaskModule(SteppingModule):
         self._gradient_checkpointing = gradient_checkpointing
         self._torch_compile = torch_compile
         self._blueprint: dict[str, Any] | None = None
-        self._files: dict[str, str] = {}
+        self._files: Mapping[str, str] = {}
+        self._template_variables: dict[str, Any] | None = None
         if model is not None and _name_of(model) is None:
             self.model = model  # type: ignore[assignment]
 
@@ -104,8 +105,7 @@ class TaskModule(SteppingModule):
         """
         with whole_weights(self._trainer):
             if self._trainer is None or self.trainer.is_global_zero:
-                target = Path(folder).expanduser()
-                save_model(self.model, self.tokenizer, target, chats=self._chats, adapter=adapter, files=self._files)
+                save_model(self.model, self.tokenizer, Path(folder).expanduser(), self._extras(), adapter=adapter)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -124,6 +124,7 @@ class TaskModule(SteppingModule):
         return super().__getattr__(name)
 
     def configure_model(self) -> None:
+        self._forget_paths()
         if self._trainer is None:
             return
         data = self.trainer.datamodule  # type: ignore[attr-defined]
@@ -136,7 +137,7 @@ class TaskModule(SteppingModule):
             self._tokenizer = tokenizer
         # Frozen weights and references are not copied between ranks, so every rank must draw the same.
         self._build_once(partial(self._build_for_trainer, self.trainer.strategy.broadcast(torch.initial_seed())))
-        limit, length = position_limit(base_of(self.model)), getattr(data, "max_length", 0)
+        limit, length = position_limit(base_of(self.model)), self._of_data("max_length", 0)
         if limit is not None and length > limit:
             raise UserError(f"max_length is {length}, but the model has only {limit} positions. Lower max_length.")
 
@@ -145,11 +146,8 @@ class TaskModule(SteppingModule):
         origin = {
             name: value for name, value in vars(self._origin).items() if is_plain(value) and name != "model_kwargs"
         }
-        section = {"version": FORMAT_VERSION, "origin": origin, "blueprint": self._blueprint, "chat": self._chats}
-        section["files"] = self._files
+        section = {"version": FORMAT_VERSION, "origin": origin, "blueprint": self._blueprint} | self._extras()._asdict()
         checkpoint[SECTION] = section | {"base": self._leave_out_base(checkpoint) if has_adapter(self.model) else None}
-        settings = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {k: v for k, v in settings.items() if is_plain(v)}
         super().on_save_checkpoint(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -157,7 +155,8 @@ class TaskModule(SteppingModule):
         saved = Origin(**section["origin"], model_kwargs=self._origin.model_kwargs)
         if self._trainer is None:
             self.model, self._tokenizer = restore(checkpoint, bool(saved.model_kwargs.get("trust_remote_code")))
-            self._origin, self._is_drawn, self._files = saved, True, section.get("files", {})
+            self._origin, self._is_drawn = saved, True
+            _, self._template_variables, self._files = Extras.of(section)
             return
         require_same_settings({"lora": saved.lora}, {"lora": self._origin.lora})
         if (saved.model or saved.model_config) and (self._origin.model or self._origin.model_config):
@@ -168,16 +167,24 @@ class TaskModule(SteppingModule):
         add_frozen_weights(checkpoint, self.model, self._frozen_fingerprint)
         super().on_load_checkpoint(checkpoint)
 
-    def _is_built(self) -> bool:
-        return "model" in self._modules
+    def _of_data(self, name: str, default: Any = None) -> Any:
+        """An attribute of the DataModule, if there is one and it has that."""
+        return getattr(getattr(self._trainer, "datamodule", None), name, default)
+
+    def _template_options(self) -> dict[str, Any] | None:
+        """The `chat_template_kwargs` of the data, or without any data those of the checkpoint."""
+        options: dict[str, Any] | None = self._of_data("chat_template_kwargs", self._template_variables)
+        return options
+
+    def _extras(self) -> Extras:
+        plain = {name: value for name, value in (self._template_options() or {}).items() if is_plain(value)}
+        return Extras(self._chats, plain, self._files)
 
     def _build(self, seed: int | None = None) -> None:
         """The first call draws the weights. A later one only fits them to the tokenizer."""
         if not self._is_drawn:
-            self._origin, self._is_drawn = (
-                replace(self._origin, seed=torch.initial_seed() if seed is None else seed),
-                True,
-            )
+            self._origin = replace(self._origin, seed=torch.initial_seed() if seed is None else seed)
+            self._is_drawn = True
         self.model = self._origin.build(self.auto_class, self.tokenizer, self.model if self._is_built() else None)
         self._blueprint = None
         self._on_built()

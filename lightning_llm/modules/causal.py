@@ -13,8 +13,8 @@ from lightning_llm.errors import require_positive
 from lightning_llm.modeling.causal import CausalLM
 from lightning_llm.modeling.demo import with_demo_model
 from lightning_llm.modeling.generation import complete, reply
-from lightning_llm.modeling.loading import add_stop_tokens
 from lightning_llm.modeling.lora import base_of
+from lightning_llm.modeling.vocabulary import add_stop_tokens
 from lightning_llm.modules.base import TaskModule
 from lightning_llm.text.template import ChatTemplate
 
@@ -56,8 +56,7 @@ class CausalModule(TaskModule):
     def samples(self) -> list[dict[str, Any]]:
         return [{"prompt": prompt, "completion": self._sample(prompt)} for prompt in self._sample_prompts]
 
-    def configure_model(self) -> None:
-        super().configure_model()
+    def _forget_paths(self) -> None:
         self._causal = None
 
     def _on_built(self) -> None:
@@ -65,9 +64,6 @@ class CausalModule(TaskModule):
         if self._chats and self.tokenizer.chat_template:
             ends = ChatTemplate(self.tokenizer, self._template_options()).end_ids()
             add_stop_tokens(base_of(self.model), self.tokenizer, ends)
-
-    def _template_options(self) -> dict[str, Any] | None:
-        return getattr(getattr(self._trainer, "datamodule", None), "chat_template_kwargs", None)
 
     def _sample(self, prompt: str) -> str:
         model = base_of(self.model)

@@ -17,6 +17,7 @@ from lightning_llm.modeling.segments import IGNORED, Row, row_of
 from lightning_llm.modules.causal import Sums, default_rate
 from lightning_llm.modules.reference import ReferenceModule
 from lightning_llm.objectives.preference import LossType, PreferenceLoss
+from lightning_llm.runtime.together import of_all_ranks
 
 _Scores = dict[int, list[float]]
 """The reference's log-probabilities of the chosen and the rejected answer, by a hash of the pair."""
@@ -78,11 +79,8 @@ class DPOModule(ReferenceModule):
 
     def on_train_epoch_end(self) -> None:
         """A pair may fall to any rank in the next epoch, so the ranks pool what the reference said."""
-        if self.trainer.world_size > 1:
-            gathered: list[_Scores] = [{}] * self.trainer.world_size
-            torch.distributed.all_gather_object(gathered, self._unshared)
-            for scores in gathered:
-                self._known |= scores
+        for scores in of_all_ranks(self._unshared, self.trainer.world_size):
+            self._known |= scores
         self._unshared = {}
 
     def _redraw(self, seed: int) -> None:

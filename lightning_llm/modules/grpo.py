@@ -15,10 +15,11 @@ from lightning_llm.console import say
 from lightning_llm.datamodules.grpo import RolloutSize
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.modeling.drawing import Sampling
-from lightning_llm.modeling.loading import position_limit, stop_tokens, vocabulary_size
+from lightning_llm.modeling.loading import position_limit
 from lightning_llm.modeling.lora import base_of
 from lightning_llm.modeling.sampler import Sampler
 from lightning_llm.modeling.segments import IGNORED, row_of
+from lightning_llm.modeling.vocabulary import stop_tokens, vocabulary_size
 from lightning_llm.modules.causal import Sums, default_rate
 from lightning_llm.modules.reference import ReferenceModule
 from lightning_llm.modules.rollouts import Rollout, RolloutStore, shared_row
@@ -150,8 +151,7 @@ class GRPOModule(ReferenceModule):
 
     def configure_model(self) -> None:
         super().configure_model()
-        self._sampler = None
-        prompt = getattr(getattr(self._trainer, "datamodule", None), "max_length", 0)
+        prompt = self._of_data("max_length", 0)
         length = prompt + self._rollout_size.max_completion_length
         models = [base_of(self.model), *([self._reference.model] if self._reference else [])] if self._trainer else []
         for model in models:
@@ -169,6 +169,10 @@ class GRPOModule(ReferenceModule):
         super().on_load_checkpoint(checkpoint)
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._store.load(checkpoint[SECTION].get("rollouts"))
+
+    def _forget_paths(self) -> None:
+        super()._forget_paths()
+        self._sampler = None
 
     def _roll_out(self, prompts: Sequence[Tensor], records: list[dict[str, Any]], slot: Slot) -> Rollout:
         sampler, size = self._probed_sampler(), self._rollout_size

@@ -44,12 +44,11 @@ class MLMModule(TaskModule):
         assert correct is not None
         return {"loss": total, "masked_accuracy": correct, "targets": targets, "tokens": row[0].numel()}
 
-    def configure_model(self) -> None:
-        super().configure_model()
-        self._masked = None
-
     def on_fit_start(self) -> None:
         # A head that is tied to the embeddings counts once, with them.
         tables = sum(module.weight.numel() for module in self.model.modules() if isinstance(module, nn.Embedding))
         everything = sum(weight.numel() for weight in self.model.parameters())
         say(f"Parameters: {tables:,} in embeddings and {everything - tables:,} in layers, {everything:,} in all.")
+
+    def _forget_paths(self) -> None:
+        self._masked = None

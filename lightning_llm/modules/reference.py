@@ -48,10 +48,11 @@ class Reference:
             say(f"The teacher's logits are made whole, not in chunks. {causal.fallback}")
         return causal.predictions(row)
 
+    def _forget_paths(self) -> None:
+        self._causal = None
+
     def _beside_policy(self, device: torch.device, trainer: Trainer | None) -> CausalLM:
         """In the policy's precision and on its device. Whoever shards a model has seen to both."""
-        if self._causal is not None and self._causal.model is not self.model:
-            self._causal = None
         if not lockstep.is_sharded(self.model) and (self._causal is None or self.model.device != device):
             # Validation may come first, and weights that are moved in its inference mode could never train.
             with torch.inference_mode(False), exact_frequencies(self.model):
@@ -77,7 +78,7 @@ class ReferenceModule(CausalModule):
 
     def configure_model(self) -> None:
         super().configure_model()
-        length = getattr(getattr(self._trainer, "datamodule", None), "max_length", 0)
+        length = self._of_data("max_length", 0)
         if self._reference is not None and length > (limit := position_limit(self._reference.model) or length):
             raise UserError(f"max_length is {length}, but {self._reference_title} has only {limit} positions.")
 

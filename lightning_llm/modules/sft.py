@@ -11,10 +11,11 @@ from torch import Tensor
 from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from lightning_llm.errors import UserError
-from lightning_llm.images.processing import Images
+from lightning_llm.images.processing import Images, SavedProcessor
 from lightning_llm.modeling.generation import reply
 from lightning_llm.modeling.image_text import ImageTextLM, Shown, freeze, is_image_text, needs_images, processor_source
 from lightning_llm.modeling.lora import base_of, lora_settings
+from lightning_llm.modeling.origin import Origin
 from lightning_llm.modules.causal import default_rate
 from lightning_llm.modules.next_token import NextTokenModule
 from lightning_llm.runtime.checkpoints import SECTION, own_section, require_same_settings
@@ -50,7 +51,7 @@ class SFTModule(NextTokenModule):
                 raise UserError("Both lora and freeze_language_model are set. Choose the layers in lora instead.")
             kwargs["lora"] = ({"exclude_modules": _IN_VISION_TOWER} if freeze_vision_tower else {}) | lora
         super().__init__(model, learning_rate=learning_rate, **kwargs)
-        self._frozen = {"language_model": freeze_language_model, "vision_tower": freeze_vision_tower}
+        self._freezing = {"freeze_language_model": freeze_language_model, "freeze_vision_tower": freeze_vision_tower}
 
     def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
         if isinstance(batch, Mapping) and "pixel_values" in batch:
@@ -82,15 +83,12 @@ class SFTModule(NextTokenModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[SECTION] |= self._freezing()
+        checkpoint[SECTION] |= self._freezing
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._trainer is not None and self.trainer.state.fn == "fit":
-            require_same_settings(own_section(checkpoint), self._freezing())
+            require_same_settings(own_section(checkpoint), self._freezing)
         super().on_load_checkpoint(checkpoint)
-
-    def _freezing(self) -> dict[str, bool]:
-        return {f"freeze_{part}": is_frozen for part, is_frozen in self._frozen.items()}
 
     def _sample(self, prompt: str) -> str:
         if (images := self._images()) is None or not self.tokenizer.chat_template:
@@ -102,30 +100,31 @@ class SFTModule(NextTokenModule):
     def _own_images(self) -> Images | None:
         """For text from another loader. A model may come without a processor."""
         with suppress(UserError):
-            return Images.of_model(name) if (name := self._own_processor()) else None
+            return Images.of_model(saved) if (saved := self._own_processor()) else None
         return None
 
     def _images(self) -> Images | None:
-        return getattr(getattr(self._trainer, "datamodule", None), "_images", None)
+        images: Images | None = self._of_data("_images")
+        return images
 
-    def _own_processor(self) -> str | None:
+    @cached_property
+    def _needs_images(self) -> bool:
+        given = self.model.config.model_type if self._is_built() else None
+        return needs_images(Origin(model_config={"model_type": given}) if given else self._origin)
+
+    def _own_processor(self) -> SavedProcessor | None:
         """For data that names none."""
-        if "_needs_images" not in vars(self):
-            given = self.model.config.model_type if self._is_built() else None
-            origin = replace(self._origin, model=None, model_config={"model_type": given}) if given else self._origin
-            self._needs_images = needs_images(origin)
         name = self._origin.model or (self._is_built() and self.model.name_or_path)
         return processor_source(str(name), self._origin.model_kwargs) if name and self._needs_images else None
 
     def _build(self, seed: int | None = None) -> None:
-        self._own_processor()
         if self._needs_images or self._images() is not None:
             self.auto_class = AutoModelForImageTextToText
-        elif any(self._frozen.values()):
+        elif any(self._freezing.values()):
             raise UserError("Only an image-text model has parts to freeze. Turn freezing off, or set a processor.")
         super()._build(seed)
 
     def _on_built(self) -> None:
         if self._origin.lora is None:
-            freeze(base_of(self.model), **self._frozen)
+            freeze(base_of(self.model), **self._freezing)
         super()._on_built()

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_llm.console import say
 from lightning_llm.errors import UserError
 from lightning_llm.runtime.slot import Slot
+from lightning_llm.runtime.together import of_all_ranks
 
 # Float16's loss scale starts high on purpose, and halves at each overflow.
 _MOST_IN_A_ROW = 20
@@ -46,10 +47,7 @@ class Skips:
 def _suspects(trainer: Trainer, losses: list[tuple[Slot, Tensor]]) -> str:
     """Names the records of the micro-batches whose loss is to blame, on whichever rank. Else those of the step."""
     own = [(math.isfinite(loss), list(slot.job.places())[:_MOST_NAMED]) for slot, loss in losses]
-    gathered = [own] * trainer.world_size
-    if trainer.world_size > 1:
-        torch.distributed.all_gather_object(gathered, own)
-    batches = [batch for of_rank in gathered for batch in of_rank]
+    batches = [batch for of_rank in of_all_ranks(own, trainer.world_size) for batch in of_rank]
     if blamed := [place for is_finite, places in batches if not is_finite for place in places]:
         return f" The records of the micro-batches at fault begin with {', '.join(blamed[:_MOST_NAMED])}."
     places = [place for _, places in batches for place in places]

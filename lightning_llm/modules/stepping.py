@@ -18,7 +18,7 @@ from lightning_llm.modules.skipping import Skips
 from lightning_llm.modules.sums import Sums, per_target
 from lightning_llm.objectives.schedules import Schedule, ScheduleName
 from lightning_llm.runtime import loop
-from lightning_llm.runtime.checkpoints import SECTION, require_same_settings
+from lightning_llm.runtime.checkpoints import SECTION, is_plain, require_same_settings
 from lightning_llm.runtime.slot import Slot, slot_of
 from lightning_llm.runtime.strategies import adopt, gradient_of
 from lightning_llm.runtime.strategies.reading import as_one_file
@@ -159,6 +159,8 @@ class SteppingModule(WaryModule):
         self._step_began = time.perf_counter()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        settings = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {k: v for k, v in settings.items() if is_plain(v)}
         checkpoint[SECTION] |= {"optimizer": self._optimizer_name, "skipped_steps": self._skips.count}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -183,9 +185,18 @@ class SteppingModule(WaryModule):
         self.on_load_checkpoint(checkpoint)
         return super().load_state_dict(checkpoint["state_dict"], strict, assign)
 
+    def _is_built(self) -> bool:
+        return "model" in self._modules
+
     def _model_owners(self) -> list[Any]:
-        """Whatever holds, as its `model`, a model that runs on the device. The one that trains comes first."""
+        """Whatever holds, as its `model`, a model that runs on the device. The one that trains comes first.
+
+        Each has a `_forget_paths`.
+        """
         return [self]
+
+    def _forget_paths(self) -> None:
+        """Drop whatever was built around `model` at its first use, since another model takes its place."""
 
     def _sums_of(self, batch: Any) -> dict[str, Tensor | float]:
         sums, slot = dict(self.compute_loss(batch)), slot_of(batch)

@@ -17,10 +17,10 @@ class EmptyCudaCache(Callback):
         threshold: The share of the device's memory above which the cache is emptied.
     """
 
-    def __init__(self, threshold: float = 0.9) -> None:
+    def __init__(self, *, threshold: float = 0.9) -> None:
         if not 0 <= threshold <= 1:
             raise UserError(f"threshold is {threshold}, but it must be a share of the device's memory, from 0 to 1.")
-        self.threshold = threshold
+        self._threshold = threshold
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         self._relieve(trainer.strategy.root_device)
@@ -30,6 +30,6 @@ class EmptyCudaCache(Callback):
 
     def _relieve(self, device: torch.device) -> None:
         if device.type == "cuda":
-            limit = self.threshold * torch.cuda.get_device_properties(device).total_memory
+            limit = self._threshold * torch.cuda.get_device_properties(device).total_memory
             if torch.cuda.memory_reserved(device) > limit:
                 torch.cuda.empty_cache()

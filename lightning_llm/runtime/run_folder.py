@@ -37,12 +37,12 @@ class RunFolder(Checkpoint):
     """
 
     def __init__(
-        self, save_every: int = 500, validate_every: int | None = None, keep_checkpoints: int | None = 2
+        self, *, save_every: int = 500, validate_every: int | None = None, keep_checkpoints: int | None = 2
     ) -> None:
         require_positive(save_every=save_every, validate_every=validate_every, keep_checkpoints=keep_checkpoints)
-        self.save_every = save_every
-        self.validate_every = validate_every
-        self.keep_checkpoints = keep_checkpoints
+        self._save_every = save_every
+        self._validate_every = validate_every
+        self._keep_checkpoints = keep_checkpoints
         self._preemption: Preemption | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -58,7 +58,7 @@ class RunFolder(Checkpoint):
         self._preemption = Preemption(trainer) if self._active else None
         if self._active:
             require_shared_folder(trainer, self._folder)
-        if self._active and self.validate_every is not None:
+        if self._active and self._validate_every is not None:
             loop.validate_by_steps(trainer)
         # A Trainer that has trained holds newer weights than any checkpoint, and its caller means those.
         if trainer.global_step == 0 and not trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -97,7 +97,7 @@ class RunFolder(Checkpoint):
         if not self._active:
             return
         if not loop.just_stepped(trainer):
-            loop.decide_validation(trainer, False if self.validate_every else None)
+            loop.decide_validation(trainer, False if self._validate_every else None)
             return
         self._row = {"step": trainer.global_step, "epoch": trainer.current_epoch} | _metrics(trainer, validation=False)
         if (step := step_of(batch)) is not None and step.before.start.epoch == 0:
@@ -105,7 +105,7 @@ class RunFolder(Checkpoint):
         self._update_report(trainer, {"skipped_steps": int(self._row.get("train/skipped_steps", 0))})
         self._is_last = loop.ends_training(trainer) or trainer.should_stop
         self._leave_if_told(trainer)
-        due = None if self.validate_every is None else trainer.global_step % self.validate_every == 0
+        due = None if self._validate_every is None else trainer.global_step % self._validate_every == 0
         # The checkpoint waits for the validation, or a kill between the two would lose its result.
         if not loop.decide_validation(trainer, self._is_last or due):
             has_validation = trainer.enable_validation and sum(trainer.num_val_batches) > 0
@@ -141,7 +141,7 @@ class RunFolder(Checkpoint):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._active:
             if self._saved_step != trainer.global_step:
-                self._checkpoints.save(trainer, self.keep_checkpoints)
+                self._checkpoints.save(trainer, self._keep_checkpoints)
             self._export(trainer, pl_module, "model")
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -163,18 +163,18 @@ class RunFolder(Checkpoint):
     def _leave_if_told(self, trainer: Trainer) -> None:
         if self._preemption is not None and self._preemption.agree() and not self._is_last:
             self._end_step(trainer, may_save=False)
-            self._checkpoints.save(trainer, self.keep_checkpoints)
+            self._checkpoints.save(trainer, self._keep_checkpoints)
             self._preemption.leave()
 
     def _is_save_due(self, trainer: Trainer) -> bool:
-        return self._is_last or trainer.global_step % self.save_every == 0
+        return self._is_last or trainer.global_step % self._save_every == 0
 
     def _end_step(self, trainer: Trainer, may_save: bool = True) -> None:
         if trainer.is_global_zero:
             self._metrics.append(self._row)
         self._row = {}
         if may_save and self._is_save_due(trainer):
-            self._checkpoints.save(trainer, self.keep_checkpoints)
+            self._checkpoints.save(trainer, self._keep_checkpoints)
             self._saved_step = trainer.global_step
 
     def _write_samples(self, trainer: Trainer, pl_module: LightningModule) -> None:

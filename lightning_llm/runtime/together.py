@@ -1,4 +1,4 @@
-"""Slow work that every rank does at the same point, such as opening a window."""
+"""What every rank does at the same point: slow work, such as opening a window, and pooling what each has found."""
 
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -40,9 +40,16 @@ def on_first_rank(trainer: Trainer, work: Callable[[], T]) -> T | None:
     return together(trainer, lambda: work() if trainer.is_global_zero else None)
 
 
+def of_all_ranks(own: T, world_size: int) -> list[T]:
+    """What each rank passed, in their order."""
+    gathered = [own] * world_size
+    if world_size > 1:
+        torch.distributed.all_gather_object(gathered, own)
+    return gathered
+
+
 def _agreed(error: BaseException | None, trainer: Trainer) -> BaseException:
     """A rank's own error, or else that of the first rank that has one."""
-    messages: list[str | None] = [None] * trainer.world_size
-    torch.distributed.all_gather_object(messages, None if error is None else str(error))
+    messages = of_all_ranks(None if error is None else str(error), trainer.world_size)
     rank, message = next((rank, message) for rank, message in enumerate(messages) if message is not None)
     return error or UserError(f"On rank {rank}: {message}")

@@ -74,6 +74,8 @@ class PromptEncoder(ChatEncoder):
             return [read_dialogue(record, False)]
         fields = folded(record)
         prompt = first_of(fields, *_PROMPTS, "input_ids")
+        if prompt is None and (empty := next((name for name in _PROMPTS if name in fields), None)):
+            raise malformed("null text", f"{empty} has no text")
         if prompt is None:
             found = (", ".join(list(fields)[:20]) or "no field") + other_task(record)
             raise malformed(

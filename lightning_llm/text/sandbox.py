@@ -12,17 +12,14 @@ import sys
 import threading
 import weakref
 from contextlib import suppress
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from lightning_llm.engine.background import stop_child
 from lightning_llm.errors import UserError
 
-# Without torch, transformers imports in a fraction of the time and memory.
-_PROGRAM = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); sys.modules['torch'] = None; "
-    f"import {__name__} as sandbox; sandbox._serve()"
-)
+_PROGRAM = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as s; s._serve()"
 
 
 class Refused(Exception):
@@ -125,12 +122,26 @@ def _serve() -> None:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     answers, sys.stdout = sys.stdout.buffer, sys.stderr
-    render_trusted("", [], {})
+    _import_renderer()
     at_rest = _address_space()
     with suppress(EOFError):
         while True:
             allowance, request = pickle.load(sys.stdin.buffer)
             _send(answers, _answer(request, allowance.grown(len(request)), at_rest))
+
+
+def _import_renderer() -> None:
+    """Without torch, and without the `__init__` of transformers, which takes five times as long as the rest."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        for package in ("transformers", "transformers.utils"):
+            sys.modules[package] = module_from_spec(find_spec(package))  # type: ignore[arg-type]
+        render_trusted("", [], {})
+    except (ImportError, AttributeError, Refused):
+        # In another release of transformers it may need them.
+        for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
+            del sys.modules[name]
+        render_trusted("", [], {})
 
 
 def _answer(request: bytes, allowance: Allowance, at_rest: int | None) -> str | Exception:

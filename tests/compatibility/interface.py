@@ -50,12 +50,14 @@ def _callables(name, public):
     # Hooks belong to Lightning's interface, whichever of them a class happens to override.
     theirs = {member for base in public.__mro__ if base not in ours for member in vars(base)}
     members = {member for base in ours for member in vars(base) if member[0] != "_"} - theirs
+    # Only a task of one's own is defined by these.
+    members -= set() if name == "TaskDataModule" else {"encode", "collate"}
     found = {name: _constructor(ours)}
     for member in sorted(members):
         value = inspect.getattr_static(public, member)
         if inspect.isfunction(value):
             found[f"{name}.{member}"] = _parameters(value, 1)
-        elif member == "tokenizer":
+        elif member not in found[name] or member == "tokenizer":
             found[f"{name}.{member}"] = {}
     return found
 

@@ -9,6 +9,12 @@ def test_nothing_public_is_removed_or_changed():
     assert breaks(json.loads(SNAPSHOT.read_bytes()), current()) == []
 
 
+def test_the_speech_dataset_has_the_options_of_its_datamodule():
+    dataset, module = (json.loads(SNAPSHOT.read_bytes())[name].items() for name in ("ASRDataset", "ASRDataModule"))
+    own = {"train", "val", "test", "val_size", "num_workers", "tokenizer", "normalize"}
+    assert {name for name, _ in module - dataset} == own
+
+
 class Base:
     def __init__(self, *, seed=0): ...
 

@@ -10,7 +10,7 @@ from lightning_llm import Source, UserError
 from lightning_llm.engine.formats import is_data_file
 from lightning_llm.engine.local import list_local
 from lightning_llm.engine.sizes import format_size, parse_size
-from lightning_llm.engine.sources import distinct
+from lightning_llm.engine.sources import distinct, identity_of, is_remote, short_name
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_a_path_that_gives_nothing_is_named(folder, path, message):
 
 def test_sources_get_distinct_labels():
     sources = [Source("a/zh"), Source("b/en/*.txt"), Source("c/en.jsonl.gz"), Source("d", name="books")]
-    assert distinct([source.short_name for source in sources]) == ["zh", "en-2", "en-3", "books"]
+    assert distinct([short_name(source) for source in sources]) == ["zh", "en-2", "en-3", "books"]
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,6 @@ def test_any_text_is_a_size_or_is_refused(text):
 def test_any_path_gives_files_or_is_refused(tmp_path_factory, path):
     with suppress(UserError), chdir(tmp_path_factory.getbasetemp()):
         source = Source(f"nowhere/{path}" if path.startswith(("*", "\\", "~")) else path)
-        assert source.short_name.isprintable()
-        assert source.identity
-        assert source.is_remote or list_local(source.path, is_data_file)
+        assert short_name(source).isprintable()
+        assert identity_of(source)
+        assert is_remote(source) or list_local(source.path, is_data_file)

@@ -1,6 +1,7 @@
 """The stock templates of image-text models, and such a model from one stage to the next."""
 
 import copy
+import os
 import sys
 from functools import partial
 from importlib.util import find_spec
@@ -145,18 +146,35 @@ def test_an_adapter_without_a_processor_has_its_bases(start, tmp_path):
 def fit_on_text(start, run, **settings):
     rows = [dict.fromkeys(("input_ids", "labels"), torch.arange(8) + number) for number in range(4)]
     module = SFTModule(start / "model", **PLAIN_SGD)
-    trainer(run, max_steps=2, **settings).fit(module, torch.utils.data.DataLoader(rows))
-    return module
+    loader = torch.utils.data.DataLoader(rows)
+    # Lightning's own sampler would shuffle the rows.
+    if "strategy" in settings:
+        share = torch.utils.data.DistributedSampler(rows, 2, int(os.environ["LOCAL_RANK"]), shuffle=False)
+        loader = torch.utils.data.DataLoader(rows, sampler=share)
+    trainer(run, max_steps=2, **settings).fit(module, loader)
+    module.export(run / "model")
 
 
 def test_a_loader_of_text_leaves_the_processor_in_the_export(start, tmp_path):
-    fit_on_text(start, tmp_path).export(tmp_path / "model")
+    fit_on_text(start, tmp_path)
     assert AutoProcessor.from_pretrained(tmp_path / "model").image_processor.size["height"] == 32
 
 
+def test_the_models_own_processor_comes_from_the_models_revision(start, tmp_path, monkeypatch):
+    asked, load = [], AutoProcessor.from_pretrained
+    monkeypatch.setattr(AutoProcessor, "from_pretrained", lambda name, **options: asked.append(options) or load(name))
+    module = SFTModule(start / "model", model_kwargs={"revision": "v2"})
+    trainer(tmp_path, max_steps=1).fit(module, SFTDataModule(start / "demo.jsonl"))
+    assert [options["revision"] for options in asked] == ["v2"]
+
+
 @pytest.mark.slow
-def test_a_loader_of_text_runs_on_two_ranks(start, tmp_path):
-    succeed(partial(fit_on_text, start, tmp_path, devices=2, strategy="ddp"), 2)
+def test_a_loader_of_text_takes_the_same_steps_on_two_ranks(start, tmp_path):
+    succeed(partial(fit_on_text, start, tmp_path / "two", devices=2, strategy="ddp"), 2)
+    fit_on_text(start, tmp_path / "one", accumulate_grad_batches=2)
+    ours, before = exported(tmp_path / "two" / "model"), exported(start / "model")
+    check_same_weights(ours, exported(tmp_path / "one" / "model"))
+    assert any(not ours[name].equal(before[name]) for name in before)
 
 
 @pytest.mark.slow

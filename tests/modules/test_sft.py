@@ -11,7 +11,8 @@ from transformers import pipeline
 
 from lightning_llm import DPODataModule, SFTDataModule, SFTModule, UserError
 from lightning_llm.cli import main
-from tests.harness.tiny import LLAMA, check_same_weights, sequences_of, trainer, write_jsonl
+from lightning_llm.modeling import generation
+from tests.harness.tiny import LLAMA, check_same_weights, exported, sequences_of, trainer, write_jsonl
 from tests.modules.chats import BYTES, MIXTRAL, PLAIN_SGD, conversations, new_model, pairs, saved_model
 
 
@@ -121,6 +122,32 @@ def test_an_export_chats_and_stops_in_generate_and_in_a_plain_pipeline(tmp_path,
     monkeypatch.setattr(sys, "argv", ["lightning-llm", "generate", str(folder), "--prompt=Hi", "--temperature=0"])
     main()
     assert capsys.readouterr().out == "Yes\n"
+
+
+def test_every_export_asks_with_the_template_variables_of_its_training(tmp_path, monkeypatch):
+    turn = "{{ greeting if m.role == 'user' else '>' }}{{ m.content }}</s>"
+    template = "{% for m in messages %}" + turn + "{% endfor %}{{ '>' * add_generation_prompt }}"
+    path = write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "Hi", "completion": "Yes"}])
+    module, run = SFTModule(model_config=LLAMA), trainer(tmp_path, max_steps=1)
+    run.fit(module, SFTDataModule(path, chat_template=template, chat_template_kwargs={"greeting": "Oh "}))
+    run.save_checkpoint(tmp_path / "one.ckpt")
+    module.export(tmp_path / "module")
+    SFTModule.load_from_checkpoint(tmp_path / "one.ckpt").export(tmp_path / "loaded")
+    main(["export", str(tmp_path / "one.ckpt"), str(tmp_path / "command")])
+    asked = []
+    monkeypatch.setattr(
+        generation, "complete", lambda _, tokenizer, ids, **__: asked.append(tokenizer.decode(ids)) or ""
+    )
+    for folder in ("module", "loaded", "command"):
+        main(["generate", str(tmp_path / folder), "--prompt=Hi"])
+    assert asked == ["Oh Hi</s>>"] * 3
+
+
+def test_an_export_does_not_import_deepspeed(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    monkeypatch.setattr("accelerate.utils.other.is_deepspeed_available", lambda: True)
+    SFTModule(new_model(), tokenizer="bytes").export(tmp_path)
+    check_same_weights(exported(tmp_path), new_model().state_dict(), 0)
 
 
 @pytest.mark.slow

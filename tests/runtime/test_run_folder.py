@@ -23,8 +23,9 @@ def fit(tmp_path):
         torch.manual_seed(0)
         options = {"model_config": LLAMA, "optimizer": SGD, "learning_rate": 0.1, "sample_prompts": ["the"]} | options
         data = PretrainDataModule(corpus, max_length=32, batch_tokens=64, batches_per_step=2, val_size=val_size)
+        cadence = dict(zip(("save_every", "validate_every", "keep_checkpoints"), every, strict=False))
         ours = trainer(
-            tmp_path / name, max_steps=max_steps, callbacks=[RunFolder(*every), *callbacks], **settings or {}
+            tmp_path / name, max_steps=max_steps, callbacks=[RunFolder(**cadence), *callbacks], **settings or {}
         )
         ours.fit(PretrainModule(sample_max_new_tokens=4, **options), data, ckpt_path=checkpoint)
         return ours
@@ -166,7 +167,7 @@ def test_the_cuda_cache_is_emptied_only_above_the_threshold(monkeypatch, reserve
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: reserved)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: calls.append(1))
     on_gpu = SimpleNamespace(strategy=SimpleNamespace(root_device=torch.device("cuda")))
-    EmptyCudaCache(0.8).on_train_batch_end(on_gpu, None, None, None, 0)
+    EmptyCudaCache(threshold=0.8).on_train_batch_end(on_gpu, None, None, None, 0)
     assert len(calls) == emptied
 
 
@@ -175,7 +176,7 @@ def test_memory_that_a_batch_left_in_the_cuda_cache_is_given_back(fit):
     reserved = []
     waste = LambdaCallback(on_train_batch_start=lambda *_: torch.empty(2**28, device="cuda"))
     watch = LambdaCallback(on_train_batch_end=lambda *_: reserved.append(torch.cuda.memory_reserved()))
-    fit(1, callbacks=[waste, EmptyCudaCache(0), watch], settings={"accelerator": "cuda", "devices": 1})
+    fit(1, callbacks=[waste, EmptyCudaCache(threshold=0), watch], settings={"accelerator": "cuda", "devices": 1})
     assert max(reserved) < 2**30
 
 

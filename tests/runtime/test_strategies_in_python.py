@@ -172,6 +172,24 @@ def test_zero_3_refuses_to_compile(tmp_path):
         trainer(tmp_path, strategy="deepspeed_stage_3", devices=1).fit(module, DataLoader(rows()))
 
 
+def fit_with_layerdrop(folder):
+    config = {"model_type": "opt", "hidden_size": 16, "ffn_dim": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+    def fit(layerdrop):
+        run = trainer(folder, strategy=ModelParallelStrategy(), devices=2, max_steps=1)
+        run.fit(PretrainModule(model_config=config | {"layerdrop": layerdrop}), DataLoader(rows()))
+        return run.global_step
+
+    with pytest.raises(UserError, match="Set layerdrop to 0"):
+        fit(0.1)
+    assert fit(0.0) == 1
+
+
+@pytest.mark.slow
+def test_layerdrop_is_refused_on_every_rank_where_weights_are_sharded(tmp_path):
+    succeed(partial(fit_with_layerdrop, tmp_path), 2)
+
+
 def test_a_gradient_that_zero_leaves_scaled_is_unscaled_before_it_is_clipped():
     weight = torch.nn.Parameter(torch.zeros(2))
     weight.grad, optimizer = torch.tensor([8.0, 1.0]), torch.optim.SGD([weight], lr=1)

@@ -75,8 +75,9 @@ def test_the_system_prompt_yields_to_a_records_own_and_templated_text_stays_as_i
 
 def test_unusable_prompts_are_counted_by_reason(tmp_path):
     records = [{"prompt": "Q"}, {"prompt": " "}, {"prompt": [SAY]}, {"prompt": "long" * 3}, {"answer": "4"}]
+    records += [{"question": None, "answer": "4"}]
     path, settings = write_jsonl(tmp_path / "a.jsonl", records), {"max_length": 8, "max_bad_fraction": 0.5}
-    assert read(path, **settings)[2]["dropped"] == {"empty prompt": 2, "too long": 1, "no prompt": 1}
+    assert read(path, **settings)[2]["dropped"] == {"empty prompt": 2, "too long": 1, "no prompt": 1, "null text": 1}
     texts, _, report = read(path, truncation_mode="keep_end", **settings)
     assert (texts, report["changed"]) == ([ASKED, "nglong</s><assistant>"], {"truncated": 1})
     with pytest.raises(UserError, match="cut off the end"):

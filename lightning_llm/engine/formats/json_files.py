@@ -16,13 +16,14 @@ _SAMPLED_LINES = 100
 _SAMPLED_CHUNKS = 16
 # No single JSON value holds this, as it lacks a comma and a string has no raw line end.
 _ARRAY_AFTER_ARRAY = re.compile(rb"\][ \t]*+[\r\n]++\[")
+_OF_LINES = re.compile(r"\.(jsonl|ndjson)(\.gz|\.zst)?\Z", re.IGNORECASE)
 _BLANK = re.compile(rb"(?:%b)?\s*+" % codecs.BOM_UTF8)
 
 
 class JsonReader:
     def __init__(self, stored: StoredFile) -> None:
         self._file = TextFile(stored)
-        self._by_line = _is_json_lines(self._file.head)
+        self._by_line = _is_json_lines(self._file.head) or _is_one_record(self._file.head, stored.name)
         self.seekable = self._by_line and self._file.seekable
 
     def records(self, count: int = 1, only: int | None = None) -> Iterator[Record]:
@@ -54,6 +55,19 @@ def _is_json_lines(head: bytes) -> bool:
     if len(lines) == 1:
         return lines[0].startswith(b"{")
     return 2 * sum(map(_is_whole_record, lines)) >= len(lines)
+
+
+def _is_one_record(head: bytes, name: str) -> bool:
+    """A lone array is a list of records, unless the name promises lines and it holds what no record is by itself."""
+    if not _OF_LINES.search(name) or len(lines := head.strip().splitlines()) != 1:
+        return False
+    items = parse_value(lines[0], ReadOptions.max_nesting)
+    return isinstance(items, list) and bool(items) and all(type(item) is int or _is_message(item) for item in items)
+
+
+def _is_message(item: object) -> bool:
+    keys = {key.strip().lower() for key in item} if isinstance(item, dict) else set()
+    return "role" in keys or keys >= {"from", "value"}
 
 
 def _is_whole_record(line: bytes) -> bool:

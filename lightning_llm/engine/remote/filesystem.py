@@ -10,7 +10,7 @@ import fsspec
 from lightning_llm.engine.files import RemoteFile
 from lightning_llm.engine.local import Accept
 from lightning_llm.engine.remote.origin import append, changed, choose, fixed_folder
-from lightning_llm.engine.sources import Source
+from lightning_llm.engine.sources import Source, scheme_of
 from lightning_llm.errors import UserError, import_extra
 
 _BLOCK = 1 << 23
@@ -21,7 +21,7 @@ def list_files(source: Source, accept: Accept) -> list[RemoteFile]:
     system, pattern = _open(source)
     root = fixed_folder(pattern) if re.search(r"[*?\[]", pattern) else pattern
     head = str(source).removesuffix("/").removesuffix(pattern.lstrip("/"))
-    head = head if head.endswith("/") else f"{source.scheme}://"
+    head = head if head.endswith("/") else f"{scheme_of(source)}://"
     found = system.find(root, detail=True).items()
     files = [
         RemoteFile(source, head + key.lstrip("/"), info["size"], key, version=_version(info))
@@ -52,10 +52,10 @@ def fetch(file: RemoteFile, folder: Path) -> Path:
 
 def _open(source: Source) -> tuple[Any, str]:
     """Looked up at each use: an instance does not survive a fork, and fsspec keeps one for each process."""
-    if source.scheme in ("s3", "s3a"):
+    if scheme_of(source) in ("s3", "s3a"):
         import_extra("s3fs", "s3", "An s3:// source")
     try:
-        fsspec.get_filesystem_class(source.scheme.rpartition("::")[2])
+        fsspec.get_filesystem_class(scheme_of(source).rpartition("::")[2])
     except (ImportError, ValueError) as error:
         raise UserError(f"{source}: {error}") from None
     system, path = fsspec.core.url_to_fs(source.path)

@@ -19,7 +19,7 @@ from lightning_llm.engine.local import Accept
 from lightning_llm.engine.remote import huggingface
 from lightning_llm.engine.remote.origin import require_safe_name
 from lightning_llm.engine.sources import Source
-from lightning_llm.errors import UserError, import_extra, suggestion
+from lightning_llm.errors import UserError, import_extra, one_line, suggestion
 
 _ALL = -1
 _ROWS_AT_ONCE = 1000
@@ -71,7 +71,7 @@ def _builder(source: Source, commit: str, **options: Any) -> Any:
     try:
         return datasets.load_dataset_builder(name, source.config, revision=commit, **options)
     except (ValueError, RuntimeError, datasets.exceptions.DataFilesNotFoundError) as error:
-        raise UserError(f"{source}: {' '.join(str(error).split())[:600]}") from None
+        raise UserError(f"{source}: {one_line(error, 600)}") from None
 
 
 def _streamed(file: RemoteFile, records: int, share: float) -> RemoteFile:

@@ -11,7 +11,7 @@ from lightning_llm.engine.locks import advisory_lock
 from lightning_llm.engine.remote.modelscope import Repositories
 from lightning_llm.engine.remote.retry import Unreachable, with_retries
 from lightning_llm.engine.remote.transfer import download
-from lightning_llm.engine.sources import Source
+from lightning_llm.engine.sources import Source, identity_of, short_name
 from lightning_llm.errors import UserError
 
 _SMALL = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
@@ -22,7 +22,7 @@ def model_folder(name: str, revision: str | None = None, *, weights: bool = True
     """Fetched once into the default cache's `models/`, and reused from there when ModelScope cannot be reached."""
     source = Source(name, revision=revision)
     home = default_folder().expanduser() / "models"
-    note = home / digest(source.identity, weights)
+    note = home / digest(identity_of(source), weights)
     try:
         files = with_retries(name, lambda: _MODELS.list_files(source, lambda _: True), patient=not note.is_file())
     except Unreachable as error:
@@ -33,7 +33,7 @@ def model_folder(name: str, revision: str | None = None, *, weights: bool = True
     files = _needed(files, weights)
     if not files:
         raise UserError(f"{name} holds no transformers model or tokenizer.")
-    folder = home / f"{source.short_name}-{digest([(file.key, file.stamp) for file in files])[:16]}"
+    folder = home / f"{short_name(source)}-{digest([(file.key, file.stamp) for file in files])[:16]}"
     with advisory_lock(home / f".{folder.name}.lock"):
         if not folder.is_dir():
             _fetch(name, files, folder)

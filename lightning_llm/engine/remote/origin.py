@@ -9,7 +9,7 @@ from fsspec.utils import glob_translate
 
 from lightning_llm.engine.files import RemoteFile, natural_order
 from lightning_llm.engine.local import Accept, asks_for
-from lightning_llm.engine.sources import Source
+from lightning_llm.engine.sources import Source, scheme_of
 from lightning_llm.errors import UserError
 
 
@@ -53,7 +53,7 @@ def choose(pattern: str, files: Iterable[RemoteFile], accept: Accept) -> list[Re
 
 def require_safe_name(file: RemoteFile) -> None:
     """A hub's client joins the name to a folder of ours."""
-    absolute = file.source.scheme in ("hf", "ms") and re.match(r"[/\\]|\w:", file.key)
+    absolute = scheme_of(file.source) in ("hf", "ms") and re.match(r"[/\\]|\w:", file.key)
     if absolute or ".." in re.split(r"[/\\]", file.key):
         raise UserError(f"{file.source} lists a file named {file.key!r}, which points outside it. It is not fetched.")
 

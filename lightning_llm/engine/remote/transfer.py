@@ -10,7 +10,7 @@ from lightning_llm.engine.files import RemoteFile
 from lightning_llm.engine.local import Accept
 from lightning_llm.engine.remote.origin import Origin
 from lightning_llm.engine.remote.retry import with_retries
-from lightning_llm.engine.sources import Source
+from lightning_llm.engine.sources import Source, is_hub_dataset, scheme_of
 from lightning_llm.errors import UserError
 
 _MODULES = {"hf": "huggingface", "ms": "modelscope", "http": "web", "https": "web"}
@@ -55,7 +55,7 @@ def is_intact(path: Path, file: RemoteFile) -> bool:
 
 
 def _origin(source: Source) -> Origin:
-    module = "hub_dataset" if source.is_hub_dataset else _MODULES.get(source.scheme, "filesystem")
+    module = "hub_dataset" if is_hub_dataset(source) else _MODULES.get(scheme_of(source), "filesystem")
     return cast(Origin, import_module(f"{__package__}.{module}"))
 
 

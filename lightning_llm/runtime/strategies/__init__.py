@@ -36,10 +36,8 @@ def adopt(trainer: Trainer) -> None:
             given = type(strategy)
             strategy.__class__ = ours if given is stock else type(given.__name__, (ours, given), {})
             return
-    if type(strategy.checkpoint_io) is TorchCheckpointIO:
-        strategy.checkpoint_io = AnyCheckpointIO(fitting=trainer.state.fn == "fit")
-    elif isinstance(strategy.checkpoint_io, AnyCheckpointIO):
-        strategy.checkpoint_io.fitting = trainer.state.fn == "fit"
+    if type(strategy.checkpoint_io) in (TorchCheckpointIO, AnyCheckpointIO):
+        strategy.checkpoint_io = AnyCheckpointIO(trainer)
 
 
 def gather_weights(trainer: Trainer | None) -> None:

@@ -16,9 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.lockstep import mark_sharded
-from lightning_llm.modeling.packed import PackedModel
-from lightning_llm.modeling.sampler import Sampler
+from lightning_llm.modeling.lockstep import layerdrop_setting, mark_sharded
 from lightning_llm.modeling.sharding import fill, skeleton
 from lightning_llm.runtime.gradients import Gradient
 from lightning_llm.runtime.strategies.folder import LAYOUT, read_meta, write_meta
@@ -59,7 +57,11 @@ class ShardedStrategy(ParallelStrategy):
 
     def _dtype(self) -> torch.dtype | None:
         """Of the weights on the device, if it is not their own."""
-        return {"bf16-true": torch.bfloat16, "16-true": torch.float16}.get(self.precision_plugin.precision)
+        return self._half() if self.precision_plugin.precision.endswith("-true") else None
+
+    def _half(self) -> torch.dtype | None:
+        """Of a half precision, be it mixed or true."""
+        return {"bf16": torch.bfloat16, "16": torch.float16}.get(self.precision_plugin.precision.partition("-")[0])
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
@@ -83,14 +85,14 @@ class ShardedStrategy(ParallelStrategy):
         # Gathered weights are written in place, which inference mode forbids.
         trainer.validate_loop.inference_mode = trainer.test_loop.inference_mode = False
         fitting = trainer.state.fn == "fit"
-        if outside := [name for name, _ in module.named_parameters() if not name.startswith("model.")]:
-            raise UserError(f"Under {self.kind} all weights must be in the module's model, and {outside[0]} is not.")
+        self._require_shardable(module, fitting)
         self._originals = tuple((owner, owner.model) for owner in module._model_owners())
         wholes = [whole for _, whole in self._originals]
         # Copied together, a LoRA model and its reference go on sharing their frozen weights. Shards cannot be shared.
         copies = [skeleton(whole) for whole in wholes] if self.shards_weights else skeleton(wholes)
         for (owner, whole), copy in zip(self._originals, copies, strict=True):
             owner.model = copy
+            owner._forget_paths()
             if not self.shards_weights:
                 fill(copy, whole, self.root_device, self._dtype())
                 continue
@@ -189,6 +191,15 @@ class ShardedStrategy(ParallelStrategy):
 
         fill(copy, whole, self.root_device, self._dtype(), shard)
 
+    def _require_shardable(self, module: nn.Module, fitting: bool) -> None:
+        if outside := [name for name, _ in module.named_parameters() if not name.startswith("model.")]:
+            raise UserError(f"Under {self.kind} all weights must be in the module's model, and {outside[0]} is not.")
+        if fitting and self.shards_weights and (name := layerdrop_setting(module)):
+            raise UserError(
+                f"The model's {name} lets each rank skip other layers, but with sharded weights all must run the same. "
+                f"Set {name} to 0 in model_kwargs or model_config, or use ZeRO-2 or ddp."
+            )
+
     def _require_elementwise(self, optimizer: torch.optim.Optimizer) -> None:
         if (name := type(optimizer).__name__) in _WHOLE_MATRICES:
             raise UserError(f"{name} needs whole matrices, and {self.kind} gives each rank a part of them. Use ddp.")
@@ -203,9 +214,8 @@ class ShardedStrategy(ParallelStrategy):
     def _give_back(self) -> None:
         _put(self._originals)
         for owner, _ in self._originals:
-            # Each is built at its first use. Left in place, it would run the copy, and keep that on the device.
-            for name in [name for name, value in vars(owner).items() if isinstance(value, PackedModel | Sampler)]:
-                setattr(owner, name, None)
+            # Left in place, they would run the copy, and keep that on the device.
+            owner._forget_paths()
         if self._originals:
             self.model = self.lightning_module
             self._reset_optimizers_and_schedulers()

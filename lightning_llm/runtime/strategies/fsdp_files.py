@@ -12,7 +12,7 @@ from torch.distributed import checkpoint as distributed_checkpoint
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 
-from lightning_llm.errors import UserError
+from lightning_llm.errors import UserError, one_line
 from lightning_llm.runtime.strategies.folder import LAYOUT, disk_error_in
 
 _FOLDER = "fsdp"
@@ -71,7 +71,7 @@ def _load(path: Path, tensors: dict[str, Tensor], *, alone: bool) -> None:
     try:
         distributed_checkpoint.load(tensors, storage_reader=FileSystemReader(path / _FOLDER), no_dist=alone)  # type: ignore[attr-defined]
     except CheckpointException as error:
-        cause = " ".join(str(next(iter(error.failures.values()))[0]).split())[:300]
+        cause = one_line(next(iter(error.failures.values()))[0])
         raise UserError(f"{path} is damaged, or is not of this model: {cause}") from error
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning import Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_llm.runtime.strategies import fsdp_files, zero_files
@@ -43,11 +44,11 @@ def as_one_file(given: Any) -> Iterator[Any]:
 class AnyCheckpointIO(TorchCheckpointIO):
     """Lets a strategy without shards read a folder of them."""
 
-    def __init__(self, fitting: bool) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         super().__init__()
-        self.fitting = fitting
+        self._trainer = trainer
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if Path(path).is_dir():
-            return read_whole(Path(path), optimizer=self.fitting)
+            return read_whole(Path(path), optimizer=self._trainer.state.fn == "fit")
         return super().load_checkpoint(path, *args, **kwargs)

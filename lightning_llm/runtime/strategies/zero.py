@@ -32,8 +32,6 @@ from lightning_llm.runtime.strategies.zero_files import TAG, deepspeed
 from lightning_llm.runtime.strategies.zero_order import FixedOrder
 from lightning_llm.runtime.together import on_first_rank
 
-_HALVES = {"bf16": torch.bfloat16, "16": torch.float16}
-
 
 class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
     kind = "ZeRO"
@@ -84,7 +82,7 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
 
     def _dtype(self) -> torch.dtype | None:
         """DeepSpeed's mixed precision has half weights on the device, and float32 ones in the optimiser."""
-        return _HALVES.get(self.precision_plugin.precision.partition("-")[0], torch.float32)
+        return self._half() or torch.float32
 
     def _engine_config(self) -> dict[str, Any]:
         config = deepcopy(self.config or {})

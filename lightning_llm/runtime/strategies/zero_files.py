@@ -17,6 +17,7 @@ from torch import Tensor
 from lightning_llm.errors import UserError, import_extra
 from lightning_llm.modeling.state import overridden
 from lightning_llm.runtime.strategies.folder import write_tensors
+from lightning_llm.runtime.together import of_all_ranks
 
 TAG = "zero"
 _RECORDS = (
@@ -59,8 +60,7 @@ def save(engine: Any, folder: Path) -> None:
 
     with overridden([(engine.checkpoint_engine, "save", write)]):
         engine.save_checkpoint(str(folder), TAG, save_latest=False, exclude_frozen_parameters=True)
-    gathered = [own] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(gathered, own)
+    gathered = of_all_ranks(own, torch.distributed.get_world_size())
     for error in (error for of_rank in gathered for error in of_rank):
         raise error
 

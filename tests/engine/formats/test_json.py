@@ -175,3 +175,10 @@ def test_endless_nesting_is_refused_before_its_end_is_read(reader_of, opening):
     reader = reader_of("a.json", gzip.compress(opening * 20_000_000, 1)[:-100])
     with pytest.raises(UserError, match="far beyond max_nesting"):
         next(reader.records())
+
+
+@pytest.mark.parametrize("record", [CONVERSATIONS[0], [{"From": "human", "value": "a"}], [5, 6, 7]])
+def test_a_file_of_lines_may_hold_a_single_conversation(values, record):
+    line = dumps(record).encode() + b"\n"
+    assert values("a.jsonl", line) == values("a.JSONL.gz", gzip.compress(line)) == [record]
+    assert values("a.json", line) == record

@@ -19,6 +19,7 @@ import pytest
 from lightning_llm import PackedTextDataset, PretrainModule, RotatingFiles, Source, UserError
 from lightning_llm.engine.remote import retry, web
 from lightning_llm.engine.secrets import redact, without_secrets
+from lightning_llm.engine.sources import identity_of
 from tests.harness.remote import disk_use
 from tests.harness.tiny import LLAMA, check_same_weights, documents, ids_of
 
@@ -335,7 +336,7 @@ def test_a_source_that_cannot_work_is_explained(server, source, message):
     ],
 )
 def test_only_a_signature_is_left_out_of_what_names_a_file(url, is_the_same_file):
-    assert (Source(url.format("a")).identity == Source(url.format("b")).identity) is is_the_same_file
+    assert (identity_of(Source(url.format("a"))) == identity_of(Source(url.format("b")))) is is_the_same_file
 
 
 def test_ctrl_c_does_not_wait_for_a_download(server):
