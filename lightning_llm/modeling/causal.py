@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from lightning_llm.modeling.head import Distilled, Teaching, chunked_logits, chunks, fused_distillation, fused_log_probs
+from lightning_llm.modeling.head import Distilled, chunked_logits, fused_distillation, fused_log_probs
 from lightning_llm.modeling.packed import PackedModel
 from lightning_llm.modeling.segments import Row
+from lightning_llm.modeling.sweep import Teaching, chunks
 
 
 class LogProbs(NamedTuple):

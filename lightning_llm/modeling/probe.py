@@ -20,10 +20,11 @@ from transformers import PreTrainedModel
 from lightning_llm.modeling import kernels
 from lightning_llm.modeling.attention import HeadShape, Kernel, PackedMask, Unsupported
 from lightning_llm.modeling.forward import Runner, at_rows, feeding, looking_up, narrowing, padded_batches
-from lightning_llm.modeling.head import LogitTransform, fused_cross_entropy
+from lightning_llm.modeling.head import fused_cross_entropy
 from lightning_llm.modeling.lockstep import on_whole
 from lightning_llm.modeling.segments import Segments, share_prompts
 from lightning_llm.modeling.state import evaluating, quiet, seeded
+from lightning_llm.modeling.sweep import LogitTransform
 
 _LENGTHS = (5, 5, 3)
 _SHARED = (0, 3, 1)

@@ -8,8 +8,8 @@ from transformers import PreTrainedModel
 
 from lightning_llm.engine.secrets import without_secrets
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.head import Teaching
 from lightning_llm.modeling.segments import Row, row_of
+from lightning_llm.modeling.sweep import Teaching
 from lightning_llm.modules.causal import Sums
 from lightning_llm.modules.reference import ReferenceModule
 

@@ -4,7 +4,8 @@ from torch import nn
 from torch.nn import functional
 from torch.profiler import profile
 
-from lightning_llm.modeling.head import LogitTransform, fused_cross_entropy, fused_log_probs
+from lightning_llm.modeling.head import fused_cross_entropy, fused_log_probs
+from lightning_llm.modeling.sweep import LogitTransform
 
 PLAIN = LogitTransform()
 
@@ -26,6 +27,27 @@ def test_any_chunk_size_gives_the_plain_loss_gradients_and_hits(chunk, scale, ca
     torch.testing.assert_close(total, expected)
     torch.testing.assert_close(torch.autograd.grad(total * 0.37, inputs), torch.autograd.grad(expected * 0.37, inputs))
     assert correct == (logits.argmax(1) == targets).sum()
+
+
+@pytest.mark.parametrize("offset", [0, -100])
+def test_a_vocabulary_of_many_tiles_gives_the_loss_gradients_and_hits_of_double_precision(offset):
+    hidden, head, _ = problem(rows=600, vocabulary=5003)
+    head.bias.data += offset
+    hidden.data *= torch.linspace(0.1, 8, len(hidden))[:, None]
+    logits = functional.linear(hidden.double(), head.weight.double(), head.bias.double())
+    targets = logits.argmax(1).where(torch.rand(len(hidden)) < 0.5, torch.randint(5003, (len(hidden),)))
+    targets[0] = 5002
+    expected, inputs = functional.cross_entropy(logits, targets, reduction="sum"), (hidden, *head.parameters())
+    total, correct = fused_cross_entropy(hidden, head, targets, PLAIN, True)
+    torch.testing.assert_close(total, expected.float())
+    assert correct == (logits.argmax(1) == targets).sum()
+    for found, wanted in zip(torch.autograd.grad(total, inputs), torch.autograd.grad(expected, inputs), strict=True):
+        assert (found - wanted).norm() < 1e-5 * wanted.norm()
+
+
+def test_of_equal_logits_the_first_is_the_prediction():
+    hidden, head, _ = problem(rows=3, vocabulary=5000, bias=False)
+    assert fused_cross_entropy(hidden * 0, head, torch.tensor([0, 1, 4096]), PLAIN, True)[1] == 1
 
 
 def test_a_target_of_vanishing_probability_has_a_finite_loss():

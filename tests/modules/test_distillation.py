@@ -7,7 +7,8 @@ from torch.profiler import profile
 from transformers import AutoModelForCausalLM
 
 from lightning_llm import PretrainDataModule, PretrainModule, SFTDataModule, SFTModule, UserError
-from lightning_llm.modeling.head import LogitTransform, Teaching, chunked_logits, fused_distillation
+from lightning_llm.modeling.head import chunked_logits, fused_distillation
+from lightning_llm.modeling.sweep import LogitTransform, Teaching
 from lightning_llm.text.tokenizer import load_tokenizer
 from tests.harness.tiny import LLAMA, WITH_DROPOUT, check_same_weights, documents, ids_of, trainer, write_jsonl
 from tests.modules.chats import BYTES, PLAIN_SGD, new_model, pairs, saved_model
