@@ -26,6 +26,7 @@ from lightning_llm.modeling.vocabulary import fit_to_tokenizer, vocabulary_size
 
 # Settings that configs or models read without declaring them.
 _UNDECLARED = {"head_dim", "partial_rotary_factor", "rope_scaling", "rope_theta", "tie_word_embeddings", "torch_dtype"}
+_UNDECLARED |= {"classifier_dropout", "num_labels"}
 # transformers lists these as causal and not as masked models, yet by default every token sees the whole sequence.
 _BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")

@@ -20,6 +20,7 @@ from lightning_llm.modeling.loading import HUB_OPTIONS
 from lightning_llm.modeling.vocabulary import separate_head_bias
 
 _DEFAULT_RANK = 16
+_OTHER_NAMES = {"rank": "r", "lora_rank": "r", "lora_r": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
 # peft's other ways to start an adapter rewrite the frozen weights, which a checkpoint leaves out.
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal")
 
@@ -46,7 +47,8 @@ def lora_settings(lora: Any) -> dict[str, Any] | None:
         raise UserError("lora takes true, or settings of peft's LoraConfig such as {r: 16}.")
     settings = {} if lora is True else dict(lora)
     for name in settings.keys() - {field.name for field in dataclasses.fields(_peft().LoraConfig)}:
-        raise UserError(f'lora: LoraConfig has no setting "{name}".{suggestion(name, defaults)}')
+        hint = suggestion(_OTHER_NAMES.get(name, name), defaults)
+        raise UserError(f'lora: LoraConfig has no setting "{name}".{hint}')
     if settings.get("init_lora_weights", True) not in _PLAIN_STARTS:
         raise UserError("lora: init_lora_weights must be true, false, gaussian or orthogonal.")
     plain: dict[str, Any] = json.loads(json.dumps(settings, default=sorted))

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_llm.errors import UserError, require_positive, suggestion
 
+_KEYS = {"class_path", "init_args"}
 _DEFAULTS = {"lr": 3e-4, "weight_decay": 0.0}
 
 
@@ -71,8 +72,11 @@ def _resolve(optimizer: Any) -> tuple[Callable[..., Optimizer], dict[str, Any]]:
     if callable(optimizer):
         return optimizer, {}
     spec: Any = {"class_path": optimizer} if isinstance(optimizer, str) else optimizer
-    if not isinstance(spec, Mapping) or "class_path" not in spec or spec.keys() - {"class_path", "init_args"}:
-        raise UserError("optimizer takes a class_path, such as torch.optim.SGD, and optionally its init_args.")
+    if not isinstance(spec, Mapping) or "class_path" not in spec or spec.keys() - _KEYS:
+        hints = (suggestion(str(key), _KEYS) for key in spec.keys() - _KEYS) if isinstance(spec, Mapping) else ()
+        raise UserError(
+            f"optimizer takes a class_path, such as torch.optim.SGD, and optionally its init_args.{''.join(hints)}"
+        )
     factory, arguments = _import(spec["class_path"]), dict(spec.get("init_args") or {})
     known = inspect.signature(factory).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):

@@ -147,3 +147,17 @@ def test_without_peft_the_message_has_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(UserError, match=r"lightning-llm\[lora\]"):
         SFTModule(model_config=LLAMA, lora=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "meant"),
+    [
+        ({"lora": {"rank": 4}}, "r"),
+        ({"lora": {"alpha": 4}}, "lora_alpha"),
+        ({"lora": {"dropout": 0.1}}, "lora_dropout"),
+        ({"optimizer": {"class_pth": "SGD"}}, "class_path"),
+    ],
+)
+def test_a_setting_under_another_name_is_offered_its_own(settings, meant):
+    with pytest.raises(UserError, match=rf"Did you mean {meant}\?"):
+        SFTModule(**settings)
