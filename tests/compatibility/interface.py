@@ -86,7 +86,7 @@ class _Parsing(Exception):
     """Carries a command's parser out of its `main`."""
 
 
-def _flags(command):
+def parser_of(command):
     def stop(parser, *_, **__):
         raise _Parsing(parser)
 
@@ -99,7 +99,12 @@ def _flags(command):
         try:
             import_module(f"lightning_llm.cli.{module}").main(command, summary, [])
         except _Parsing as parsing:
-            actions = parsing.args[0]._actions
+            return parsing.args[0]
+    raise AssertionError(f"{command} parses no arguments")
+
+
+def _flags(command):
+    actions = parser_of(command)._actions
     positional = [action for action in actions if not action.option_strings]
     found = {f"#{n}": f"takes {action.nargs or 1}, {_default(action)}" for n, action in enumerate(positional, 1)}
     for action in actions:

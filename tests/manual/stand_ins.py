@@ -1,0 +1,79 @@
+"""A tiny model or a small file for each that the manual names. A folder with a Hub's name is loaded in its place."""
+
+import io
+import json
+import shutil
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+from transformers import AutoProcessor, Idefics3ImageProcessor, Idefics3Processor
+
+from lightning_llm import SFTModule
+from lightning_llm.demos.speech import speak
+from lightning_llm.demos.sums import sums
+from lightning_llm.text.tokenizer import load_tokenizer
+from tests.audio.clips import write_audio
+from tests.harness.tiny import documents, write_jsonl
+from tests.modules.chats import conversations, pairs, saved_model
+from tests.modules.pictures import IDEFICS, SMOLVLM
+
+# More than any example holds out for validation.
+RECORDS = 210
+LANGUAGE_MODELS = (
+    "HuggingFaceTB/SmolLM2-135M",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "distilbert/distilgpt2",
+    "my-model",
+)
+
+
+def write_stand_ins(folder):
+    for name in LANGUAGE_MODELS:
+        saved_model(folder / name)
+    _image_text_model(folder / SMOLVLM)
+    for name in ("corpus/a.jsonl", "corpus/web/a.jsonl", "corpus/code/a.jsonl", "corpus/poems/a.jsonl"):
+        write_jsonl(folder / name, documents(RECORDS, seed=name))
+    (folder / "notes.txt").write_bytes("第一段。\n\n第二段。\n".encode("gb18030"))
+    write_jsonl(folder / "chats/a.jsonl", conversations(RECORDS))
+    write_jsonl(folder / "conversations.jsonl", conversations(60))
+    write_jsonl(folder / "pairs/a.jsonl", pairs(RECORDS))
+    write_jsonl(folder / "problems.jsonl", list(sums())[:110])
+    for name in ("photo.jpg", "cat.jpg"):
+        Image.new("RGB", (32, 32), "red").save(folder / name)
+    _clips(folder)
+
+
+def remote_files():
+    """What the stand-in for the hubs holds."""
+    pq.write_table(pa.table({"text": documents(RECORDS)}), file := io.BytesIO())
+    return {"sample/10BT/0.parquet": file.getvalue()}
+
+
+def _image_text_model(folder):
+    tokenizer, size = load_tokenizer("bytes"), {"longest_edge": 32}
+    images = Idefics3ImageProcessor(size=size, max_image_size=size)
+    processor = Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=tokenizer.chat_template)
+    config = IDEFICS | {"image_token_id": processor.image_token_id}
+    SFTModule(model_config=config, tokenizer=processor.tokenizer).export(folder)
+    processor.save_pretrained(folder)
+    assert AutoProcessor.from_pretrained(folder).image_seq_len == 4
+
+
+def _clips(folder):
+    for name in ("clip.wav", "audio/0001.flac", "fsdd/recordings/7_theo_0.wav", "fsdd/recordings/7_theo_9.wav"):
+        write_audio(folder / name, speak("open the door", 0))
+    clips = [{"audio_path": f"audio/{number}.wav", "transcription": "go"} for number in range(105)]
+    for number, clip in enumerate(clips):
+        write_audio(folder / clip["audio_path"], speak("go", number))
+    write_jsonl(folder / "clips.jsonl", clips)
+
+
+def add_record(path, text):
+    with path.open("a") as file:
+        print(json.dumps(json.loads(text)), file=file)
+
+
+def as_after_the_sft_recipe(folder):
+    shutil.copytree(folder / "my-model", folder / "runs/smollm2_sft/model")
