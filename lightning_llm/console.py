@@ -1,19 +1,22 @@
 """What a person sees while things run: bars in a terminal or a notebook, plain lines anywhere else."""
 
 import json
+import multiprocessing
 import os
 import re
+import sys
 import time
 from datetime import timedelta
-from typing import Self
+from html import escape
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
 
 # Standard error, so that a command's result on standard output can be piped. Data is never read as markup.
-console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, force_jupyter=False)
 
-_SECONDS_BETWEEN_LINES = 10
 # Control characters but for tab and line feed, other line ends, overrides of the writing direction, and surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202d\u202e\ud800-\udfff]")
 
@@ -21,6 +24,11 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202d\u202e\ud800
 def is_first_rank() -> bool:
     """Whether this process speaks for the job, as far as the launcher's environment tells."""
     return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+
+
+def can_redraw() -> bool:
+    """Whether a terminal shows what is said. A notebook's `!command` has one that cannot move its cursor."""
+    return sys.stderr.isatty() and console.is_interactive and "JPY_PARENT_PID" not in os.environ
 
 
 def printable(text: str) -> str:
@@ -36,43 +44,108 @@ def printable_json(value: object, indent: int | None = None) -> str:
 
 def say(message: str) -> None:
     """Print a line once for the whole job."""
-    if is_first_rank():
+    if not is_first_rank():
+        return
+    if _in_notebook():
+        # A notebook paints standard error red.
+        print(printable(message), flush=True)
+    else:
         console.print(printable(message), soft_wrap=True)
 
 
 class Meter:
-    """Shows how far a piece of work is and how long the rest will take. Silent on all ranks but the first."""
+    """Shows how far a piece of work is and how long the rest will take. Silent on all ranks but the first.
 
-    def __init__(self, title: str, *, done: float = 0.0) -> None:
-        self._title = title
-        self._started = self._last_line = time.monotonic()
+    When it is closed its bar goes away, unless it `stays`.
+    """
+
+    def __init__(self, title: str, *, done: float = 0.0, stays: bool = False) -> None:
+        self._started = self._last_shown = time.monotonic()
         self._done_at_start = done
-        self._bar: Progress | None = None
-        if is_first_rank() and (console.is_terminal or console.is_jupyter):
-            text = TextColumn("{task.fields[status]}", markup=False)
-            self._bar = Progress(title, BarColumn(20), text, console=console, transient=True, redirect_stdout=False)
-            self._task = self._bar.add_task(title, total=1.0, status="")
-            self._bar.update(self._task, completed=done)
-            self._bar.start()
+        kind = _Lines
+        if is_first_rank() and _in_notebook():
+            # A forked rank can print to the notebook, but not display.
+            kind = _NotebookBar if multiprocessing.parent_process() is None else _Lines
+        elif is_first_rank() and can_redraw():
+            kind = _TerminalBar
+        self._view = kind(title, stays)
 
     def update(self, done: float | None, status: str = "", *, announce: bool = False) -> None:
-        """Move to the share `done`, if it is known. Without a bar, `announce` prints a line even if none is due."""
+        """Move to the share `done`, if it is known. `announce` shows it even if no line or redrawing is due."""
         now = time.monotonic()
+        if not announce and now - self._last_shown < self._view.seconds_between:
+            return
         if done is not None and done > self._done_at_start:
-            left = (now - self._started) * (1 - done) / (done - self._done_at_start)
-            status = f"{done:.0%}  {status}".rstrip() + f"  {timedelta(seconds=round(max(left, 0)))} left"
-        if self._bar is not None:
-            self._bar.update(self._task, completed=done, status=status)
-        elif announce or now - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line = now
-            say(f"{self._title}  {status}")
+            spent = now - self._started
+            seconds = spent if done >= 1 else spent * (1 - done) / (done - self._done_at_start)
+            clock = f"{timedelta(seconds=round(seconds))} {'elapsed' if done >= 1 else 'left'}"
+            status = "  ".join(filter(None, [f"{done:.0%}", status, clock]))
+        self._last_shown = now
+        self._view.show(done, status)
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.stop()
+        self._view.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class _Lines:
+    seconds_between = 10.0
+
+    def __init__(self, title: str, stays: bool) -> None:
+        self._title, self._stays = title, stays
+
+    def show(self, done: float | None, status: str) -> None:
+        say(f"{self._title}  {status}")
+
+    def close(self) -> None:
+        pass
+
+
+class _TerminalBar(_Lines):
+    seconds_between = 0.0
+
+    def __init__(self, title: str, stays: bool) -> None:
+        # In a narrow window it is the bar that gives way.
+        columns = (_whole("{task.description}"), BarColumn(20), _whole("{task.fields[status]}"))
+        self._bar = Progress(*columns, console=console, transient=not stays, redirect_stdout=False)
+        self._task = self._bar.add_task(printable(title), total=None, status="")
+        self._bar.start()
+
+    def show(self, done: float | None, status: str) -> None:
+        self._bar.update(self._task, total=None if done is None else 1.0, completed=done, status=status)
+
+    def close(self) -> None:
+        self._bar.stop()
+
+
+class _NotebookBar(_Lines):
+    """One output that is replaced in place. Unlike a widget it needs no extension, and a saved notebook shows it."""
+
+    seconds_between = 0.5
+    _output: Any = None
+
+    def show(self, done: float | None, status: str) -> None:
+        bar = f'<progress {"" if done is None else f"value={done:.3f}"} style="vertical-align:middle"></progress>'
+        html = f'<pre style="margin:0">{escape(self._title)}  {bar}  {escape(status)}</pre>'
+        forms = {"text/plain": f"{self._title}  {status}", "text/html": html}
+        if self._output is None:
+            self._output = sys.modules["IPython.display"].display(forms, raw=True, display_id=True)
+        else:
+            self._output.update(forms, raw=True)
+
+    def close(self) -> None:
+        if self._output is not None and not self._stays:
+            self._output.update({"text/plain": ""}, raw=True)
+
+
+def _whole(text: str) -> TextColumn:
+    return TextColumn(text, markup=False, table_column=Column(no_wrap=True))
+
+
+def _in_notebook() -> bool:
+    return "IPython.display" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from importlib import import_module
 from importlib.metadata import version
+from types import ModuleType
 from typing import NoReturn
 
-from lightning_llm.errors import UserError
+from lightning_llm.errors import UserError, suggestion
 
 _COMMANDS = {
     "fit": ("run", "Start a run, or resume it."),
@@ -38,14 +39,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
-    command = parser.parse_args(arguments[:1]).command
+    if arguments and not arguments[0].startswith("-") and arguments[0] not in _COMMANDS:
+        parser.error(f"there is no command {arguments[0]}.{suggestion(arguments[0], _COMMANDS)} See --help.")
+    command = parser.parse_args(arguments[:1] or ["--help"]).command
     module, summary = _COMMANDS[command]
     if isinstance(sys.stdout, io.TextIOWrapper):
         # The locale's encoding may lack a character of the data.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _watching_signals(command):
-            import_module(f"{__name__}.{module}").main(command, summary, arguments[1:])
+            _load(module).main(command, summary, arguments[1:])
     except UserError as error:
         _fail(str(error))
     except OSError as error:
@@ -61,6 +64,13 @@ def _watching_signals(command: str) -> AbstractContextManager[object]:
     from lightning_llm.runtime.signals import SignalWatch
 
     return closing(SignalWatch()) if command == "fit" else nullcontext()
+
+
+def _load(module: str) -> ModuleType:
+    from lightning_llm.cli.terminal import loading_libraries
+
+    with loading_libraries():
+        return import_module(f"{__name__}.{module}")
 
 
 def _fail(message: str) -> NoReturn:

@@ -1,68 +1,25 @@
 """LightningCLI, set up for the tasks of this package."""
 
-import inspect
-import re
+import sys
+import warnings
 from collections.abc import Sequence
-from contextlib import chdir
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from jsonargparse import Namespace
-from lightning import LightningDataModule, LightningModule, Trainer
+from lightning import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from lightning_llm.cli.mistakes import Mistake, task_classes
+from lightning_llm.cli.parser import Parser
 from lightning_llm.datamodules.planned import PlannedDataModule
-from lightning_llm.engine.formats import read_text
-from lightning_llm.engine.secrets import redact
 from lightning_llm.engine.sources import Source
-from lightning_llm.errors import UserError, suggestion
+from lightning_llm.errors import UserError, import_extra
 from lightning_llm.runtime.run_folder import RunFolder
 
-
-class _Parser(LightningArgumentParser):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # A shortened option would hide a typo, and break when a later version adds one that begins alike.
-        kwargs["allow_abbrev"] = False
-        super().__init__(*args, **kwargs)
-
-    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
-        """jsonargparse reads a config in the locale's encoding, whichever the file is in."""
-        file = Path(path).absolute()
-        try:
-            if not file.is_file() or file.read_bytes().isascii():
-                return super().parse_path(path, *args, **kwargs)
-            with chdir(file.parent):
-                return self.parse_string(read_text(file), file.name, *args, **kwargs)
-        except UserError as error:
-            raise UserError(str(error).replace('"<unicode string>"', str(path))) from error
-
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """jsonargparse would print the whole usage first, which is longer than a screen."""
-        raise UserError(redact(_plain(message)))
-
-
-def _plain(message: str) -> str:
-    """The heart of jsonargparse's report, which lists every type that a value failed to be."""
-    keys = re.findall(r'Parser key "([^"]+)"', message)
-    message = re.sub(r'Parser key "[^"]+":', "", message)
-    where = f"{'.'.join(keys)}: " if keys else ""
-    if unknown := re.search(r"Option '([^']+)' is not accepted|[Uu]nrecognized arguments: --([^\s=]+)", message):
-        name = unknown[1] or unknown[2]
-        return f"{where}there is no option {name}.{suggestion(name.rpartition('.')[2], _option_names())}"
-    if explained := re.search(r"there is no option .*?\.( Did you mean \w+\?)?(?=;|$)", message, re.MULTILINE):
-        # By the parser of a nested class, whose error this one wraps.
-        return where + explained[0]
-    noise = r"Does not validate|Subtypes:|Errors:|Given value type|Given value: {'class_path|"
-    noise += r"- Expected a <class 'NoneType'>|$"
-    lines = [line.strip() for line in message.splitlines() if not re.match(noise, line.strip())]
-    return where + "; ".join(dict.fromkeys(line.removeprefix("- ")[:300] for line in lines))
-
-
-def _option_names() -> set[str]:
-    classes: list[type] = [LightningModule, LightningDataModule, RunFolder, Source, Trainer]
-    for known in classes:
-        classes += known.__subclasses__()
-    return {"ckpt_path", "seed_everything"}.union(*(inspect.signature(known).parameters for known in classes))
+_USAGE = "%(prog)s --config FILE [--config FILE ...] [--SECTION.OPTION VALUE ...]"
+_SECTIONS = {"model": "What is trained, and how", "data": "What it is trained on", "trainer": "Lightning's Trainer"}
 
 
 def _check_sources(settings: Any) -> None:
@@ -79,6 +36,9 @@ class Config(LightningCLI):
     """Parses a command's arguments, and builds nothing until it is asked to."""
 
     def __init__(self, command: str, summary: str, arguments: Sequence[str]) -> None:
+        # A class_path may name a file in the working folder. It comes last, so that it shadows no package.
+        if (here := str(Path.cwd())) not in sys.path:
+            sys.path.append(here)
         super().__init__(
             LightningModule,
             LightningDataModule,
@@ -92,8 +52,8 @@ class Config(LightningCLI):
                 "num_sanity_val_steps": 0,
                 "enable_model_summary": False,
             },
-            parser_class=_Parser,
-            parser_kwargs={"prog": f"lightning-llm {command}", "description": summary},
+            parser_class=Parser,
+            parser_kwargs={"prog": f"lightning-llm {command}", "description": summary, "usage": _USAGE},
             args=list(arguments),
             run=False,
             auto_configure_optimizers=False,
@@ -105,12 +65,32 @@ class Config(LightningCLI):
         parser.add_argument(
             "--ckpt_path", type=str | None, help="A checkpoint to start from. Default: the run folder's latest."
         )
+        for section, group in (parser.groups or {}).items():
+            group.title = _SECTIONS.get(section, group.title)
+        for action in (action for action in parser._actions if action.dest in ("model", "data")):
+            action.help = (
+                f"A class_path with its init_args: {', '.join(task_classes(action.dest))}, or your own. "
+                f"--{action.dest}.help CLASS_PATH lists its options, and --{action.dest}.OPTION VALUE sets one."
+            )
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        for section in (section for section in ("model", "data") if args[-1:] == [f"--{section}.help"]):
+            raise UserError(f"--{section}.help needs a class: {', '.join(task_classes(section))}, or your own.")
+        warnings.filterwarnings("ignore", ".*args parameter is intended to run from within Python")
+        try:
+            super().parse_arguments(parser, args)
+        except Mistake as mistake:
+            raise mistake.plain from None
 
     def instantiate_classes(self) -> None:
         """LightningCLI calls this at once. Commands call `build` instead, for the parts that they need."""
 
     def build(self) -> Any:
         """The `model`, `data` and `trainer` sections, with their classes as objects."""
+        strategy = self.config.get("trainer") and self.config.trainer.get("strategy")
+        if "deepspeed" in str(getattr(strategy, "class_path", strategy)).lower() and find_spec("deepspeed") is None:
+            # Lightning would name the package itself, at whichever version.
+            import_extra("deepspeed", "deepspeed", "ZeRO")
         try:
             return self.parser.instantiate(self.config)
         except ValueError as error:
@@ -119,7 +99,7 @@ class Config(LightningCLI):
                 cause = cause.__cause__
             if cause is None:
                 _check_sources(self.config.get("data"))
-            raise cause or error from None
+            raise cause.plain if isinstance(cause, Mistake) else cause or error from None
 
 
 class DataConfig(Config):

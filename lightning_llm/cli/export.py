@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from lightning_llm.cli.terminal import loading_libraries
 from lightning_llm.errors import UserError
 
 
@@ -17,12 +18,11 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     parser.add_argument("--trust_remote_code", action="store_true", help="Allow the model's own code to run.")
     options = parser.parse_args(arguments)
 
-    from lightning_llm.cli.terminal import tidy_output
-    from lightning_llm.modeling.blueprint import Extras, save_model
-    from lightning_llm.modules.restoring import restore
-    from lightning_llm.runtime.checkpoints import own_section, read_checkpoint
+    with loading_libraries():
+        from lightning_llm.modeling.blueprint import Extras, save_model
+        from lightning_llm.modules.restoring import restore
+        from lightning_llm.runtime.checkpoints import own_section, read_checkpoint
 
-    tidy_output()
     checkpoint = read_checkpoint(options.source.expanduser())
     section, folder = own_section(checkpoint), options.folder.expanduser()
     try:

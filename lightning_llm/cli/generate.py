@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning_llm.cli.terminal import loading_libraries
+
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
@@ -25,17 +27,16 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     parser.add_argument("--trust_remote_code", action="store_true", help="Allow the model's own code to run.")
     options = parser.parse_args(arguments)
 
-    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+    with loading_libraries():
+        from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    from lightning_llm.cli.device import usable_device
-    from lightning_llm.cli.terminal import tidy_output
-    from lightning_llm.console import printable
-    from lightning_llm.modeling.blueprint import is_chat_model, template_options_of
-    from lightning_llm.modeling.generation import complete, reply
-    from lightning_llm.modeling.image_text import needs_images
-    from lightning_llm.modeling.origin import Origin
+        from lightning_llm.cli.device import usable_device
+        from lightning_llm.console import printable
+        from lightning_llm.modeling.blueprint import is_chat_model, template_options_of
+        from lightning_llm.modeling.generation import complete, reply
+        from lightning_llm.modeling.image_text import needs_images
+        from lightning_llm.modeling.origin import Origin
 
-    tidy_output()
     device = usable_device(options.device)
     of_run = Path(options.model).expanduser() / "model"
     name = str(of_run) if (of_run / "config.json").is_file() else options.model

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_llm.cli.config import DataConfig
-from lightning_llm.cli.terminal import tidy_output
 from lightning_llm.engine.filling import fill_cache
 from lightning_llm.engine.tally import describe
 from lightning_llm.errors import UserError, require_positive
@@ -24,7 +23,6 @@ class _PrepareConfig(DataConfig):
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
-    tidy_output()
     config = _PrepareConfig(command, summary, arguments)
     part, parts, processes = config.config.part, config.config.parts, config.config.processes
     require_positive(parts=parts, processes=processes)

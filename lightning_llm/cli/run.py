@@ -13,7 +13,6 @@ from lightning.pytorch.callbacks import ProgressBar
 from torch.multiprocessing.spawn import ProcessRaisedException
 
 from lightning_llm.cli.config import Config
-from lightning_llm.cli.terminal import tidy_output
 from lightning_llm.console import say
 from lightning_llm.engine.secrets import without_secrets
 from lightning_llm.errors import UserError
@@ -25,7 +24,6 @@ from lightning_llm.runtime.run_folder import RunFolder
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
-    tidy_output()
     config = Config(command, summary, arguments)
     built = config.build()
     trainer = _trainer(config, built)

@@ -4,18 +4,28 @@ import logging
 import sys
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
-from lightning_llm.console import console, is_first_rank, printable, say
+from lightning_llm.console import can_redraw, console, is_first_rank, printable, say
 
 # Advice from libraries that does not apply here, or that a user can do nothing about.
 _NOISE = (
     r".*LeafSpec.*is deprecated",
-    r".*args parameter is intended to run from within Python",
     r".*does not have many workers",
     r".*`srun` command is available on your system",
 )
-_NOISY_LINES = ("💡 Tip", "GPU available", "TPU available", "Seed set to", "No training batches", "Restor")
+_NOISY_LINES = (
+    "💡 Tip",
+    "GPU available",
+    "TPU available",
+    "Seed set to",
+    "No training batches",
+    "Restor",
+    "fit` stopped",
+)
+_LOADING = "Loading PyTorch and transformers ..."
 
 
 def fail(message: str) -> NoReturn:
@@ -27,19 +37,33 @@ def fail(message: str) -> NoReturn:
     sys.exit(1)
 
 
+@contextmanager
+def loading_libraries() -> Iterator[None]:
+    """Around a command's imports, which take seconds: a terminal says so meanwhile. Then they are made quiet."""
+    # No bar: it would stand in for standard error, and the libraries' log handlers would keep the stand-in.
+    if shown := is_first_rank() and can_redraw():
+        print(_LOADING, end="\r", file=sys.stderr, flush=True)
+    try:
+        yield
+    finally:
+        if shown:
+            print(" " * len(_LOADING), end="\r", file=sys.stderr, flush=True)
+    _quieten()
+
+
 class _Say(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not any(noise in record.getMessage() for noise in _NOISY_LINES):
             say(record.getMessage())
 
 
-def tidy_output() -> None:
-    """Send log lines through our console, where they do not break the progress bar. Call it after the imports."""
+def _quieten() -> None:
+    """Log lines go through our console, where they do not break the progress bar."""
     for pattern in _NOISE:
         warnings.filterwarnings("ignore", pattern)
     for name in ("lightning_llm", "lightning", "lightning.pytorch", "lightning.fabric"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [_Say()], False
         logger.setLevel(logging.INFO)
-    if "transformers" in sys.modules and not console.is_terminal:
+    if "transformers" in sys.modules and not can_redraw():
         sys.modules["transformers"].utils.logging.disable_progress_bar()

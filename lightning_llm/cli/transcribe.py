@@ -6,6 +6,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from lightning_llm.cli.terminal import loading_libraries
 from lightning_llm.errors import UserError, require_positive
 
 if TYPE_CHECKING:
@@ -19,14 +20,13 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     options = _parser(command, summary).parse_args(arguments)
     require_positive(max_seconds=options.max_seconds, max_hours=options.max_hours)
 
-    from lightning_llm.audio.recordings import Skipped, read_recordings
-    from lightning_llm.cli.device import usable_device
-    from lightning_llm.cli.terminal import tidy_output
-    from lightning_llm.console import say
-    from lightning_llm.modeling.recogniser import Recogniser
-    from lightning_llm.modeling.transcription import transcribe
+    with loading_libraries():
+        from lightning_llm.audio.recordings import Skipped, read_recordings
+        from lightning_llm.cli.device import usable_device
+        from lightning_llm.console import say
+        from lightning_llm.modeling.recogniser import Recogniser
+        from lightning_llm.modeling.transcription import transcribe
 
-    tidy_output()
     device = usable_device(options.device)
     model = Recogniser.load(options.model.expanduser(), options.encoder and _build(options.encoder)).to(device)
     skipped: list[Skipped] = []

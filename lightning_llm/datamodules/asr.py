@@ -13,7 +13,7 @@ from lightning_llm.audio.features import FeatureName, Normalize
 from lightning_llm.audio.task import SpeechTask, tokenizer_from
 from lightning_llm.datamodules.loader import SlotLoader
 from lightning_llm.datamodules.planned import Inputs, PlannedDataModule
-from lightning_llm.datamodules.survey import Sample
+from lightning_llm.datamodules.tables import Sample
 from lightning_llm.engine.dataset import Batch, Collate
 from lightning_llm.engine.encoding import Encoder
 from lightning_llm.engine.packing import Packer

@@ -12,7 +12,8 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.datamodules.planned import Inputs, PlannedDataModule
 from lightning_llm.datamodules.records import RecordEncoder
-from lightning_llm.datamodules.survey import Sample, samples_of
+from lightning_llm.datamodules.survey import samples_of
+from lightning_llm.datamodules.tables import Sample
 from lightning_llm.engine.dataset import Batch
 from lightning_llm.engine.encoding import Encoder
 from lightning_llm.engine.packing import Packer, WholeRecords, default_budget, require_room
@@ -46,6 +47,7 @@ class TaskDataModule(PlannedDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(train, **kwargs)
+        self._require_hooks_in_use()
         require_positive(max_length=max_length, batch_tokens=batch_tokens)
         self.max_length = max_length
         self.batch_tokens = default_budget(batch_tokens, max_length)
@@ -75,6 +77,15 @@ class TaskDataModule(PlannedDataModule):
             raise UserError("The data has no tokenizer. Set tokenizer to a Hub name, a folder or bytes.")
         self._tokenizer = load_tokenizer(self._tokenizer)
         return self._tokenizer
+
+    def _require_hooks_in_use(self) -> None:
+        """The built-in tasks encode and collate in bulk, and would pass over a subclass's own way."""
+        for hook, caller in (("encode", "_encoder"), ("collate", "_collate")):
+            if all(getattr(type(self), name) is not getattr(TaskDataModule, name) for name in (hook, caller)):
+                raise UserError(
+                    f"{type(self).__name__} overrides {hook}, which the DataModule of a built-in task never calls. "
+                    "Derive it from TaskDataModule."
+                )
 
     def _meet(self, module: object) -> None:
         if self._tokenizer is None:

@@ -16,7 +16,8 @@ from lightning.pytorch.utilities.types import EVAL_DATALOADERS
 from lightning_llm.datamodules.evaluation import Labelled, SourceWindows, evaluation_slots, held_out_windows
 from lightning_llm.datamodules.loader import SlotLoader
 from lightning_llm.datamodules.splits import Splits
-from lightning_llm.datamodules.survey import Sample, survey
+from lightning_llm.datamodules.survey import Preview, Report
+from lightning_llm.datamodules.tables import Sample
 from lightning_llm.engine.corpus import Corpus, CorpusOptions
 from lightning_llm.engine.cursor import Cursor
 from lightning_llm.engine.dataset import Batch, Collate, scratch_folder
@@ -57,6 +58,8 @@ class CorpusDataModule(LightningDataModule):
 
     _unit = "tokens"
     """What a record's length counts."""
+    _roles: tuple[str, ...] = ("",)
+    """What a preview calls each of a record's sequences."""
 
     def __init__(
         self,
@@ -89,19 +92,19 @@ class CorpusDataModule(LightningDataModule):
         self._evaluations: dict[str, SourceWindows] = {}
 
     def report(self) -> dict[str, Any]:
-        """Read all the data, and count what is kept and what is dropped, by reason and by source."""
-        return {
-            key: value
-            for split, corpus in self._corpora()
-            for key, value in (survey(corpus) if split == "train" else {split: survey(corpus)}).items()
-        }
+        """Read all the data, and count what is kept and what is dropped, by reason and by source.
+
+        A notebook, and `print`, show the dict as tables.
+        """
+        return Report(self._corpora(), self._unit)
 
     def preview(self, count: int = 3) -> list[Sample]:
-        """The first sequences of training, as stretches of text with whether each is trained on."""
+        """The first sequences of training, each a list of `(text, trained)`. A notebook, and `print`, show a table."""
         stream = Stream(self._stream().corpus, self._packer(), prefetch=False)
         jobs = (job for _, jobs in stream.steps(Cursor(), 1, 0, 1) for job in jobs)
         batches = (self._collate(job.read(), job.seed) for job in jobs)
-        return list(islice((sample for batch in batches for sample in self._samples_of(batch)), count))
+        samples = (sample for batch in batches for sample in self._samples_of(batch))
+        return Preview(islice(samples, max(count, 0)), self._roles)
 
     def teardown(self, stage: str) -> None:
         if self._training is not None:

@@ -14,6 +14,8 @@ class DPODataModule(ChatDataModule):
     tokens it has in common with its pair's first, so that they are computed, and count against the budget, once.
     """
 
+    _roles = ("chosen", "rejected")
+
     def _encoder(self) -> Encoder:
         return PairEncoder(self.tokenizer, self._chat_options())
 

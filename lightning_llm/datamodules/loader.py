@@ -1,5 +1,6 @@
 """A loader that plans in the rank's own process and leaves only collating to workers."""
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 
@@ -21,6 +22,8 @@ class SlotLoader:
     """
 
     def __init__(self, slots: Callable[[], Iterator[Slot]], collate: Collate, workers: int, pin_memory: bool) -> None:
+        # Lightning sets this off with every loader that it is handed, and a user can do nothing about it.
+        warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")
         self._slots = slots
         self._collate = collate
         self._workers = workers

@@ -35,10 +35,12 @@ class PlannedDataModule(CorpusDataModule):
         self._chosen_batches_per_step = self._batches_per_step = batches_per_step
         self._position = Position()
         self._restored = False
+        self._announced: Tally | None = None
 
     def setup(self, stage: str) -> None:
         if stage != "fit":
             return
+        self._announced = None
         if self.trainer is not None and self.trainer.overfit_batches:  # type: ignore[attr-defined]
             self._options = replace(self._options, shuffle=False)
         if self.trainer is not None and self.trainer.global_step == 0:
@@ -129,11 +131,10 @@ class PlannedDataModule(CorpusDataModule):
         if self.trainer is not None and (self.trainer.max_epochs or 0) > 0:
             self._stream().last_epoch = (self.trainer.max_epochs or 0) - 1
         self._stream().steps_an_epoch = self._steps_an_epoch()
-        announced: Tally | None = None
         for step, jobs in self._stream().steps(self._cursor(), self._step_size(), *self._place_in_job()):
             if step.before.start.epoch == 0:
                 name = "train" if step.all_counted else "train, so far"
-                announced = announce(name, total(step.tallies), self._unit, announced)
+                self._announced = announce(name, total(step.tallies), self._unit, self._announced)
             for job in jobs:
                 yield Slot(job, step, ends_step=job is jobs[-1])
         if self.trainer is None:

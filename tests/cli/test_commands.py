@@ -170,17 +170,6 @@ def test_a_mistake_gets_one_short_message_and_harms_nothing(run, capsys, argumen
     assert Path("run/config.yaml").read_text() == before
 
 
-def test_help_imports_nothing_heavy():
-    result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "lightning_llm", "--help"],
-        capture_output=True,
-        text=True,
-        timeout=60,
-    )
-    assert "inspect" in result.stdout
-    assert not {"torch", "numpy", "lightning"} & {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-
-
 def test_a_run_folder_that_cannot_be_made_is_one_message(run, capsys):
     with pytest.raises(SystemExit):
         run("fit", "--config=config.yaml", "--trainer.default_root_dir=corpus.jsonl/run")

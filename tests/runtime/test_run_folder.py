@@ -156,7 +156,7 @@ def test_lightnings_loggers_get_each_step_once_across_a_resume(tmp_path, fit):
 def test_progress_comes_as_plain_lines_where_there_is_no_terminal(fit, capsys):
     fit(3, callbacks=[StepProgressBar()], settings={"enable_progress_bar": True})
     output = capsys.readouterr().err
-    assert all(part in output for part in ("100%  step 3/3  loss ", "tokens/s", " left", "step 3  val/loss"))
+    assert all(part in output for part in ("100%  step 3/3  loss ", "tokens/s", " elapsed", "step 3  val/loss"))
     assert "\x1b" not in output
 
 
