@@ -8,28 +8,33 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks.harness import Options
+from benchmarks._harness import Options
+from benchmarks._models import MODELS
 
 
 def main() -> None:
-    known = [
-        m.name for m in pkgutil.iter_modules([str(Path(__file__).parent)]) if m.name[0] != "_" and m.name != "harness"
-    ]
+    known = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.name[0] != "_"]
     parser = argparse.ArgumentParser("python -m benchmarks", formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"Of: {', '.join(known)}. Default: all.")
     parser.add_argument("--data", default=os.environ.get("LIGHTNING_LLM_TEST_DATA"), help="The folder of real data.")
-    parser.add_argument("--repeats", type=int, default=3, help="Turns that each side takes.")
+    parser.add_argument("--repeats", type=int, default=3, help="Turns that we and the fastest peer take.")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="Where models train.")
+    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS, help="The causal models.")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(known):
         parser.error(f"there is no benchmark {', '.join(unknown)}")
     if arguments.data is None:
         parser.error("set LIGHTNING_LLM_TEST_DATA or --data to the folder of real data")
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
     print(f"{platform.machine()}, {os.cpu_count()} cores, OMP_NUM_THREADS={os.environ.get('OMP_NUM_THREADS', 'unset')}")
     for name in arguments.names or known:
-        with tempfile.TemporaryDirectory() as scratch:
-            options = Options(Path(arguments.data).resolve(), Path(scratch), arguments.repeats, arguments.device)
-            import_module(f"benchmarks.{name}").main(options)
+        benchmark = import_module(f"benchmarks.{name}")
+        # A benchmark of a causal model has `SIZES`: how much it does with each.
+        for model in arguments.models if hasattr(benchmark, "SIZES") else ["small"]:
+            with tempfile.TemporaryDirectory() as scratch:
+                data = Path(arguments.data).resolve()
+                benchmark.main(Options(data, Path(scratch), arguments.repeats, arguments.device, model))
 
 
 if __name__ == "__main__":

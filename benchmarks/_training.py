@@ -1,57 +1,75 @@
-"""A few steps on Lightning and on transformers' `Trainer`, with one recipe. Each gives seconds and the last loss."""
+"""Training on Lightning and on transformers' `Trainer` with one recipe: float32, fused AdamW, clipping at 1."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Options, StepClock
+from benchmarks._harness import Options, StepClock
 
-LEARNING_RATE = 1e-3
+LEARNING_RATE = 1e-4
 
 
-def fit(module: Any, data: Any, options: Options, folder: Path, hooks: dict[str, Any], **limit: int) -> float:
-    """Trains with these hooks of a `LambdaCallback`, and gives the last loss."""
+def fit(module: Any, data: Any, options: Options, folder: Path, hooks: dict[str, Any], **limit: int) -> Any:
+    """Trains with these hooks of a `LambdaCallback`, and gives the last metrics."""
+    trainer = new_trainer(options, folder, hooks, **limit)
+    trainer.fit(module, datamodule=data)
+    return {name.removeprefix("train/"): float(value) for name, value in trainer.callback_metrics.items()}
+
+
+def new_trainer(options: Options, folder: Path, hooks: dict[str, Any], **limit: int) -> Any:
     import lightning as L
     from lightning.pytorch.callbacks import LambdaCallback
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     device = {"accelerator": options.device, "devices": 1}
     callback = LambdaCallback(**hooks)
-    trainer = L.Trainer(default_root_dir=folder, gradient_clip_val=1.0, callbacks=callback, **device, **quiet, **limit)
-    trainer.fit(module, datamodule=data)
-    return float(trainer.callback_metrics["train/loss"])
+    return L.Trainer(default_root_dir=folder, gradient_clip_val=1.0, callbacks=callback, **device, **quiet, **limit)
 
 
-def time_ours(module: Callable[..., Any], data: Any, steps: int, options: Options, folder: Path) -> tuple[float, float]:
-    clock = StepClock(options.device)
-    hooks = {"on_before_optimizer_step": clock.tick}
-    loss = fit(module(learning_rate=LEARNING_RATE), data, options, folder, hooks, max_steps=steps)
-    return clock.seconds, loss
+def peer_arguments(options: Options, folder: Path, batch_size: int | None, records_a_step: int) -> dict[str, Any]:
+    """Without a batch size, the peer keeps its own and its gradient checkpointing."""
+    tuned = {
+        "per_device_train_batch_size": batch_size,
+        "gradient_accumulation_steps": records_a_step // (batch_size or records_a_step),
+        "gradient_checkpointing": False,
+    }
+    return (tuned if batch_size else {}) | {
+        "output_dir": str(folder),
+        "use_cpu": options.device == "cpu",
+        "bf16": False,
+        "train_sampling_strategy": "sequential",
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
 
 
-def time_trainer(
-    model: Any, records: list[Any], collator: Any, shape: tuple[int, int], steps: int, options: Options, folder: Path
-) -> tuple[float, float]:
-    """`shape` is the batch size and the accumulation. The records are in memory, and it uses SDPA and fused AdamW."""
-    from transformers import Trainer, TrainerCallback, TrainingArguments
+def fit_peer(trainer: Any, hooks: dict[str, Any]) -> Any:
+    """Trains with these hooks of a `TrainerCallback`, and gives the last metrics."""
+    from transformers import TrainerCallback
 
-    clock, callback = StepClock(options.device), TrainerCallback()
-    callback.on_pre_optimizer_step = clock.tick
-    arguments = TrainingArguments(
-        str(folder),
-        use_cpu=options.device == "cpu",
-        max_steps=steps,
-        per_device_train_batch_size=shape[0],
-        gradient_accumulation_steps=shape[1],
-        train_sampling_strategy="sequential",
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
-        optim="adamw_torch_fused",
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    trainer = Trainer(model, arguments, collator, train_dataset=records, callbacks=[callback])
+    vars(callback := TrainerCallback()).update(hooks)
+    trainer.add_callback(callback)
     trainer.train()
-    return clock.seconds, trainer.state.log_history[steps - 1]["loss"]
+    return [entry for entry in trainer.state.log_history if "loss" in entry][-1]
+
+
+def time_steps(module: Any, data: Any, steps: int, options: Options, folder: Path) -> tuple[float, Any]:
+    """The seconds of all steps but the first, which pays for warming up, and the last metrics."""
+
+    def after_batch(trainer: Any, *_: Any) -> None:
+        if trainer.global_step:
+            clock.tick()
+
+    clock = StepClock(options.device)
+    metrics = fit(module, data, options, folder, {"on_train_batch_end": after_batch}, max_steps=steps)
+    return clock.seconds, metrics
+
+
+def time_peer_steps(trainer: Any, options: Options) -> tuple[float, Any]:
+    clock = StepClock(options.device)
+    metrics = fit_peer(trainer, {"on_optimizer_step": clock.tick})
+    return clock.seconds, metrics

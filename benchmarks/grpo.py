@@ -1,78 +1,118 @@
 """GRPO steps on GSM8K prompts against TRL, rollouts included, from the same weights.
 
-The two sides sample different completions, so there is no loss to compare here; the tests do that on equal ones. An
-untrained model hardly ever stops, so both do the same work, and the reward leaves no group without an advantage.
+TRL samples for itself and then trains on the completions that we sampled, so that the gradients can be compared. The
+loss of a step's own samples says nothing: it is their mean advantage. The reward leaves no group without a gradient.
 """
 
 import json
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks import _finetuning as shared
-from benchmarks._training import fit
-from benchmarks.harness import Options, Result, StepClock, compare
-from benchmarks.pretraining import new_model
+from benchmarks._finetuning import LEARNING_RATE, Records
+from benchmarks._harness import OURS, Options, Result, compare, in_new_process, require_same
+from benchmarks._limit import TRAINING, Flops
+from benchmarks._models import CHAT_TOKENIZER, MODELS, new_model
+from benchmarks._training import peer_arguments, time_peer_steps, time_steps
 
 STEPS = 2
-PROMPTS_A_STEP = 4
-SIZE = {"num_generations": 8, "max_completion_length": 64}
-COMPLETIONS_A_STEP = PROMPTS_A_STEP * SIZE["num_generations"]
+GENERATIONS = 8
 
 
-class Reward:
-    """The mean id of a completion, as a share of the vocabulary. It counts the tokens of all steps but the first."""
+class Size(NamedTuple):
+    prompts_a_step: int
+    completion_length: int
 
-    __name__ = "mean_id"
+    @property
+    def completions_a_step(self) -> int:
+        return self.prompts_a_step * GENERATIONS
 
-    def __init__(self) -> None:
-        self.tokens = 0
+    @property
+    def settings(self) -> dict[str, Any]:
+        lengths = {"num_generations": GENERATIONS, "max_completion_length": self.completion_length}
+        return lengths | {"learning_rate": LEARNING_RATE}
 
-    def __call__(self, completion_ids: list[list[int]], trainer_state: Any, **_: Any) -> list[float]:
-        self.tokens += sum(map(len, completion_ids)) if trainer_state.global_step else 0
-        return [sum(ids) / len(ids) / 49152 for ids in completion_ids]
+
+SIZES = {"small": Size(4, 64), "135M": Size(1, 32)}
+
+
+def mean_id(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    return [sum(ids) / len(ids) / 49152 for ids in completion_ids]
 
 
 def main(options: Options) -> None:
-    lines = (options.data / "math" / "gsm8k_train.jsonl").read_bytes().splitlines()[: STEPS * PROMPTS_A_STEP]
+    size = SIZES[options.model]
+    lines = (options.data / "math" / "gsm8k_train.jsonl").read_bytes().splitlines()[: STEPS * size.prompts_a_step]
     records = [{"prompt": [{"role": "user", "content": json.loads(line)["question"]}]} for line in lines]
-    sides = {"lightning_llm": partial(ours, options, records)}
-    sides |= {f"TRL, batch size {size}": partial(with_trl, options, records, size) for size in (2, 8)}
-    shape = f"{PROMPTS_A_STEP} prompts x {SIZE['num_generations']} completions x {SIZE['max_completion_length']} tokens"
-    results = compare(f"GRPO of the small Llama, {shape} a step", sides, options, "sampled tokens")
-    work = [turn.work for turns in results.values() for turn in turns]
-    assert min(work) > 0.95 * max(work), f"the sides sampled different numbers of tokens: {work}"
+    sides = {OURS: partial(ours, options, records)}
+    sides |= {f"TRL, batch size {count}": partial(with_trl, options, records, count) for count in (1, 2, 4)}
+    sides["TRL, its defaults in float32"] = partial(with_trl, options, records, None)
+    in_new_process(sides[OURS], options)
+    shape = f"{size.prompts_a_step} x {GENERATIONS} completions of {size.completion_length} tokens"
+    title = f"GRPO of {MODELS[options.model]}, {shape} a step"
+    results = compare(title, sides, options, "sampled tokens", _flops_a_token(options, records))
+    require_same("The last gradient's norm", results, 1e-3)
 
 
-def ours(options: Options, records: shared.Records, folder: Path) -> Result:
-    from transformers import AutoTokenizer
-
+def ours(options: Options, records: Records, folder: Path) -> Result:
     from lightning_llm import GRPODataModule, GRPOModule
 
+    def noted(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        sampled.append(completion_ids)
+        return mean_id(completion_ids)
+
+    size, lengths, sampled = SIZES[options.model], _prompt_lengths(records), []
     (path := folder / "prompts.json").write_text(json.dumps(records))
-    tokenizer = AutoTokenizer.from_pretrained(shared.TOKENIZER)
-    prompts = tokenizer.apply_chat_template([record["prompt"] for record in records], add_generation_prompt=True)
-    lengths = list(map(len, prompts["input_ids"]))
     # Room for the prompts of one step with their completions, and no more.
-    budget = max(sum(lengths[start : start + PROMPTS_A_STEP]) for start in range(0, len(lengths), PROMPTS_A_STEP))
-    budget += COMPLETIONS_A_STEP * SIZE["max_completion_length"]
-    data = GRPODataModule(path, tokenizer=tokenizer, max_length=max(lengths), batch_tokens=budget, shuffle=False)
-    clock, reward = StepClock(options.device), Reward()
-    module = GRPOModule(new_model(), reward_funcs=reward, learning_rate=shared.LEARNING_RATE, **SIZE)
-    fit(module, data, options, folder, {"on_before_optimizer_step": clock.tick}, max_steps=STEPS)
-    return Result(clock.seconds, reward.tokens)
+    count = size.prompts_a_step
+    budget = max(sum(lengths[start : start + count]) for start in range(0, len(lengths), count))
+    budget += size.completions_a_step * size.completion_length
+    data = GRPODataModule(path, tokenizer=CHAT_TOKENIZER, max_length=max(lengths), batch_tokens=budget, shuffle=False)
+    module = GRPOModule(new_model(options.model), reward_funcs=noted, **size.settings)
+    seconds, metrics = time_steps(module, data, STEPS, options, folder)
+    (options.scratch / "sampled.json").write_text(json.dumps(sampled))
+    return Result(seconds, _timed_tokens(sampled), metrics["grad_norm"])
 
 
-def with_trl(options: Options, records: shared.Records, size: int, folder: Path) -> Result:
+def with_trl(options: Options, records: Records, batch_size: int | None, folder: Path) -> Result:
     """It samples for the whole step at once, whatever its batch size in training."""
     from datasets import Dataset
-    from transformers import AutoTokenizer, TrainerCallback
+    from transformers import AutoTokenizer
     from trl import GRPOConfig, GRPOTrainer
 
-    settings = shared.peer_arguments(options, 1, folder, size) | SIZE | {"shuffle_dataset": False}
-    arguments = GRPOConfig(**settings | {"gradient_accumulation_steps": COMPLETIONS_A_STEP // size})
-    clock, reward, callback = StepClock(options.device), Reward(), TrainerCallback()
-    callback.on_pre_optimizer_step = clock.tick
-    rows, tokenizer = Dataset.from_list(records), AutoTokenizer.from_pretrained(shared.TOKENIZER)
-    GRPOTrainer(new_model(), reward, arguments, rows, processing_class=tokenizer, callbacks=[callback]).train()
-    return Result(clock.seconds, reward.tokens)
+    size, sampled = SIZES[options.model], _sampled(options)
+    settings = peer_arguments(options, folder, batch_size, size.completions_a_step) | size.settings
+    settings["gradient_accumulation_steps"] = size.completions_a_step // (batch_size or 8)
+    arguments = GRPOConfig(**settings, shuffle_dataset=False, max_steps=STEPS)
+    rows, tokenizer = Dataset.from_list(records), AutoTokenizer.from_pretrained(CHAT_TOKENIZER)
+    trainer = GRPOTrainer(new_model(options.model), mean_id, arguments, rows, processing_class=tokenizer)
+    sample, ours_in_turn = trainer._generate_single_turn, iter(sampled)
+    trainer._generate_single_turn = lambda *arguments: (next(ours_in_turn), *sample(*arguments)[1:])
+    seconds, metrics = time_peer_steps(trainer, options)
+    return Result(seconds, _timed_tokens(sampled), metrics["grad_norm"])
+
+
+def _sampled(options: Options) -> list[list[list[int]]]:
+    """Our completions, step by step."""
+    return json.loads((options.scratch / "sampled.json").read_bytes())
+
+
+def _timed_tokens(sampled: list[list[list[int]]]) -> int:
+    return sum(len(ids) for step in sampled[1:] for ids in step)
+
+
+def _prompt_lengths(records: Records) -> list[int]:
+    from transformers import AutoTokenizer
+
+    render = AutoTokenizer.from_pretrained(CHAT_TOKENIZER).apply_chat_template
+    return [len(render(record["prompt"], add_generation_prompt=True)["input_ids"]) for record in records]
+
+
+def _flops_a_token(options: Options, records: Records) -> float:
+    """One forward pass to sample, and one pass to train. A group's prompt counts once."""
+    flops, sampled, forward = Flops(new_model(options.model)), _sampled(options), 0
+    prompts = _prompt_lengths(records)[SIZES[options.model].prompts_a_step :]
+    for number, ids in enumerate(ids for step in sampled[1:] for ids in step):
+        prompt = prompts[number // GENERATIONS]
+        forward += flops.causal(prompt + len(ids) - 1, len(ids), prompt if number % GENERATIONS else 0)
+    return (1 + TRAINING) * forward / _timed_tokens(sampled)

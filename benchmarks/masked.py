@@ -5,26 +5,28 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from benchmarks._training import time_ours, time_trainer
-from benchmarks.harness import Options, Result, compare
+from benchmarks._harness import OURS, Options, Result, compare, require_same
+from benchmarks._limit import TRAINING, Flops
+from benchmarks._training import LEARNING_RATE, peer_arguments, time_peer_steps, time_steps
 
 TOKENIZER = "answerdotai/ModernBERT-base"
 SMALL_MODERNBERT = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 8, "num_attention_heads": 4}
 LENGTH = 512
+MASKED_SHARE = 0.3
 CHUNKS_A_STEP = 8
-STEPS = 4
+CHUNKS_A_BATCH = 2
+STEPS = 3
 TIMED_TOKENS = (STEPS - 1) * CHUNKS_A_STEP * LENGTH
 
 
 def main(options: Options) -> None:
-    sides = {"lightning_llm, 1,024 tokens a batch": partial(ours, options, 2)}
-    for sparse in (False, True):
-        note = ", sparse_prediction" if sparse else ""
-        sides |= {f"Trainer, batch size {size}{note}": partial(peer, options, size, sparse) for size in (1, 2, 8)}
-    results = compare(f"Masked LM on the small ModernBERT, {CHUNKS_A_STEP} x {LENGTH} tokens a step", sides, options)
-    # Each side draws its own masks, so the losses agree only roughly. The tests compare them on equal masks.
-    losses = [turn.check for turns in results.values() for turn in turns]
-    assert max(losses) - min(losses) < 0.3, f"the losses of the last step differ: {losses}"
+    flops = TRAINING * Flops(new_model()).masked(LENGTH, round(MASKED_SHARE * (LENGTH - 2))) / LENGTH
+    sizes = {"batch size 1": 1, "batch size 2": 2, "its default of 8": 8}
+    for sparse, note in ((False, ""), (True, " with sparse_prediction")):
+        sides = {OURS: partial(ours, options)}
+        sides |= {f"Trainer, {name}": partial(peer, options, size, sparse) for name, size in sizes.items()}
+        title = f"Masked LM on the small ModernBERT{note}, {CHUNKS_A_STEP} x {LENGTH} tokens a step"
+        require_same("The last loss", compare(title, sides, options, flops=flops))
 
 
 def new_model(sparse: bool = False) -> Any:
@@ -35,27 +37,36 @@ def new_model(sparse: bool = False) -> Any:
     return ModernBertForMaskedLM(ModernBertConfig(**SMALL_MODERNBERT, sparse_prediction=sparse))
 
 
-def data(options: Options, chunks: int) -> Any:
+def new_data(options: Options) -> Any:
     from lightning_llm import MLMDataModule
 
-    budget = {"batch_tokens": chunks * LENGTH, "batches_per_step": CHUNKS_A_STEP // chunks}
+    budget = {"batch_tokens": CHUNKS_A_BATCH * LENGTH, "batches_per_step": CHUNKS_A_STEP // CHUNKS_A_BATCH}
     return MLMDataModule(options.data / "text" / "en" / "books-00.jsonl", tokenizer=TOKENIZER, shuffle=False, **budget)
 
 
-def ours(options: Options, chunks: int, folder: Path) -> Result:
+def ours(options: Options, folder: Path) -> Result:
     from lightning_llm import MLMModule
 
-    seconds, loss = time_ours(partial(MLMModule, new_model()), data(options, chunks), STEPS, options, folder)
-    return Result(seconds, TIMED_TOKENS, loss)
+    module = MLMModule(new_model(), learning_rate=LEARNING_RATE)
+    seconds, metrics = time_steps(module, new_data(options), STEPS, options, folder)
+    return Result(seconds, TIMED_TOKENS, metrics["loss"])
 
 
 def peer(options: Options, batch_size: int, sparse: bool, folder: Path) -> Result:
-    from transformers import DataCollatorForLanguageModeling
+    """Its collator draws masks, and ours then take their place, so that the losses can be compared."""
+    from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments, default_data_collator
 
-    source = data(options, 1)
-    rows = islice(source.train_dataloader(), STEPS * CHUNKS_A_STEP)
-    chunks = [{"input_ids": row["input_ids"].where(row["labels"] == -100, row["labels"])[0].tolist()} for row in rows]
-    collator = DataCollatorForLanguageModeling(source.tokenizer, mlm_probability=0.3)
-    shape = batch_size, CHUNKS_A_STEP // batch_size
-    seconds, loss = time_trainer(new_model(sparse), chunks, collator, shape, STEPS, options, folder)
-    return Result(seconds, TIMED_TOKENS, loss)
+    data = new_data(options)
+    records = [
+        {"input_ids": ids, "labels": labels}
+        for row in islice(data.train_dataloader(), STEPS * CHUNKS_A_STEP // CHUNKS_A_BATCH)
+        for ids, labels in zip(row["input_ids"].view(-1, LENGTH), row["labels"].view(-1, LENGTH), strict=True)
+    ]
+    collator = DataCollatorForLanguageModeling(data.tokenizer, mlm_probability=MASKED_SHARE)
+
+    def collate(rows: list[Any]) -> Any:
+        return dict(collator([{"input_ids": row["input_ids"].tolist()} for row in rows])) | default_data_collator(rows)
+
+    arguments = TrainingArguments(**peer_arguments(options, folder, batch_size, CHUNKS_A_STEP), max_steps=STEPS)
+    seconds, metrics = time_peer_steps(Trainer(new_model(sparse), arguments, collate, records), options)
+    return Result(seconds, TIMED_TOKENS, metrics["loss"])

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from benchmarks.harness import Options
+from benchmarks._harness import Options
 from lightning_llm.engine.dedup import Hashes, Ledger, Visit
 from lightning_llm.engine.packing import Blocks, WholeRecords
 from lightning_llm.engine.plan import plan_window

@@ -3,48 +3,60 @@
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks._training import time_ours, time_trainer
-from benchmarks.harness import SMALL_LLAMA, TOKENIZER, Options, Result, compare
+from benchmarks._harness import OURS, Options, Result, compare, require_same
+from benchmarks._limit import TRAINING, Flops
+from benchmarks._models import MODELS, TOKENIZER, new_model
+from benchmarks._training import LEARNING_RATE, peer_arguments, time_peer_steps, time_steps
 
-LENGTH = 512
-BLOCKS_A_STEP = 8
-STEPS = 4
-TIMED_TOKENS = (STEPS - 1) * BLOCKS_A_STEP * LENGTH
-DATA: dict[str, Any] = {"tokenizer": TOKENIZER, "max_length": LENGTH, "shuffle": False, "isolate_documents": False}
+
+class Size(NamedTuple):
+    length: int
+    blocks_a_step: int
+    steps: int
+
+    @property
+    def timed_tokens(self) -> int:
+        return (self.steps - 1) * self.blocks_a_step * self.length
+
+
+SIZES = {"small": Size(512, 8, 3), "135M": Size(128, 8, 2)}
+DATA: dict[str, Any] = {"tokenizer": TOKENIZER, "shuffle": False, "isolate_documents": False}
 
 
 def main(options: Options) -> None:
-    sides = {"lightning_llm, 1,024 tokens a batch": partial(ours, options, 2)}
-    sides |= {f"Trainer, batch size {size}": partial(peer, options, size) for size in (1, 2, 8)}
-    results = compare(f"Pretraining the small Llama, {BLOCKS_A_STEP} x {LENGTH} tokens a step", sides, options)
-    losses = [turn.check for turns in results.values() for turn in turns]
-    assert max(losses) - min(losses) < 1e-3, f"the losses of the last step differ: {losses}"
+    size = SIZES[options.model]
+    our_side, their_side = partial(ours, options, size, 1024 // size.length), partial(peer, options, size)
+    sides = {OURS: our_side} | {f"Trainer, batch size {count}": partial(their_side, count) for count in (1, 2, 4)}
+    sides["Trainer, its default of 8"] = partial(their_side, 8)
+    if options.model == "small":
+        sides[f"{OURS}, torch_compile"] = partial(our_side, torch_compile=True)
+        sides["Trainer, batch size 2, torch_compile"] = partial(their_side, 2, torch_compile=True)
+    flops = TRAINING * Flops(new_model(options.model)).causal(size.length, size.length - 1) / size.length
+    title = f"Pretraining {MODELS[options.model]}, {size.blocks_a_step} x {size.length} tokens a step"
+    require_same("The last loss", compare(title, sides, options, flops=flops))
 
 
-def new_model() -> Any:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(**SMALL_LLAMA))
-
-
-def ours(options: Options, blocks: int, folder: Path) -> Result:
+def ours(options: Options, size: Size, blocks: int, folder: Path, **settings: Any) -> Result:
     from lightning_llm import PretrainDataModule, PretrainModule
 
-    budget = {"batch_tokens": blocks * LENGTH, "batches_per_step": BLOCKS_A_STEP // blocks}
-    data = PretrainDataModule(options.data / "text" / "en", **DATA, **budget)
-    seconds, loss = time_ours(partial(PretrainModule, new_model()), data, STEPS, options, folder)
-    return Result(seconds, TIMED_TOKENS, loss)
+    budget = {"batch_tokens": blocks * size.length, "batches_per_step": size.blocks_a_step // blocks}
+    data = PretrainDataModule(options.data / "text" / "en", max_length=size.length, **DATA, **budget)
+    module = PretrainModule(new_model(options.model), learning_rate=LEARNING_RATE, **settings)
+    seconds, metrics = time_steps(module, data, size.steps, options, folder)
+    return Result(seconds, size.timed_tokens, metrics["loss"])
 
 
-def peer(options: Options, batch_size: int, folder: Path) -> Result:
+def peer(options: Options, size: Size, blocks: int, folder: Path, **settings: Any) -> Result:
+    """Its blocks are ready in memory."""
+    from transformers import Trainer, TrainingArguments
+
     from lightning_llm import PackedTextDataset
 
-    rows = islice(PackedTextDataset(options.data / "text" / "en", **DATA, batch_tokens=LENGTH), STEPS * BLOCKS_A_STEP)
-    blocks = [{"input_ids": row["input_ids"][0], "labels": row["input_ids"][0]} for row in rows]
-    shape = batch_size, BLOCKS_A_STEP // batch_size
-    seconds, loss = time_trainer(new_model(), blocks, None, shape, STEPS, options, folder)
-    return Result(seconds, TIMED_TOKENS, loss)
+    rows = PackedTextDataset(options.data / "text" / "en", max_length=size.length, batch_tokens=size.length, **DATA)
+    ids = [row["input_ids"][0] for row in islice(rows, size.steps * size.blocks_a_step)]
+    arguments = TrainingArguments(**peer_arguments(options, folder, blocks, size.blocks_a_step), **settings)
+    arguments.max_steps, records = size.steps, [{"input_ids": block, "labels": block} for block in ids]
+    seconds, metrics = time_peer_steps(Trainer(new_model(options.model), arguments, None, records), options)
+    return Result(seconds, size.timed_tokens, metrics["loss"])

@@ -6,12 +6,12 @@ import time
 from functools import partial
 from pathlib import Path
 
+from benchmarks._harness import Options, Result, in_new_process
+from benchmarks._models import TINY_LLAMA, TOKENIZER
 from benchmarks._training import fit
-from benchmarks.harness import SMALL_LLAMA, TOKENIZER, Options, Result, in_new_process
 from benchmarks.packing import write_corpus
 from tests.harness.servers import Server, sha256
 
-TINY_LLAMA = SMALL_LLAMA | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 267}
 # The server's rate, as a multiple of what training consumes.
 HEADROOM = 1.5
 

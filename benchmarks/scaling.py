@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Options
+from benchmarks._harness import Options
 from lightning_llm import MLMDataModule, PretrainDataModule, SFTDataModule
 
 SENTENCE = "It was the best of times, it was the worst, 1859. "

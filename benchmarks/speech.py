@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Options, Result, compare
+from benchmarks._harness import OURS, Options, Result, compare
 
 CLIPS = 1000
 BATCH_FRAMES = 16_000
@@ -18,17 +18,13 @@ FRAMES_A_SECOND = 100
 def main(options: Options) -> None:
     manifest = _repeated(options.data / "speech" / "sentences" / "manifest.jsonl", options.scratch)
     peer = {f"Lhotse, {buckets} buckets": partial(_lhotse, manifest, buckets) for buckets in (10, 30)}
-    sides = {"ours": partial(_ours, manifest, False), "ours, from the feature cache": partial(_ours, manifest, True)}
+    sides = {OURS: partial(_ours, manifest, False), f"{OURS}, feature cache": partial(_ours, manifest, True)}
     results = compare("An epoch of speech batches, in one process", sides | peer, options, "audio s")
     _require_agreement([turns[0] for turns in results.values()])
-    fastest = max(peer, key=lambda name: statistics.median(map(_rate, results[name])))
-    for name in sides:
-        ratios = [_rate(ours) / _rate(theirs) for ours, theirs in zip(results[name], results[fastest], strict=True)]
-        print(f"{name}: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}) {fastest}")
     for name, (turn, *_) in results.items():
         print(f"{name}: {turn.check['padding']:.1%} padding, {turn.check['fill']:.1%} of the budget")
-    once = {"preparation": partial(_prepare, manifest, False), "with the VAD": partial(_prepare, manifest, True)}
-    compare("Once for each cache folder, on all cores", once, options, "audio s")
+    once = {OURS: partial(_prepare, manifest, False), f"{OURS}, VAD": partial(_prepare, manifest, True)}
+    compare("Preparing the clips, once for each cache folder, on all cores", once, options, "audio s")
 
 
 def _repeated(source: Path, folder: Path) -> Path:
@@ -89,10 +85,6 @@ def _prepare(manifest: Path, vad: bool, folder: Path) -> Result:
     ASRDataset(manifest, vad=vad)
     seconds = time.perf_counter() - began
     return Result(seconds, sum(json.loads(line)["duration"] for line in manifest.read_text().splitlines()))
-
-
-def _rate(result: Result) -> float:
-    return result.work / result.seconds
 
 
 def _require_agreement(results: list[Result]) -> None:
