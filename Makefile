@@ -8,7 +8,7 @@ setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 train: $(READY)
@@ -18,7 +18,8 @@ test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slow: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'slow and not acceptance' --numprocesses 2 --dist loadfile --durations 15
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'slow and not acceptance' --numprocesses 2 --dist loadfile --no-loadscope-reorder \
+	  --durations 15
 
 acceptance: $(READY)
 	$(BIN)/pytest -m acceptance --timeout 3600

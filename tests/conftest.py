@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -8,6 +9,23 @@ pytest_plugins = ["tests.harness.remote"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+# `make test-slow` hands out whole files in order. With these first, no core is left to wait for a long one at the end.
+_LONGEST_FIRST = ("notebooks", "test_strategies.py", "test_preemption", "test_pretrain_processes", "test_sharded")
+
+
+def pytest_collection_modifyitems(items):
+    def place(item):
+        file = item.nodeid.partition("::")[0]
+        return next((number for number, name in enumerate(_LONGEST_FIRST) if name in file), len(_LONGEST_FIRST))
+
+    items.sort(key=place)
+
+
+def pytest_collection_finish():
+    """Every full collection would otherwise walk through all that torch and transformers have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,8 @@ def validation_losses(run, *overrides):
     return [row["val/loss"] for row in metrics(run) if "val/loss" in row]
 
 
-@pytest.mark.parametrize(("steps", "reach"), [(60, 3.2), pytest.param(None, 2.2, marks=pytest.mark.acceptance)])
+@pytest.mark.acceptance
+@pytest.mark.parametrize(("steps", "reach"), [(60, 3.2), (None, 2.2)])
 def test_it_learns_the_demo_text_and_leaves_a_model_that_transformers_loads(tmp_path, steps, reach):
     losses = validation_losses(tmp_path, *([f"--trainer.max_steps={steps}", "--validate_every=20"] if steps else []))
     assert losses == sorted(losses, reverse=True)

@@ -1,6 +1,5 @@
 """Runs `lightning-llm` on several real processes, without paying for the imports each time."""
 
-import gc
 import multiprocessing
 import os
 import signal
@@ -14,21 +13,8 @@ from typing import NamedTuple
 
 import yaml
 
-_TASKS = ("pretrain", "sft", "dpo", "grpo", "asr", "mlm")
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(
-    [
-        "lightning_llm.cli.run",
-        *(f"lightning_llm.{part}.{task}" for part in ("datamodules", "modules") for task in _TASKS),
-        "deepspeed.module_inject.auto_ep_layer",
-        "deepspeed.ops.op_builder.all_ops",
-        "torch._inductor.compile_fx",
-        "peft",
-        "transformers.models.gpt2.modeling_gpt2",
-        "transformers.models.llama.modeling_llama",
-        "tests.harness.faults",
-    ]
-)
+_SERVER.set_forkserver_preload(["tests.harness.preloaded"])
 
 
 class Outcome(NamedTuple):
@@ -93,7 +79,6 @@ def _rank(arguments, environment, log):
 
     from lightning_llm.cli import main
 
-    gc.freeze()
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)

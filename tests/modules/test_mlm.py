@@ -225,8 +225,8 @@ def languages(real_data):
     return f"--data.train={json.dumps(sources)}"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("steps", "reach"), [(40, 3.4), pytest.param(600, 2.2, marks=pytest.mark.acceptance)])
+@pytest.mark.acceptance
+@pytest.mark.parametrize(("steps", "reach"), [(40, 3.4), (600, 2.2)])
 def test_the_shipped_config_learns_offline(tmp_path, steps, reach):
     rows, fill = shipped(tmp_path, f"--trainer.max_steps={steps}", f"--validate_every={steps // 2}")
     assert rows[1]["val/loss"] < min(rows[0]["val/loss"], reach)
