@@ -6,7 +6,9 @@ import re
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import soundfile
+from numpy.typing import NDArray
 
 _HEADER = 4096
 _ID3_HEADER = 10
@@ -21,6 +23,12 @@ class Decoder(soundfile.SoundFile):  # type: ignore[misc]
     def seekable(self) -> bool:
         """Else soundfile seeks after every read, which is slow in FLAC and fails in a stream of unknown length."""
         return False
+
+    def floats(self, frames: int) -> NDArray[np.float32]:
+        """The next samples, at a full scale of 1. libsndfile's own conversion is a quarter of the time of FLAC."""
+        if self.format != "FLAC":
+            return np.asarray(self.read(frames, dtype="float32"))
+        return np.multiply(self.read(frames, dtype="int32"), 2.0**-31, dtype=np.float32)
 
 
 def open_decoder(audio: str | bytes) -> Decoder:

@@ -127,7 +127,7 @@ def _mono_blocks(decoder: Decoder, duration: float | None, max_seconds: float) -
     wanted = most + 1 if duration is None else min(round(duration * decoder.samplerate), most + 1)
     done = 0
     while size := min(wanted - done, _SAMPLES_AT_ONCE // decoder.channels, decoder.frames - done):
-        block = decoder.read(size, dtype="float32")
+        block = decoder.floats(size)
         done += len(block)
         if done > most:
             raise Unusable("too long", f"more than {max_seconds:g} s")

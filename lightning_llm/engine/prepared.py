@@ -57,14 +57,17 @@ class ShardBuilder:
     def table(self) -> pa.RecordBatch:
         index = np.array(self._index, dtype=np.int64).reshape(-1, len(_INDEX))
         hashes = np.frombuffer(self._hashes, dtype=_HASH)
-        arrays = {name: index[:, number] for number, name in enumerate(_INDEX)}
-        arrays |= {"_high": hashes["high"].copy(), "_low": hashes["low"].copy()}
+        arrays = {name: to_arrow(index[:, number]) for number, name in enumerate(_INDEX)}
+        arrays |= {"_high": to_arrow(hashes["high"]), "_low": to_arrow(hashes["low"])}
         for name, rows in self._columns.items():
-            offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
-            arrays[name] = pa.LargeListArray.from_arrays(offsets, np.concatenate([r for r in rows if len(r)] or rows))
+            values = to_arrow(np.concatenate([row for row in rows if len(row)] or rows))
+            offsets = pa.py_buffer(np.cumsum([0, *map(len, rows)], dtype=np.int64))
+            arrays[name] = pa.Array.from_buffers(
+                pa.large_list(values.type), len(rows), [None, offsets], children=[values]
+            )
         counts = {**self._counts, "records_before_joining": self.records_before_joining}
         remarks = orjson.dumps({"counts": counts, "examples": self._examples})
-        return pa.RecordBatch.from_pydict(arrays, metadata={"remarks": remarks})
+        return pa.RecordBatch.from_arrays(list(arrays.values()), list(arrays), metadata={"remarks": remarks})
 
     def _count(self, kind: str, reason: str, detail: str, file: int, position: int) -> None:
         self._counts[kind][reason] += 1
@@ -79,12 +82,12 @@ class PreparedShard:
         self.names = names
         self.hold: object = None
         """Whatever keeps the file in the cache while this is in use."""
-        self.lengths: Ints = table["_length"].to_numpy()
-        self.targets: Ints = table["_targets"].to_numpy()
-        self.hashes = Hashes(table["_high"].to_numpy(), table["_low"].to_numpy())
+        self.lengths: Ints = to_numpy(table["_length"])
+        self.targets: Ints = to_numpy(table["_targets"])
+        self.hashes = Hashes(to_numpy(table["_high"]), to_numpy(table["_low"]))
         self.table = table
         self._columns = {
-            name: (table[name].offsets.to_numpy(), table[name].values.to_numpy())
+            name: (to_numpy(table[name].offsets), to_numpy(table[name].values))
             for name in table.schema.names
             if not name.startswith("_")
         }
@@ -112,6 +115,17 @@ class PreparedShard:
             message = ": ".join(filter(None, (place(self.names[file], position), reason, detail)))
             examples.setdefault(reason, []).append(message)
         return Tally(**stored["counts"], examples=examples)
+
+
+def to_arrow(values: NDArray[Any]) -> pa.Array:
+    """Of numbers. pyarrow's own conversions import pandas wherever it is installed, which takes a second."""
+    buffer = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
+
+
+def to_numpy(values: pa.Array) -> NDArray[Any]:
+    """A read-only view."""
+    return np.frombuffer(values.buffers()[1], values.type.to_pandas_dtype(), len(values))
 
 
 def serialise(table: pa.RecordBatch) -> list[Any]:

@@ -39,6 +39,7 @@ _TOKIE_BYTES = 10_000
 # In characters. At three bytes each, a piece has room to run on to the end of a word.
 _TOKIE_PIECE = 2_500
 _PLAIN_BYTES = bytes(range(32, 127)) + b"\t\r\n"
+_EMOJI = range(0x1F300, 0x1F650), range(0x1F680, 0x1F6C6), range(0x1F90C, 0x1FA00)
 
 
 def byte_alphabet() -> list[str]:
@@ -92,7 +93,7 @@ class _Backends:
     def __init__(self, spec: str, parse_special_tokens: bool) -> None:
         self._spec = spec
         self._parse_special_tokens = parse_special_tokens
-        parts = orjson.loads(spec)
+        self._parts = parts = orjson.loads(spec)
         added = [token for token in parts["added_tokens"] if parse_special_tokens or not token["special"]]
         self._added = re.compile("|".join(re.escape(token["content"]) for token in added)) if added else None
         # A token that is matched after normalising cannot be found in the raw text.
@@ -141,7 +142,7 @@ class _Backends:
 
     @functools.cached_property
     def _tokie(self) -> Any:
-        parts = orjson.loads(self._spec) | {"added_tokens": [], "truncation": None, "padding": None}
+        parts = self._parts | {"added_tokens": [], "truncation": None, "padding": None}
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "tokenizer.json")
             path.write_bytes(orjson.dumps(parts))
@@ -166,8 +167,8 @@ def rename_tokens(parts: dict[str, Any], names: Collection[str]) -> None:
 
 def without_controls(spec: str) -> str:
     """A tokenizer's JSON in which `encode_special_tokens` leaves no way to spell a special token."""
-    parts = orjson.loads(spec)
-    if parts["model"]["type"] != "Unigram":
+    # A vocabulary is slow to parse.
+    if '"Unigram"' not in spec or (parts := orjson.loads(spec))["model"]["type"] != "Unigram":
         return spec
     special = {token["content"] for token in parts["added_tokens"] if token["special"]}
     rename_tokens(parts, special)
@@ -223,19 +224,15 @@ def _oddness(piece: str) -> float | None:
     if len(raw) >= _TOKIE_BYTES or ("\t" in piece and "\t'" in piece):
         return None
     if rest := raw.translate(None, _PLAIN_BYTES):
-        return len(rest) / len(raw) if _agreed_characters().issuperset(rest.decode()) else None
+        return len(rest) / len(raw) if all(map(_is_agreed, set(rest.decode()))) else None
     return 0.0
 
 
 @functools.cache
-def _agreed_characters() -> frozenset[str]:
+def _is_agreed(character: str) -> bool:
     """The libraries class control characters, letter-like symbols and Unicode's later additions differently."""
-    agreed = frozenset(
-        character
-        for character in map(chr, range(0xA0, 0x10000))
-        if (category := unicodedata.ucd_3_2_0.category(character)) == unicodedata.category(character)
-        and category not in ("Cn", "Co", "Cs", "Nl")
-        and not "Ⓐ" <= character <= "ⓩ"
-    )
-    emoji = range(0x1F300, 0x1F650), range(0x1F680, 0x1F6C6), range(0x1F90C, 0x1FA00)
-    return agreed.union(map(chr, itertools.chain(*emoji)))
+    if not "\xa0" <= character <= "\uffff":
+        return any(ord(character) in block for block in _EMOJI)
+    category = unicodedata.ucd_3_2_0.category(character)
+    is_unchanged = category == unicodedata.category(character)
+    return is_unchanged and category not in ("Cn", "Co", "Cs", "Nl") and not "Ⓐ" <= character <= "ⓩ"

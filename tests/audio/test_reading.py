@@ -3,6 +3,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -116,3 +117,10 @@ def test_a_long_recording_is_cut_in_its_pauses_and_loses_no_speech():
     assert all(RATE // 2 <= stop - start <= 2 * RATE for start, stop in pieces)
     np.testing.assert_allclose(np.array([pieces[0], pieces[-1]]) / RATE, [[0.2, 1.95], [10.2, 11.45]], atol=0.12)
     assert np.square(keep(samples, np.array(pieces))).sum() == pytest.approx(np.square(samples).sum())
+
+
+@pytest.mark.parametrize("subtype", ["PCM_S8", "PCM_16", "PCM_24"])
+def test_flac_of_any_depth_has_exactly_libsndfiles_own_floats(tmp_path, subtype):
+    path = tmp_path / "noise.flac"
+    soundfile.write(path, np.r_[-1, 1, np.random.default_rng(0).uniform(-1, 1, 4000)], 16_000, subtype)
+    np.testing.assert_array_equal(read(str(path)), soundfile.read(path, dtype="float32")[0], strict=True)

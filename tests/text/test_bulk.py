@@ -107,7 +107,7 @@ def test_long_documents_get_the_ids_of_transformers(tokenizer, use_tokie, monkey
 @pytest.mark.usefixtures("unaudited")
 @pytest.mark.parametrize("name", [*HUB[:3], "google-bert/bert-base-uncased"])
 def test_every_character_that_tokie_is_given_gets_the_ids_of_transformers(name):
-    trusted = [each for each in map(chr, range(0x20000)) if each in bulk._agreed_characters()]
+    trusted = [each for each in map(chr, range(0x20000)) if bulk._is_agreed(each)]
     assert_exact(load_tokenizer(name), [f"a{each}s {each}'s  {each}.{each}1" for each in trusted])
 
 

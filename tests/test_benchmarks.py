@@ -1,0 +1,52 @@
+"""The arithmetic behind the published figures."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig, AutoModelForCausalLM, ModernBertConfig, ModernBertForMaskedLM
+
+from benchmarks import _harness
+from benchmarks._harness import OURS, Options, Result, compare, require_same
+from benchmarks._limit import Flops
+from benchmarks._models import TINY_LLAMA
+
+LENGTH = 20
+
+
+def counted_by_torch(model):
+    """Eager attention computes every score. The rotary angles are a product too, of no size to speak of."""
+    model.set_attn_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.ones(1, LENGTH, dtype=torch.long))
+    return counter.get_total_flops()
+
+
+def test_useful_flops_are_torchs_count_without_the_masked_scores():
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**TINY_LLAMA))
+    flops, masked = Flops(model), 2 * 4 * 64 * LENGTH * (LENGTH - 1) // 2
+    assert flops.causal(LENGTH, LENGTH) == pytest.approx(counted_by_torch(model) - masked, rel=1e-3)
+    assert flops.causal(LENGTH, 5) == flops.causal(8, 0) + flops.causal(LENGTH, 5, shared=8)
+
+
+def test_a_masked_models_flops_leave_out_the_scores_beyond_its_window():
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = ModernBertForMaskedLM(ModernBertConfig(**sizes, local_attention=8))
+    beyond = sum(abs(query - key) > 4 for query in range(LENGTH) for key in range(LENGTH))
+    assert Flops(model).masked(LENGTH, LENGTH) == pytest.approx(counted_by_torch(model) - 4 * 32 * beyond, rel=1e-4)
+
+
+def test_we_are_compared_with_the_fastest_peer_turn_by_turn(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(_harness, "in_new_process", lambda side, _: side())
+    seconds = {OURS: [1, 2, 1], "slow": [9], "fast": [2, 3, 4]}
+    sides = {name: partial(next, iter([Result(each, 100) for each in turns])) for name, turns in seconds.items()}
+    compare("A title", sides, Options(tmp_path, tmp_path, 3, "cpu", "small"))
+    assert "against the fastest peer, fast: 2.00x (1.50 to 4.00)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("loss", [2.001, 1.999, math.nan])
+def test_a_side_with_another_loss_fails_the_benchmark(loss):
+    with pytest.raises(SystemExit, match="The loss differs"):
+        require_same("The loss", {OURS: [Result(1, 1, 2.0)], "peer": [Result(1, 1, 2.0), Result(1, 1, loss)]})
