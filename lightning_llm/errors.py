@@ -1,9 +1,10 @@
 """The one error that stands for a user's mistake, and the checks that many places share."""
 
 import difflib
+import math
 from collections.abc import Iterable
 from importlib import import_module
-from typing import Any
+from typing import Any, get_args
 
 
 class UserError(ValueError):
@@ -18,6 +19,25 @@ def require_positive(**settings: float | None) -> None:
     for name, value in settings.items():
         if value is not None and not value > 0:
             raise UserError(f"{name} is {value}, but it must be above zero.")
+
+
+def require_not_negative(**settings: float) -> None:
+    for name, value in settings.items():
+        if not 0 <= value < math.inf:
+            raise UserError(f"{name} is {value}, but it must be zero or above.")
+
+
+def require_share(**settings: float) -> None:
+    for name, value in settings.items():
+        if not 0 <= value <= 1:
+            raise UserError(f"{name} is {value}, but it must be a share from 0 to 1.")
+
+
+def require_choice(choices: Any, **settings: object) -> None:
+    """Refuse, by name, a setting that is none of the values of the `Literal` type `choices`."""
+    for name, value in settings.items():
+        if value not in (known := get_args(choices)):
+            raise UserError(f'{name} "{value}" is not one of {", ".join(known)}.{suggestion(str(value), known)}')
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:

@@ -1,11 +1,10 @@
 """What varies a clip from one epoch to the next. All of it is drawn from a micro-batch's seed."""
 
-import math
 from dataclasses import dataclass
 from random import Random
 
 from lightning_llm.audio.features import BINS, Features
-from lightning_llm.errors import UserError
+from lightning_llm.errors import UserError, require_not_negative, require_share
 
 
 @dataclass(frozen=True)
@@ -23,16 +22,10 @@ class Augmentation:
             raise UserError(
                 f"speeds is {list(self.speeds)}, but it takes factors from 0.5 to 2, such as [0.9, 1, 1.1]."
             )
-        highest = {
-            "frequency_masks": math.inf,
-            "frequency_mask_bins": BINS,
-            "time_masks": math.inf,
-            "time_mask_share": 1,
-        }
-        for name, most in highest.items():
-            if not 0 <= getattr(self, name) <= most:
-                allowed = "zero or above" if most == math.inf else f"from 0 to {most}"
-                raise UserError(f"{name} is {getattr(self, name)}, but it must be {allowed}.")
+        require_not_negative(frequency_masks=self.frequency_masks, time_masks=self.time_masks)
+        require_share(time_mask_share=self.time_mask_share)
+        if not 0 <= self.frequency_mask_bins <= BINS:
+            raise UserError(f"frequency_mask_bins is {self.frequency_mask_bins}, but it must be from 0 to {BINS}.")
 
     @property
     def stretch(self) -> float:

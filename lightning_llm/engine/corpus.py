@@ -17,7 +17,7 @@ from lightning_llm.engine.encoding import Encoder
 from lightning_llm.engine.epochs import EachOnce, Epochs
 from lightning_llm.engine.hashing import digest
 from lightning_llm.engine.holdout import HeldOut
-from lightning_llm.engine.listing import Listed, Pins, join_single_files, list_sources
+from lightning_llm.engine.listing import Listed, join_single_files, list_sources
 from lightning_llm.engine.mixing import Mix
 from lightning_llm.engine.prepare import Preparer
 from lightning_llm.engine.prepared import PreparedShard
@@ -28,7 +28,7 @@ from lightning_llm.engine.sources import Sources, as_sources, is_mixed, is_remot
 from lightning_llm.engine.space import NoRoom
 from lightning_llm.engine.tally import Tally, add_up, describe, total
 from lightning_llm.engine.window import Window
-from lightning_llm.errors import UserError, require_positive
+from lightning_llm.errors import UserError, require_positive, require_share
 
 # Below this, preparing a window from local files takes less time than starting a process to do it.
 _WORTH_A_PROCESS = 8_000_000
@@ -36,7 +36,7 @@ _WORTH_A_PROCESS = 8_000_000
 
 @dataclass(frozen=True)
 class CorpusOptions:
-    """The settings that all tasks share. `PlannedDataModule` explains each."""
+    """The settings that all tasks share. `CorpusDataModule` explains each."""
 
     seed: int
     shuffle: bool
@@ -49,8 +49,7 @@ class CorpusOptions:
 
     def __post_init__(self) -> None:
         require_positive(val_size=self.val_size)
-        if not 0 <= self.max_bad_fraction <= 1:
-            raise UserError(f"max_bad_fraction is {self.max_bad_fraction}, but it must be a share from 0 to 1.")
+        require_share(max_bad_fraction=self.max_bad_fraction)
 
     def cache(self) -> Cache:
         return Cache(self.cache_dir, self.cache_limit)
@@ -94,10 +93,8 @@ class Corpus:
         return cache_needed(self.shards, self.options.window_size, self.preparer) + self.room_for_others
 
     @classmethod
-    def of(
-        cls, sources: Sources, encoder: Encoder, options: CorpusOptions, state_folder: Path, pins: Pins | None = None
-    ) -> "Corpus":
-        return cls(list_sources(as_sources(sources), options.cache(), pins or {}), encoder, options, state_folder)
+    def of(cls, sources: Sources, encoder: Encoder, options: CorpusOptions, state_folder: Path) -> "Corpus":
+        return cls(list_sources(as_sources(sources), options.cache(), {}), encoder, options, state_folder)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "held_out"}

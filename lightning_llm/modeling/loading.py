@@ -1,7 +1,5 @@
 """Get a transformers model from a name, a folder, an object or a config."""
 
-import copy
-import inspect
 import os
 from pathlib import Path
 from typing import Any
@@ -9,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import (
-    CONFIG_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
@@ -20,17 +17,12 @@ from transformers import (
 )
 
 from lightning_llm.engine.remote.models import model_folder
-from lightning_llm.errors import UserError, one_line, suggestion
-from lightning_llm.modeling.state import quiet
-from lightning_llm.modeling.vocabulary import fit_to_tokenizer, vocabulary_size
+from lightning_llm.errors import UserError, one_line
+from lightning_llm.modeling.configs import config_from, require_known_settings
+from lightning_llm.modeling.vocabulary import fit_to_tokenizer
 
-# Settings that configs or models read without declaring them.
-_UNDECLARED = {"head_dim", "partial_rotary_factor", "rope_scaling", "rope_theta", "tie_word_embeddings", "torch_dtype"}
-_UNDECLARED |= {"classifier_dropout", "num_labels"}
 # transformers lists these as causal and not as masked models, yet by default every token sees the whole sequence.
 _BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_ENCODER_TOKEN_IDS = ("cls_token_id", "sep_token_id")
 HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "token", "subfolder", "local_files_only")
 
 
@@ -174,31 +166,19 @@ def _from_config(
     options: dict[str, Any],
     dtype: object,
 ) -> PreTrainedModel:
-    settings = copy.deepcopy(dict(given))
-    model_type = settings.pop("model_type", None)
-    if not isinstance(model_type, str):
-        raise UserError("model_config needs a model_type, such as llama, qwen3 or gpt2.")
-    if model_type not in CONFIG_MAPPING:
-        hint = suggestion(model_type, CONFIG_MAPPING.keys())
-        raise UserError(f'model_config: transformers has no model_type "{model_type}".{hint}')
-    config_class = CONFIG_MAPPING[model_type]
-    # A config that transformers wrote may hold keys of its authors' own.
-    saved = "transformers_version" in settings
+    require_known_settings(given)
     options = {key: value for key, value in options.items() if key not in HUB_OPTIONS}
     try:
-        if not saved:
-            _refuse_unknown_keys(config_class, settings)
-        if tokenizer is not None:
-            text = settings.setdefault("text_config", {}) if "text_config" in config_class.sub_configs else settings
-            _take_vocabulary(text, tokenizer, saved, config_class)
-        config = config_class(**settings)
+        config = config_from(given, tokenizer)
         _require_kind(auto_class, config, "model_config")
         chosen = (config.dtype if dtype == "auto" else dtype) or torch.float32
         built: PreTrainedModel = auto_class.from_config(config, dtype=chosen, **options)
     except (UserError, MemoryError):
         raise
     except Exception as error:  # Sizes that do not fit together raise whatever the model's code happens to.
-        raise UserError(f"model_config and model_kwargs give no {model_type} model: {one_line(error)}") from error
+        raise UserError(
+            f"model_config and model_kwargs give no {given['model_type']} model: {one_line(error)}"
+        ) from error
     _require_padding_id(built)
     return built
 
@@ -210,31 +190,3 @@ def _require_padding_id(model: PreTrainedModel) -> None:
             f"model_config: {model.config.model_type} counts positions from its padding id, but the tokenizer has no "
             "padding token apart from its BOS and EOS. Choose a tokenizer that has one, or a model such as modernbert."
         )
-
-
-def _refuse_unknown_keys(config_class: type[PreTrainedConfig], settings: dict[str, Any]) -> None:
-    """transformers keeps any key without a word, so a misspelt size would build the default, of billions."""
-    known = {*inspect.signature(config_class.__init__).parameters, *config_class.attribute_map, *_UNDECLARED}
-    with quiet():
-        known |= config_class().to_dict().keys()
-    known = (known - {"self", "kwargs"}) | {*_TOKEN_IDS, "vocab_size", "use_cache", "attn_implementation"}
-    for key in settings:
-        if key not in known:
-            raise UserError(f'model_config: {config_class.model_type} has no setting "{key}".{suggestion(key, known)}')
-
-
-def _take_vocabulary(
-    settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase, saved: bool, config_class: type[PreTrainedConfig]
-) -> None:
-    """Ids that come with a vocabulary too small for the tokenizer belong to another tokenizer, so they go too."""
-    size = vocabulary_size(tokenizer)
-    fits = (settings.get("vocab_size") or size) >= size
-    settings["vocab_size"] = max(settings.get("vocab_size") or 0, size)
-    keeps_pad = saved and fits and "pad_token_id" in settings
-    declared = inspect.signature(config_class.__init__).parameters
-    for name in (*_TOKEN_IDS, *(name for name in _ENCODER_TOKEN_IDS if name in declared)):
-        if not fits or name not in settings:
-            settings[name] = getattr(tokenizer, name)
-    # The pad id becomes the embedding's padding_idx, whose row starts at zero and never learns.
-    if not keeps_pad and settings["pad_token_id"] in (tokenizer.eos_token_id, tokenizer.bos_token_id):
-        settings["pad_token_id"] = None

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.peft_utils import find_adapter_config_file
 
+from lightning_llm.engine.local import expand_home
 from lightning_llm.errors import UserError, import_extra, one_line, suggestion
 from lightning_llm.modeling.loading import HUB_OPTIONS
 from lightning_llm.modeling.vocabulary import separate_head_bias
@@ -87,7 +88,7 @@ def add_adapter(model: Any, settings: Mapping[str, Any], new_tokens: range) -> A
 
 def find_adapter(name: str, options: Mapping[str, Any]) -> SavedAdapter | None:
     """The adapter that a folder or a Hub name stands for, if it is not a whole model."""
-    folder = Path(name).expanduser()
+    folder = expand_home(name)
     if not folder.is_dir():
         hub = {key: options[key] for key in HUB_OPTIONS if key in options and key != "trust_remote_code"}
         try:

@@ -1,7 +1,6 @@
 """Where a run's model comes from. That is enough to build it again, so a checkpoint need not hold frozen weights."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import xxhash
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from lightning_llm.engine.local import expand_home
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading import load_model
 from lightning_llm.modeling.lora import add_adapter, base_of, find_adapter, has_adapter, load_adapter
@@ -80,7 +80,7 @@ class Origin:
 
 def anchored(name: str) -> str:
     """A folder's absolute path, and any other name as it is."""
-    folder = Path(name).expanduser()
+    folder = expand_home(name)
     return str(folder.absolute()) if name and folder.is_dir() else name
 
 

@@ -13,6 +13,7 @@ from lightning_llm.audio.dataset import ASRDataset
 from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.reading import AudioReader, Clip, Unusable
 from lightning_llm.datamodules.asr import ASRDataModule
+from lightning_llm.engine.local import expand_home
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.conformer import ConformerConfig
 from lightning_llm.modeling.recogniser import KIND, Recogniser, measure
@@ -63,7 +64,7 @@ class ASRModule(SteppingModule):
         self._samples: list[dict[str, str]] = []
         self._description: dict[str, str] | None = None
         if model is not None:
-            self.model = Recogniser.load(Path(model).expanduser(), encoder)
+            self.model = Recogniser.load(expand_home(model), encoder)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -82,7 +83,7 @@ class ASRModule(SteppingModule):
         with AudioReader() as reader:
             for file in [files] if isinstance(files, str | os.PathLike) else files:
                 try:
-                    samples = reader.read(Clip(str(Path(file).expanduser())), LONGEST_RECORDING)
+                    samples = reader.read(Clip(str(expand_home(file))), LONGEST_RECORDING)
                 except Unusable as fault:
                     raise UserError(f"{file}: {fault}.") from fault
                 texts += map(text_of, transcribe(self._built(), [samples]))
@@ -92,7 +93,7 @@ class ASRModule(SteppingModule):
         """Write the weights, the tokenizer and the feature settings, for `transcribe` or to start from as `model`."""
         with whole_weights(self._trainer):
             if self._trainer is None or self.trainer.is_global_zero:
-                self._built().save(Path(folder).expanduser())
+                self._built().save(expand_home(folder))
 
     def samples(self) -> list[dict[str, str]]:
         """The first clips of the last validation, with what the model heard."""

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
+from lightning_llm.engine.local import expand_home
 from lightning_llm.engine.secrets import without_secrets
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.blueprint import Extras, describe, save_model
+from lightning_llm.modeling.configs import require_known_kwargs, require_known_settings
 from lightning_llm.modeling.loading import position_limit
 from lightning_llm.modeling.lora import base_of, has_adapter, lora_settings
 from lightning_llm.modeling.origin import Origin, anchored
@@ -69,6 +71,9 @@ class TaskModule(SteppingModule):
         super().__init__(**kwargs)
         if model is not None and model_config is not None:
             raise UserError("Both model and model_config are set. Keep one: set the other to null.")
+        if model_config is not None:
+            require_known_settings(model_config)
+        require_known_kwargs("model_kwargs", model_kwargs)
         self.save_hyperparameters(ignore=["model", "tokenizer"] + [k for k, v in kwargs.items() if not is_plain(v)])
         if model_kwargs:
             self.hparams["model_kwargs"] = self._hparams_initial["model_kwargs"] = without_secrets(model_kwargs)
@@ -105,7 +110,7 @@ class TaskModule(SteppingModule):
         """
         with whole_weights(self._trainer):
             if self._trainer is None or self.trainer.is_global_zero:
-                save_model(self.model, self.tokenizer, Path(folder).expanduser(), self._extras(), adapter=adapter)
+                save_model(self.model, self.tokenizer, expand_home(folder), self._extras(), adapter=adapter)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:

@@ -7,7 +7,8 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from lightning_llm.engine.secrets import without_secrets
-from lightning_llm.errors import UserError
+from lightning_llm.errors import UserError, require_share
+from lightning_llm.modeling.configs import require_known_kwargs
 from lightning_llm.modeling.segments import Row, row_of
 from lightning_llm.modeling.sweep import Teaching
 from lightning_llm.modules.causal import Sums
@@ -40,10 +41,10 @@ class NextTokenModule(ReferenceModule):
     ) -> None:
         if not isinstance(teacher, str | Path | None):
             raise UserError(f"teacher is a {type(teacher).__name__}. Save it with its tokenizer, and give the folder.")
-        if not 0 <= distillation_weight <= 1:
-            raise UserError(f"distillation_weight is {distillation_weight}, but it must be from 0 to 1.")
+        require_share(distillation_weight=distillation_weight)
         if not 0 < distillation_temperature < math.inf:
             raise UserError(f"distillation_temperature is {distillation_temperature}, but it must be above zero.")
+        require_known_kwargs("teacher_kwargs", teacher_kwargs)
         super().__init__(model, **kwargs)
         if teacher_kwargs:
             self.hparams["teacher_kwargs"] = self._hparams_initial["teacher_kwargs"] = without_secrets(teacher_kwargs)

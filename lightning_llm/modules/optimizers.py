@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_llm.errors import UserError, require_positive, suggestion
+from lightning_llm.errors import UserError, require_not_negative, require_positive, suggestion
 
 _KEYS = {"class_path", "init_args"}
 _DEFAULTS = {"lr": 3e-4, "weight_decay": 0.0}
@@ -24,8 +24,7 @@ class OptimizerRecipe:
         self.learning_rate = self._one_value("learning_rate", learning_rate, "lr")
         self.weight_decay = self._one_value("weight_decay", weight_decay, "weight_decay")
         require_positive(learning_rate=self.learning_rate)
-        if not self.weight_decay >= 0:
-            raise UserError(f"weight_decay is {self.weight_decay}, but it must be zero or above.")
+        require_not_negative(weight_decay=self.weight_decay)
 
     def build(self, module: nn.Module, *, fused: bool) -> Optimizer:
         """Matrices decay; norms and biases do not. `fused` allows AdamW's single-kernel step."""

@@ -49,6 +49,7 @@ class Reference:
         return causal.predictions(row)
 
     def _forget_paths(self) -> None:
+        """As a module's, for the strategy that shards both."""
         self._causal = None
 
     def _beside_policy(self, device: torch.device, trainer: Trainer | None) -> CausalLM:

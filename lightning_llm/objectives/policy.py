@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_llm.errors import UserError, require_positive, suggestion
+from lightning_llm.errors import UserError, require_choice, require_not_negative, require_positive
 
 Reduction = Literal["grpo", "dapo", "dr_grpo"]
 RatioLevel = Literal["token", "sequence"]
@@ -41,15 +41,13 @@ class PolicyLoss:
     beta: float = 0.0
 
     def __post_init__(self) -> None:
-        choices = {"loss_type": Reduction, "importance_sampling_level": RatioLevel, "scale_rewards": RewardScale}
-        for name, kind in choices.items():
-            if (value := getattr(self, name)) not in (known := get_args(kind)):
-                raise UserError(f'{name} "{value}" is not one of {", ".join(known)}.{suggestion(str(value), known)}')
+        require_choice(Reduction, loss_type=self.loss_type)
+        require_choice(RatioLevel, importance_sampling_level=self.importance_sampling_level)
+        require_choice(RewardScale, scale_rewards=self.scale_rewards)
         require_positive(epsilon=self.epsilon, epsilon_high=self.epsilon_high)
         if self.delta is not None and not self.delta > self._highest:
             raise UserError(f"delta is {self.delta}, but it must be above the highest ratio, {self._highest:g}.")
-        if not 0 <= self.beta < math.inf:
-            raise UserError(f"beta is {self.beta}, but it must be zero or above.")
+        require_not_negative(beta=self.beta)
 
     def compare(self, rewards: Tensor) -> Groups:
         """From rewards [prompts, generations]. A NaN stands for none: it is left out, and its advantage is 0."""

@@ -1,13 +1,13 @@
 """Losses of a pair of answers. Log-probabilities are [pairs, 2], summed over each answer, with the chosen one first."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from lightning_llm.errors import UserError, require_positive, suggestion
+from lightning_llm.errors import UserError, require_choice, require_not_negative, require_positive
 
 LossType = Literal["sigmoid", "hinge", "ipo", "ipo_sum", "simpo", "orpo"]
 
@@ -21,16 +21,13 @@ class PreferenceLoss:
     simpo_gamma: float = 0.5
 
     def __post_init__(self) -> None:
-        if self.loss_type not in (known := get_args(LossType)):
-            hint = suggestion(str(self.loss_type), known)
-            raise UserError(f'loss_type "{self.loss_type}" is not one of {", ".join(known)}.{hint}')
+        require_choice(LossType, loss_type=self.loss_type)
         require_positive(beta=self.beta)
         if not 0 <= self.label_smoothing < 0.5:
             raise UserError(f"label_smoothing is {self.label_smoothing}, but it must be at least 0 and below 0.5.")
         if self.label_smoothing and self.loss_type not in ("sigmoid", "simpo"):
             raise UserError(f"label_smoothing applies to sigmoid and simpo, but loss_type is {self.loss_type}.")
-        if not self.nll_loss_coef >= 0:
-            raise UserError(f"nll_loss_coef is {self.nll_loss_coef}, but it must be zero or above.")
+        require_not_negative(nll_loss_coef=self.nll_loss_coef)
 
     @property
     def needs_reference(self) -> bool:

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
-from lightning_llm.errors import UserError, suggestion
+from lightning_llm.errors import require_choice, require_not_negative, require_share
 
 ScheduleName = Literal["constant", "linear", "cosine", "wsd", "inverse_sqrt"]
 
@@ -19,14 +19,9 @@ class Schedule:
     decay_share: float
 
     def __post_init__(self) -> None:
-        names = get_args(ScheduleName)
-        if self.name not in names:
-            raise UserError(f"schedule is {self.name!r}, not one of {', '.join(names)}.{suggestion(self.name, names)}")
-        if not self.warmup_steps >= 0:
-            raise UserError(f"warmup_steps is {self.warmup_steps}, but it must be zero or above.")
-        for setting in ("min_lr_ratio", "decay_share"):
-            if not 0 <= getattr(self, setting) <= 1:
-                raise UserError(f"{setting} is {getattr(self, setting)}, but it must be a share from 0 to 1.")
+        require_choice(ScheduleName, schedule=self.name)
+        require_not_negative(warmup_steps=self.warmup_steps)
+        require_share(min_lr_ratio=self.min_lr_ratio, decay_share=self.decay_share)
 
     @property
     def needs_length(self) -> bool:

@@ -9,7 +9,7 @@ from lightning import Trainer
 
 from lightning_llm.console import say
 from lightning_llm.engine.atomic import flush_to_disk, partial_name, publish, remove
-from lightning_llm.errors import UserError
+from lightning_llm.errors import UserError, require_readable_version
 from lightning_llm.runtime.strategies.folder import is_whole
 from lightning_llm.runtime.strategies.reading import read_whole
 
@@ -91,11 +91,7 @@ def own_section(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def require_known_version(state: Mapping[str, Any]) -> None:
-    if state["version"] > FORMAT_VERSION:
-        raise UserError(
-            f"This checkpoint has format version {state['version']}, and this lightning_llm reads up to "
-            f"{FORMAT_VERSION}. Upgrade lightning_llm."
-        )
+    require_readable_version("This checkpoint", state["version"], FORMAT_VERSION)
 
 
 def require_same_settings(saved: Mapping[str, Any], now: Mapping[str, Any], opaque: tuple[str, ...] = ()) -> None:

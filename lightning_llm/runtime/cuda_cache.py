@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule, Trainer
 
-from lightning_llm.errors import UserError
+from lightning_llm.errors import require_share
 
 
 class EmptyCudaCache(Callback):
@@ -18,8 +18,7 @@ class EmptyCudaCache(Callback):
     """
 
     def __init__(self, *, threshold: float = 0.9) -> None:
-        if not 0 <= threshold <= 1:
-            raise UserError(f"threshold is {threshold}, but it must be a share of the device's memory, from 0 to 1.")
+        require_share(threshold=threshold)
         self._threshold = threshold
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:

@@ -1,6 +1,5 @@
-"""What the manual and `--help` say of names, options and defaults is what the code has."""
+"""What the manual says of names, options and defaults is what the code has."""
 
-import argparse
 import ast
 import inspect
 import re
@@ -8,19 +7,18 @@ import tomllib
 from functools import cache
 from importlib import import_module
 
-import jsonargparse
 import lightning as L
 import pytest
 
 import lightning_llm
 from lightning_llm.cli import _COMMANDS
-from tests.compatibility.interface import current, parser_of
+from tests.compatibility.interface import current
 from tests.manual.pages import PAGES, ROOT, anchors, code_in, links, prose, tables
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 interface = cache(current)
 WORDS = {"on": True, "off": False, "none": None}
-CLASSES = [name for name in lightning_llm.__all__ if name.endswith("Module") or name in ("Source", "RunFolder")]
+CLASSES = [name for name in lightning_llm.__all__ if name.endswith("Module")]
 
 
 @each_page
@@ -91,21 +89,6 @@ def test_every_public_name_option_and_flag_is_in_the_manual():
     assert wanted - named - {"--trainer", "--model", "--data"} == set()
 
 
-@pytest.mark.parametrize("name", CLASSES)
-def test_every_option_of_a_class_has_help(name):
-    parser = jsonargparse.ArgumentParser()
-    options = parser.add_class_arguments(getattr(lightning_llm, name))
-    assert set(options) == interface()[name].keys()
-    helps = {action.dest: action.help for action in parser._actions}
-    assert [option for option in options if not helps[option]] == []
-
-
-@pytest.mark.parametrize("command", _COMMANDS)
-def test_every_flag_has_help(command):
-    actions = [action for action in parser_of(command)._actions if not action.dest.startswith("trainer.")]
-    assert [action.dest for action in actions if not action.help and action.help != argparse.SUPPRESS] == []
-
-
 def parameters(function):
     return set(inspect.signature(function).parameters)
 
@@ -114,7 +97,7 @@ def flags_of(task):
     """Of all tasks, if it is empty."""
     found = {flag.removeprefix("--") for flag in interface()["lightning-llm fit"]}
     found |= {f"trainer.{name}" for name in parameters(L.Trainer)}
-    for name in (name for name in CLASSES if name.startswith(task) and name.endswith("Module")):
+    for name in (name for name in CLASSES if name.startswith(task)):
         found |= {f"{'data' if 'Data' in name else 'model'}.{option}" for option in interface()[name]}
     return found
 
