@@ -1,4 +1,4 @@
-# Pretrains a small ModernBERT on Python's own documentation, offline, in a few minutes on two cores.
+# Pretrains a small ModernBERT on Python's own documentation, offline, in under three minutes on one core.
 #
 # On your own folders:    --data.train '[{path: text/zh, quota: 2000}, {path: text/en, quota: 2000}]'
 #                         --data.tokenizer google-bert/bert-base-multilingual-cased

@@ -2,13 +2,11 @@
 
 import random
 import string
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import orjson
-
-from lightning_llm.engine.atomic import atomic
+from lightning_llm.demos import write_records
 
 _NAMES = {
     "day": ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"],
@@ -26,13 +24,6 @@ class Fact(NamedTuple):
 
 def write(folder: Path) -> Path:
     return write_records(folder / "chat-1.jsonl", _conversations())
-
-
-def write_records(path: Path, records: Iterable[Any]) -> Path:
-    if not path.exists():
-        with atomic(path) as partial:
-            partial.write_bytes(b"".join(orjson.dumps(record) + b"\n" for record in records))
-    return path
 
 
 def facts() -> Iterator[Fact]:

@@ -5,9 +5,8 @@ import io
 from pathlib import Path
 from random import Random
 
-import orjson
-
-from lightning_llm.engine.atomic import atomic
+from lightning_llm.demos import write_records
+from lightning_llm.errors import import_extra
 
 COLOURS = {"red": (220, 40, 40), "green": (30, 170, 60), "blue": (40, 70, 220), "yellow": (235, 205, 30)}
 _RECORDS = 600
@@ -15,11 +14,8 @@ _SIDE = 32
 
 
 def write(folder: Path) -> Path:
-    target = folder / "images-1.jsonl"
-    if not target.exists():
-        with atomic(target) as partial:
-            partial.write_bytes(b"".join(orjson.dumps(record(seed)) + b"\n" for seed in range(_RECORDS)))
-    return target
+    import_extra("PIL", "images", "demo://images")
+    return write_records(folder / "images-1.jsonl", map(record, range(_RECORDS)))
 
 
 def record(seed: int) -> dict[str, object]:

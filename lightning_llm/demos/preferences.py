@@ -4,7 +4,8 @@ import random
 from collections.abc import Iterator
 from pathlib import Path
 
-from lightning_llm.demos.chat import facts, write_records
+from lightning_llm.demos import write_records
+from lightning_llm.demos.chat import facts
 
 _EVASIONS = ("Look it up yourself.", "No idea, and I do not care.", "Ask someone else.")
 

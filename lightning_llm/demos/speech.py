@@ -4,14 +4,15 @@ Each letter is a buzz with two resonances of its own. Pitch, pace, voice, loudne
 """
 
 import wave
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from random import Random
 
 import numpy as np
-import orjson
 from numpy.typing import NDArray
 
+from lightning_llm.demos import write_records
 from lightning_llm.engine.atomic import partial_name, remove
 
 _CLIPS = 600
@@ -27,7 +28,8 @@ def write(folder: Path) -> Path:
     if not target.exists():
         partial = partial_name(target)
         try:
-            _write_clips(partial)
+            (partial / "audio").mkdir(parents=True)
+            write_records(partial / "manifest.jsonl", _clips_in(partial))
             # The rename fails if another rank was first, whose files are the same and may be in use.
             with suppress(OSError):
                 partial.rename(target)
@@ -60,13 +62,12 @@ def _sound(letter: str, size: int, pitch: float, voice: float) -> NDArray[np.flo
     return np.asarray(sound / np.abs(sound).max())
 
 
-def _write_clips(folder: Path) -> None:
-    (folder / "audio").mkdir(parents=True)
-    random, lines = Random(0), []
+def _clips_in(folder: Path) -> Iterator[dict[str, str]]:
+    """Writes each clip as its record is asked for."""
+    random = Random(0)
     for number in range(_CLIPS):
         text, name = " ".join(random.choices(_WORDS.split(), k=random.randint(1, 4))), f"audio/{number:03}.wav"
         with wave.open(str(folder / name), "wb") as file:
             file.setparams((1, 2, _RATE, 0, "NONE", ""))
             file.writeframes((speak(text, number) * 32767).astype(np.int16).tobytes())
-        lines.append(orjson.dumps({"audio_path": name, "transcription": text}) + b"\n")
-    (folder / "manifest.jsonl").write_bytes(b"".join(lines))
+        yield {"audio_path": name, "transcription": text}

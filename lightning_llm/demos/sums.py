@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
-from lightning_llm.demos.chat import write_records
+from lightning_llm.demos import write_records
 
 _NUMBERS = range(10, 50)
 

@@ -7,9 +7,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-import orjson
-
-from lightning_llm.engine.atomic import atomic
+from lightning_llm.demos import write_records
 
 _SHORTEST = 200
 _LONG_ENOUGH = 2000
@@ -17,11 +15,11 @@ _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "py
 
 
 def write(folder: Path) -> Path:
-    path = folder / f"text-python-{platform.python_version()}.jsonl"
-    if not path.exists():
-        with atomic(path) as partial:
-            partial.write_bytes(b"".join(orjson.dumps({"text": text}) + b"\n" for text in dict.fromkeys(_documents())))
-    return path
+    return write_records(folder / f"text-python-{platform.python_version()}.jsonl", _records())
+
+
+def _records() -> Iterator[dict[str, str]]:
+    yield from ({"text": text} for text in dict.fromkeys(_documents()))
 
 
 def _documents() -> Iterator[str]:
