@@ -131,7 +131,7 @@ class _NotebookBar(_Lines):
 
     def show(self, done: float | None, status: str) -> None:
         bar = f'<progress {"" if done is None else f"value={done:.3f}"} style="vertical-align:middle"></progress>'
-        html = f'<pre style="margin:0">{escape(self._title)}  {bar}  {escape(status)}</pre>'
+        html = f'<pre style="margin:0;font-family:monospace">{escape(self._title)}  {bar}  {escape(status)}</pre>'
         forms = {"text/plain": f"{self._title}  {status}", "text/html": html}
         if self._output is None:
             self._output = sys.modules["IPython.display"].display(forms, raw=True, display_id=True)

@@ -83,24 +83,25 @@ class ASRDataModule(PlannedDataModule):
         self._frontend = self._given.frontend
         self._follows_model = tokenizer is None and alphabet is None
         self._met: SpeechTask | None = None
-        self._read_tokenizer: PreTrainedTokenizerBase | None = None
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """`chars` without an `alphabet` prepares the first window of `train`, to find its characters."""
-        if self._task.known_tokenizer is not None:
-            return self._task.known_tokenizer
-        self._read_tokenizer = self._read_tokenizer or tokenizer_from(self._stream().corpus)
-        return self._read_tokenizer
+        return self._task.known_tokenizer or self._read_tokenizer
+
+    @cached_property
+    def _read_tokenizer(self) -> PreTrainedTokenizerBase:
+        return tokenizer_from(self._stream().corpus)
 
     def _meet(self, module: object) -> None:
         """Settles, once, what depends on the model. Any module may say so with these two attributes."""
-        if self._met is None:
+        if self._met is None and module is not None:
             theirs = getattr(module, "tokenizer", None)
             ours = self._given.tokenizer
             tokenizer = theirs if self._follows_model and isinstance(theirs, PreTrainedTokenizerBase) else ours
             subsampling = getattr(module, "ctc_subsampling", None)
             self._met = replace(self._given, tokenizer=tokenizer, ctc_subsampling=subsampling)
+            self._forget("_collators", "_read_tokenizer")
 
     @property
     def _task(self) -> SpeechTask:

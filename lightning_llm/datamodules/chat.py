@@ -3,7 +3,7 @@
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from lightning_llm.datamodules.base import Inputs, TaskDataModule
 from lightning_llm.engine.dataset import IGNORE, Batch
 from lightning_llm.engine.hashing import digest
-from lightning_llm.errors import UserError
+from lightning_llm.errors import require_choice
 from lightning_llm.text.chat import ChatOptions, TruncationMode
 from lightning_llm.text.packed import pack_row
 from lightning_llm.text.template import with_template
@@ -42,8 +42,7 @@ class ChatDataModule(TaskDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(train, **kwargs)
-        if truncation_mode not in (modes := get_args(TruncationMode)):
-            raise UserError(f'truncation_mode "{truncation_mode}" is not one of {", ".join(modes)}.')
+        require_choice(TruncationMode, truncation_mode=truncation_mode)
         self._template_choice = None if chat_template is None else os.fspath(chat_template)
         self.chat_template_kwargs = chat_template_kwargs
         self.truncation_mode = truncation_mode

@@ -29,7 +29,7 @@ from lightning_llm.engine.sizes import parse_size
 from lightning_llm.engine.sources import Source
 from lightning_llm.engine.stream import Stream, Unit
 from lightning_llm.engine.tally import announce, total
-from lightning_llm.errors import UserError
+from lightning_llm.errors import UserError, require_not_negative
 from lightning_llm.runtime.checkpoints import is_plain
 from lightning_llm.runtime.slot import Slot
 from lightning_llm.runtime.together import together
@@ -78,8 +78,7 @@ class CorpusDataModule(LightningDataModule):
         max_bad_fraction: float = 0.01,
     ) -> None:
         super().__init__()
-        if num_workers < 0:
-            raise UserError(f"num_workers is {num_workers}, but it must be zero or above.")
+        require_not_negative(num_workers=num_workers)
         if val is not None and val_size:
             raise UserError("Both val and val_size are set. Keep one: set the other to null.")
         window, limit = parse_size("window_size", window_size), parse_size("cache_limit", cache_limit)
@@ -135,6 +134,11 @@ class CorpusDataModule(LightningDataModule):
 
     def _meet(self, module: object) -> None:
         """Take from the module whatever the data's own settings leave open."""
+
+    def _forget(self, *cached: str) -> None:
+        """For `_meet`: a report or a preview may have made the encoder, and more, before there was a module."""
+        for name in ("_shared_encoder", *cached):
+            vars(self).pop(name, None)
 
     def _packer(self) -> Packer:
         raise NotImplementedError

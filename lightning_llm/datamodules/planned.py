@@ -41,6 +41,7 @@ class PlannedDataModule(CorpusDataModule):
         if stage != "fit":
             return
         self._announced = None
+        self._meet(self.trainer and self.trainer.lightning_module)
         if self.trainer is not None and self.trainer.overfit_batches:  # type: ignore[attr-defined]
             self._options = replace(self._options, shuffle=False)
         if self.trainer is not None and self.trainer.global_step == 0:

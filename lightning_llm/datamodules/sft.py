@@ -91,6 +91,8 @@ class SFTDataModule(ChatDataModule):
     def _meet(self, module: object) -> None:
         if self._processor is None and hasattr(module, "_own_processor"):
             self._processor = module._own_processor()
+            if self._processor is not None:
+                self._forget("_images")
         if self._processor is not None:
             _ = self._loaded_processor
         super()._meet(module)

@@ -42,9 +42,11 @@ class StepProgressBar(ProgressBar):
         total = loop.steps_in_run(trainer, step_of(batch), step)
         done = step / total if total else None
         status = [f"step {step:,}/{total:,.0f}" if total else f"step {step:,}"]
-        for name, form in (("train/loss", "loss {:.4f}"), ("train/tokens_per_second", "{:,.0f} tokens/s")):
-            if name in trainer.callback_metrics:
-                status.append(form.format(float(trainer.callback_metrics[name])))
+        if (loss := trainer.callback_metrics.get("train/loss")) is not None:
+            status.append(f"loss {_figure(float(loss))}")
+        if (speed := trainer.callback_metrics.get("train/tokens_per_second")) is not None:
+            unit = getattr(trainer.datamodule, "_unit", "tokens")  # type: ignore[attr-defined]
+            status.append(f"{float(speed):,.0f} {unit}/s")
         is_first = self._meter is None
         # The first step pays for warming up, so the time left is judged from its end.
         self._meter = self._meter or Meter("Training", done=done or 0.0, stays=True)
@@ -75,7 +77,7 @@ class StepProgressBar(ProgressBar):
         self._close_evaluation()
         if self._enabled and self._meter is not None:
             metrics = sorted(trainer.callback_metrics.items(), key=lambda item: item[0] != "val/loss")
-            results = (f"{name} {value:.4f}" for name, value in metrics if name.startswith("val"))
+            results = (f"{name} {_figure(float(value))}" for name, value in metrics if name.startswith("val"))
             say(f"Validation  step {trainer.global_step:,}  {'  '.join(results)}")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -94,3 +96,7 @@ class StepProgressBar(ProgressBar):
         if self._meter is not None:
             self._meter.close()
             self._meter = None
+
+
+def _figure(value: float) -> str:
+    return f"{value:.1e}" if 0 < abs(value) < 0.001 else f"{value:.4f}"

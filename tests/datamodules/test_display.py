@@ -5,10 +5,23 @@ import pickle
 from html.parser import HTMLParser
 
 import pytest
+import soundfile
 
 import lightning_llm
-from lightning_llm import DPODataModule, PretrainDataModule, SFTDataModule, TaskDataModule, UserError
-from tests.harness.tiny import write_jsonl
+from lightning_llm import (
+    ASRDataModule,
+    ASRModule,
+    DPODataModule,
+    PretrainDataModule,
+    RunFolder,
+    SFTDataModule,
+    TaskDataModule,
+    UserError,
+)
+from lightning_llm.demos.speech import speak
+from tests.audio.clips import TINY
+from tests.harness.promises import report
+from tests.harness.tiny import trainer, write_jsonl
 
 HOSTILE = "<script>alert('$a$')</script> & [bold]\x1b[2J"
 
@@ -40,14 +53,14 @@ class Page(HTMLParser):
 def test_a_report_shows_the_counts_of_each_split_and_stays_a_dict(tmp_path):
     train = write_jsonl(tmp_path / "web.jsonl", ["abc", "abc", "abcdefg", {"body": 1}])
     val = write_jsonl(tmp_path / "other.jsonl", ["a"])
-    report = PretrainDataModule(train, val=val, tokenizer="bytes", max_bad_fraction=0.5).report()
-    rows = Page(report).rows
+    counts = PretrainDataModule(train, val=val, tokenizer="bytes", max_bad_fraction=0.5).report()
+    rows = Page(counts).rows
     for row in (["web", "4", "2", "12", "100.0%", "1.00"], ["duplicate", "1"], ["other", "1", "1", "2"]):
         assert row in [each[: len(row)] for each in rows]
-        assert row in [line.split()[: len(row)] for line in str(report).splitlines()]
+        assert row in [line.split()[: len(row)] for line in str(counts).splitlines()]
     assert rows[rows.index(["tokens up to", "records", ""]) + 1 :][:2] == [["4", "1", ""], ["8", "1", ""]]
     assert any("web.jsonl:4" in row[0] for row in rows)
-    assert json.loads(json.dumps(report)) == report == pickle.loads(pickle.dumps(report))
+    assert json.loads(json.dumps(counts)) == counts == pickle.loads(pickle.dumps(counts))
 
 
 def test_data_is_never_markup(tmp_path):
@@ -79,10 +92,6 @@ def test_the_sides_of_a_pair_are_named(tmp_path):
     ],
 )
 def test_every_task_shows_what_it_trains_on(tmp_path, task, record, marked):
-    import soundfile
-
-    from lightning_llm.demos.speech import speak
-
     soundfile.write(tmp_path / "a.wav", speak("go", 0), 16_000)
     own = {"mask_token": "<mask>"} if task == "MLM" else {}
     path = write_jsonl(tmp_path / "a.jsonl", [record])
@@ -108,3 +117,13 @@ def test_a_preview_of_batches_that_are_no_packed_rows_says_so(tmp_path):
 def test_a_built_in_task_refuses_a_hook_that_it_would_pass_over(hook):
     with pytest.raises(UserError, match=f"Mine overrides {hook}, .* Derive it from TaskDataModule"):
         type("Mine", (SFTDataModule,), {hook: lambda self, given: None})("a.jsonl")
+
+
+def test_looking_at_speech_first_does_not_change_what_is_trained(tmp_path):
+    """Only the module knows that a clip is too short for its transcript."""
+    soundfile.write(tmp_path / "a.wav", speak("go", 0), 16_000)
+    records = [{"audio_path": "a.wav", "transcription": text} for text in ("go", "go on " * 5 + "stop")]
+    data = ASRDataModule(write_jsonl(tmp_path / "a.jsonl", records))
+    assert (data.report()["records_kept"], len(data.preview())) == (2, 2)
+    trainer(tmp_path, max_steps=1, callbacks=[RunFolder()]).fit(ASRModule(model_config=TINY), data)
+    assert report(tmp_path)["records_kept"] == 1
