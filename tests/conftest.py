@@ -12,7 +12,7 @@ settings.load_profile("seeded")
 
 
 # `make test-slow` hands out whole files in order. With these first, no core is left to wait for a long one at the end.
-_LONGEST_FIRST = ("notebooks", "test_strategies.py", "test_preemption", "test_pretrain_processes", "test_sharded")
+_LONGEST_FIRST = ("notebooks", "test_strategies.py", "preemption", "pretrain_processes", "sharded", "install", "spawn")
 
 
 def pytest_collection_modifyitems(items):
