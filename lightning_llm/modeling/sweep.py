@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 # Each chunk reads the head's weight twice and updates its gradient once, so small chunks are bound by memory.
-_CPU_CHUNK = 512
+_CPU_CHUNK = 256
 _GPU_CHUNK = 2048
 # Tokens of the vocabulary for each thread. A chunk's logits for this many fill a core's 512 kB of cache.
 _TILE = 256
@@ -50,16 +50,18 @@ class Teaching(NamedTuple):
         return (1 - self.weight) * nll + self.weight * self.temperature**2 * kl
 
 
-def chunks(states: Tensor, size: int | None = None) -> list[slice]:
+def chunks(states: Tensor, size: int | None = None, cpu_size: int = _CPU_CHUNK) -> list[slice]:
     """Of about equal length and at most `size`. A short last one would read the whole weight for a few rows."""
     if size is None:
-        most = _CPU_CHUNK if states.is_cpu else _GPU_CHUNK
+        most = cpu_size if states.is_cpu else _GPU_CHUNK
         size = 16 * math.ceil(len(states) / math.ceil(len(states) / most) / 16) if len(states) else most
     return [slice(start, start + size) for start in range(0, len(states), size)]
 
 
 class Sweep:
     """Buffers and running sums of one call. Products run in the dtype of `hidden`, all else in float32 or more."""
+
+    cpu_chunk = _CPU_CHUNK
 
     @torch.no_grad()
     def __init__(
@@ -80,7 +82,7 @@ class Sweep:
         self.bias = None if head.bias is None else head.bias.detach().to(hidden.dtype)
         self.boost = _FLOAT16_BOOST if hidden.dtype == torch.float16 else 1.0
         self.factor = transform.scale / self.boost
-        self.chunks = chunks(hidden, chunk)
+        self.chunks = chunks(hidden, chunk, self.cpu_chunk)
         self.logits = hidden.new_empty(len(hidden[self.chunks[0]]) if self.chunks else 0, len(self.weight))
         narrow = hidden.dtype != wide
         self.scores = torch.empty_like(self.logits, dtype=wide) if narrow else self.logits
@@ -165,6 +167,9 @@ class TiledSweep(Sweep):
     They are shifted by the target's logit, which unlike the largest is known beforehand. The division by their sum
     moves to the hidden states, which are far fewer numbers.
     """
+
+    # Only a tile has to stay in the cache, and no second buffer is needed.
+    cpu_chunk = 2 * _CPU_CHUNK
 
     def _add(self, rows: slice, targets: Tensor, weights: Tensor | None) -> None:
         if not self.hidden.is_cpu or self.scores is not self.logits or self.transform.cap:
