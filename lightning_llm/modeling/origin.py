@@ -78,6 +78,13 @@ class Origin:
         return range(min(known, grown.start), grown.stop)
 
 
+def export_in(name: str) -> str:
+    """The final export of a run's folder, and any other name as it is."""
+    folder = expand_home(name)
+    is_run = any(folder.glob("model/config.json")) and not any(folder.glob("*config.json"))
+    return str(folder / "model") if is_run else name
+
+
 def anchored(name: str) -> str:
     """A folder's absolute path, and any other name as it is."""
     folder = expand_home(name)

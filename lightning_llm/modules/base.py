@@ -18,7 +18,7 @@ from lightning_llm.modeling.blueprint import Extras, describe, save_model
 from lightning_llm.modeling.configs import require_known_kwargs, require_known_settings
 from lightning_llm.modeling.loading import position_limit
 from lightning_llm.modeling.lora import base_of, has_adapter, lora_settings
-from lightning_llm.modeling.origin import Origin, anchored
+from lightning_llm.modeling.origin import Origin, anchored, export_in
 from lightning_llm.modeling.sharding import skeleton
 from lightning_llm.modules.restoring import add_frozen_weights, frozen_fingerprint, frozen_weights, restore
 from lightning_llm.modules.stepping import SteppingModule
@@ -251,4 +251,4 @@ class TaskModule(SteppingModule):
 
 
 def _name_of(model: object) -> str | None:
-    return os.fspath(model) if isinstance(model, str | os.PathLike) else None
+    return export_in(os.fspath(model)) if isinstance(model, str | os.PathLike) else None

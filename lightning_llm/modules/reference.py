@@ -18,7 +18,7 @@ from lightning_llm.modeling.causal import CausalLM
 from lightning_llm.modeling.demo import with_demo_model
 from lightning_llm.modeling.loading import position_limit
 from lightning_llm.modeling.lora import base_of, snapshot
-from lightning_llm.modeling.origin import Origin, fingerprint
+from lightning_llm.modeling.origin import Origin, export_in, fingerprint
 from lightning_llm.modeling.segments import Row
 from lightning_llm.modeling.state import exact_frequencies
 from lightning_llm.modules.causal import CausalModule
@@ -96,7 +96,7 @@ class ReferenceModule(CausalModule):
     def _use_reference(self, name: str | Path | None, model_kwargs: dict[str, Any] | None = None) -> None:
         """From a constructor. Without a name, the reference is the model as it is before training."""
         self._needs_reference, self._reference_kwargs = True, model_kwargs
-        self._reference_name = None if name is None else os.fspath(name)
+        self._reference_name = None if name is None else export_in(os.fspath(name))
 
     def _built_reference(self) -> Reference:
         if self._reference is None:

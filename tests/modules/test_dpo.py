@@ -186,3 +186,11 @@ def test_every_real_preference_file_trains_with_nothing_left_out(real_data, tmp_
         run = trainer(tmp_path, max_steps=1)
         run.fit(DPOModule(model_config=LLAMA), DPODataModule(path, tokenizer=tokenizer, batch_tokens=1024))
         assert float(run.callback_metrics["train/loss"]) == pytest.approx(math.log(2))
+
+
+def test_a_finished_run_stands_for_its_export_as_model_and_as_reference(tmp_path):
+    saved_model(tmp_path / "run" / "model")
+    module, run = DPOModule(tmp_path / "run", ref_model=tmp_path / "run"), trainer(tmp_path, max_steps=1)
+    check_same_weights(module.model.state_dict(), new_model().state_dict(), 0)
+    run.fit(module, DPODataModule(write_jsonl(tmp_path / "pairs.jsonl", pairs(2))))
+    assert float(run.callback_metrics["train/loss"]) == pytest.approx(math.log(2))
