@@ -2,13 +2,15 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import cycle
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lightning_llm.errors import UserError, import_extra, suggestion
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 Curves = dict[str, tuple[list[int], list[float]]]
@@ -54,20 +56,39 @@ def draw(runs: dict[str, Curves], metrics: Sequence[str]) -> "Figure":
     import_extra("matplotlib", "plot", "A plot")
     from matplotlib.figure import Figure
 
+    logged = {name for curves in runs.values() for name in curves}
     panels: dict[str, list[str]] = {}
     for name in sorted(metrics, key=lambda name: not name.endswith("/loss")):
-        panels.setdefault(name.rpartition("/")[2], []).append(name)
-    columns = min(len(panels), 2)
+        panels.setdefault(_quantity(name, logged), []).append(name)
+    columns = min(len(panels), 2 if len(panels) <= 4 else 3)
     rows = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(6 * columns, 3.6 * rows), layout="constrained")
+    figure = Figure(figsize=(5.4 * columns, 3.4 * rows), layout="constrained")
     for number, (quantity, names) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, number, title=quantity.replace("_", " "), xlabel="step")
-        for run, curves in runs.items():
-            for name in (name for name in names if name in curves):
-                style = {"linewidth": 1} if name.startswith("train") else {"marker": "o", "markersize": 4}
-                axes.plot(*curves[name], label=f"{run}: {name}" if len(runs) > 1 else name, **style)
-        axes.grid(alpha=0.3)
-        # Names come from paths, in which a dollar sign opens no formula.
-        for text in [axes.title, *(axes.legend().get_texts() if len(axes.lines) > 1 else ())]:
-            text.set_parse_math(False)
+        _fill(figure.add_subplot(rows, columns, number, title=quantity, xlabel="step"), runs, names)
     return figure
+
+
+def _quantity(name: str, logged: Collection[str]) -> str:
+    """Without the split, and without the source: `val/web/loss` is a loss, as `val/loss` shows."""
+    split, _, rest = name.partition("/")
+    of_source = rest.partition("/")[2]
+    return of_source if split != "train" and f"{split}/{of_source}" in logged else rest or name
+
+
+def _fill(axes: "Axes", runs: dict[str, Curves], names: Sequence[str]) -> None:
+    """Of several runs, each has one colour in all panels."""
+    for number, (run, curves) in enumerate(runs.items()):
+        markers = cycle("os^Dv")
+        for name in (name for name in names if name in curves):
+            label = name.removesuffix(f"/{axes.get_title()}")
+            style: dict[str, Any] = (
+                {"label": f"{run}: {label}", "color": f"C{number}"} if len(runs) > 1 else {"label": label}
+            )
+            if not name.startswith("train"):
+                style |= {"marker": next(markers), "markersize": 5, "linestyle": "--", "zorder": 3}
+            axes.plot(*curves[name], linewidth=1, **style)
+    axes.grid(alpha=0.3)
+    axes.locator_params("x", integer=True)
+    # Names come from paths, in which a dollar sign opens no formula.
+    for text in [axes.title, *axes.legend().get_texts()]:
+        text.set_parse_math(False)
