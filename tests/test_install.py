@@ -45,6 +45,7 @@ NEEDS_AN_EXTRA = [
     ("deepspeed", "fit -c configs/sft.yaml -c configs/trainer/deepspeed_zero2.yaml"),
     ("deepspeed", "fit -c configs/sft.yaml --trainer.strategy=deepspeed_stage_2"),
 ]
+NO_TENSORBOARD = "fit -c configs/sft.yaml --trainer.logger=TensorBoardLogger --trainer.logger.save_dir=logs"
 # One process for all the commands, as importing torch takes longer than any of them.
 DRIVER = """
 import contextlib, io, json, shlex, sys
@@ -73,7 +74,7 @@ def check_commands(python, folder):
     """Returns the file that the package was imported from."""
     folder.mkdir()
     write_jsonl(folder / "text.jsonl", documents(60))
-    commands = ["init .", *TEXT_TASKS, *(command for _, command in NEEDS_AN_EXTRA)]
+    commands = ["init .", *TEXT_TASKS, NO_TENSORBOARD, *(command for _, command in NEEDS_AN_EXTRA)]
     ended = run(python, "-c", DRIVER, *commands, cwd=folder, HF_HUB_OFFLINE="1")
     home, results = json.loads(ended.stdout.splitlines()[-1])
     for command in TEXT_TASKS:
@@ -81,6 +82,7 @@ def check_commands(python, folder):
         assert not re.search("(?i)warn|site-packages", results[command][1])
     for task in ("pretrain", "mlm", "sft", "dpo", "grpo", "distill"):
         assert [row["step"] for row in metrics(folder / "runs" / task)] == [1, 2]
+    assert results[NO_TENSORBOARD][1].startswith("Error: Neither `tensorboard` nor")
     for extra, command in NEEDS_AN_EXTRA:
         code, said = results[command]
         assert code == 1

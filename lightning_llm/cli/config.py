@@ -9,6 +9,7 @@ from typing import Any
 
 from jsonargparse import Namespace
 from lightning import LightningDataModule, LightningModule
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_llm.cli.mistakes import Mistake, task_classes
@@ -93,13 +94,18 @@ class Config(LightningCLI):
             import_extra("deepspeed", "deepspeed", "ZeRO")
         try:
             return self.parser.instantiate(self.config)
-        except ValueError as error:
-            cause: BaseException | None = error
-            while cause is not None and not isinstance(cause, UserError):
-                cause = cause.__cause__
-            if cause is None:
-                _check_sources(self.config.get("data"))
-            raise cause.plain if isinstance(cause, Mistake) else cause or error from None
+        except (ValueError, MisconfigurationException) as error:
+            raise self._fault_behind(error) from None
+
+    def _fault_behind(self, error: Exception) -> BaseException:
+        """jsonargparse wraps whatever a constructor raises. A fault in a user's own class keeps its traceback."""
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, UserError | MisconfigurationException | ImportError):
+            cause = cause.__cause__
+        if cause is None:
+            _check_sources(self.config.get("data"))
+            return error.__cause__ or error
+        return cause.plain if isinstance(cause, Mistake) else UserError(str(cause))
 
 
 class DataConfig(Config):

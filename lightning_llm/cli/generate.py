@@ -1,28 +1,31 @@
 """`lightning-llm generate`."""
 
 import argparse
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lightning_llm.cli.terminal import loading_libraries
+from lightning_llm.errors import UserError
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        f"lightning-llm {command}", description=summary, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = argparse.ArgumentParser(f"lightning-llm {command}", description=summary)
     parser.add_argument("model", metavar="DIR", help="An export, an adapter, a finished run, or a Hub name.")
-    parser.add_argument("--prompt", required=True, default=argparse.SUPPRESS, help="A question, or text to continue.")
+    parser.add_argument("--prompt", required=True, help="A question, or text to continue.")
     parser.add_argument("--image", action="append", help="A file to show an image-text model. It may be repeated.")
     parser.add_argument("--system", help="The system prompt of a chat.")
     parser.add_argument(
         "--chat", action=argparse.BooleanOptionalAction, help="Answer as the assistant. Unset: if it is a chat model."
     )
-    parser.add_argument("--max_new_tokens", type=int, default=128, help="The most tokens to add.")
-    parser.add_argument("--temperature", type=float, default=0.7, help="0 is greedy.")
-    parser.add_argument("--top_p", type=float, default=1.0, help="Sample from this share of the probability.")
-    parser.add_argument("--seed", type=int, default=0, help="Decides the sample.")
+    parser.add_argument("--max_new_tokens", type=int, default=128, help="The most tokens to add. Default: 128.")
+    parser.add_argument("--temperature", type=float, default=0.7, help="0 is greedy. Default: 0.7.")
+    parser.add_argument(
+        "--top_p", type=float, default=1.0, help="Sample from this share of the probability. Default: 1."
+    )
+    parser.add_argument("--seed", type=int, default=0, help="Decides the sample. Default: 0.")
     parser.add_argument("--device", help="Such as cpu or cuda:1. Without it, a GPU if there is one.")
     parser.add_argument("--trust_remote_code", action="store_true", help="Allow the model's own code to run.")
     options = parser.parse_args(arguments)
@@ -40,6 +43,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     device = usable_device(options.device)
     of_run = Path(options.model).expanduser() / "model"
     name = str(of_run) if (of_run / "config.json").is_file() else options.model
+    _refuse_recogniser(Path(name).expanduser())
     origin = Origin(name, model_kwargs={"trust_remote_code": options.trust_remote_code})
     sees = options.image or needs_images(origin)
     model: Any = origin.build(AutoModelForImageTextToText if sees else AutoModelForCausalLM, None)
@@ -58,10 +62,15 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
         print(printable(options.prompt + complete(model, tokenizer, options.prompt, **sampling)))
 
 
+def _refuse_recogniser(folder: Path) -> None:
+    with suppress(OSError, json.JSONDecodeError, AttributeError):
+        if json.loads((folder / "config.json").read_bytes()).get("kind") == "speech":
+            raise UserError(f"{folder} is a speech model. Use lightning-llm transcribe.")
+
+
 def _shown(name: str, paths: Sequence[str]) -> tuple[Any, list[Any]] | None:
     """A question without images can do without a processor."""
     from lightning_llm.engine.local import expand_home
-    from lightning_llm.errors import UserError
     from lightning_llm.images.processing import Images
     from lightning_llm.images.reading import MAX_PIXELS, Unreadable, read_image
     from lightning_llm.modeling.image_text import processor_source

@@ -1,6 +1,7 @@
 """`lightning-llm init`."""
 
 import argparse
+import shlex
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path, help="Gets a configs/ folder. No file is overwritten.")
     folder = parser.parse_args(arguments).folder.expanduser()
     shipped = shipped_configs()
+    written = 0
     for source in sorted(path for path in shipped.rglob("*") if path.is_file()):
         target = folder / "configs" / source.relative_to(shipped)
         if target.exists():
@@ -23,8 +25,11 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
             shutil.copyfile(source, target)
         except OSError as error:
             raise UserError(f"{target} cannot be written: {error.strerror}.") from error
-        print(f"Wrote {target}")
-    print(f"Next, in {folder}: lightning-llm fit --config configs/pretrain.yaml")
+        written += 1
+    print(f"Wrote {written} files into {folder / 'configs'}. Next:\n")
+    if folder.resolve() != Path.cwd():
+        print(f"    cd {shlex.quote(str(folder))}")
+    print("    lightning-llm fit --config configs/pretrain.yaml")
 
 
 def shipped_configs() -> Path:

@@ -28,9 +28,8 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     require_positive(parts=parts, processes=processes)
     if not 0 <= part < parts:
         raise UserError(f"part is {part}, but of {parts} parts it must be 0 to {parts - 1}.")
-    results = []
     for split, corpus in config.data()._corpora():
-        results.append(filled := fill_cache(corpus, part, parts, processes))
+        filled = fill_cache(corpus, part, parts, processes)
         drops = f"; left out: {describe(filled.tally.dropped)}" if filled.tally.dropped else ""
         print(
             f"{split}: {filled.shards} of {filled.wanted} shards ready, {filled.tally.records_kept:,} records{drops}."

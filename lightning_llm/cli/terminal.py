@@ -58,9 +58,11 @@ class _Say(logging.Handler):
 
 
 def _quieten() -> None:
-    """Log lines go through our console, where they do not break the progress bar."""
+    """Log lines and warnings go through our console, where they do not break the progress bar."""
     for pattern in _NOISE:
         warnings.filterwarnings("ignore", pattern)
+    # The line of a library that raised it means nothing to the user of a command.
+    warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
     for name in ("lightning_llm", "lightning", "lightning.pytorch", "lightning.fabric"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [_Say()], False

@@ -101,6 +101,22 @@ def test_plot_draws_every_logged_value(run, tmp_path):
     assert list(val.get_xdata()) == [2, 4]
 
 
+def test_plot_gives_each_quantity_a_panel_and_each_run_a_colour():
+    names = ["train/loss", "val/loss", "val/web/loss", "train/logps/chosen", "val/rewards/chosen"]
+    curves = dict.fromkeys(names, ([1], [1.0]))
+    panels = draw({"a": curves, "b": curves}, names).axes
+    assert [panel.get_title() for panel in panels] == ["loss", "logps/chosen", "rewards/chosen"]
+    assert [line.get_label() for line in panels[0].lines[:3]] == ["a: train", "a: val", "a: val/web"]
+    assert len({(line.get_label()[0], line.get_color()) for panel in panels for line in panel.lines}) == 2
+
+
+def test_generate_sends_a_speech_model_to_transcribe(run, tmp_path, capsys):
+    (tmp_path / "config.json").write_text('{"kind": "speech"}')
+    with pytest.raises(SystemExit):
+        run("generate", tmp_path, "--prompt=a")
+    assert "is a speech model. Use lightning-llm transcribe." in capsys.readouterr().err
+
+
 def test_inspect_counts_and_needs_only_the_data_section(run, tmp_path):
     data = {
         "class_path": "lightning_llm.PretrainDataModule",
@@ -148,6 +164,14 @@ def test_every_shipped_config_parses_and_fixes_its_step_size(path):
         ("fit --config=config.yaml --save_every=0", "save_every is 0"),
         ("fit --config=config.yaml --trainer.accelerator=abacus", "abacus"),
         ("fit --config=config.yaml --ckpt_path=config.yaml", "config.yaml is not a checkpoint"),
+        (
+            "fit --config=config.yaml --trainer.callbacks=Timer --trainer.callbacks.duration=soon",
+            "is not a valid duration",
+        ),
+        (
+            "fit --config=config.yaml --trainer.val_check_interval=0.5 --trainer.default_root_dir=other",
+            "val_check_interval",
+        ),
         ("validate --config=config.yaml --data.val_size=null", "nothing to validate on"),
         ("test --config=config.yaml --data.test=null", "test is not set"),
         ("export . out", "holds no checkpoint"),

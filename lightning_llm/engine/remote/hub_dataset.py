@@ -26,6 +26,7 @@ _ROWS_AT_ONCE = 1000
 
 
 def list_files(source: Source, accept: Accept) -> list[RemoteFile]:
+    _datasets()  # A missing extra is named before the Hub is asked anything.
     commit = huggingface.current_commit(source)
     builder, split = _builder(source, commit), source.split or "train"
     splits = {str(name): urls for name, urls in builder.config.data_files.items()}
@@ -65,8 +66,12 @@ def fetch(file: RemoteFile, folder: Path) -> Path:
     return path
 
 
+def _datasets() -> Any:
+    return import_extra("datasets", "datasets", "A Hub dataset by name")
+
+
 def _builder(source: Source, commit: str, **options: Any) -> Any:
-    datasets = import_extra("datasets", "datasets", "A Hub dataset by name")
+    datasets = _datasets()
     name = f"hf://datasets/{huggingface.repository(source)}"
     try:
         return datasets.load_dataset_builder(name, source.config, revision=commit, **options)
