@@ -28,7 +28,8 @@ class Decoder(soundfile.SoundFile):  # type: ignore[misc]
         """The next samples, at a full scale of 1. libsndfile's own conversion is a quarter of the time of FLAC."""
         if self.format != "FLAC":
             return np.asarray(self.read(frames, dtype="float32"))
-        return np.multiply(self.read(frames, dtype="int32"), 2.0**-31, dtype=np.float32)
+        samples: NDArray[np.float32] = np.multiply(self.read(frames, dtype="int32"), 2.0**-31, dtype=np.float32)
+        return samples
 
 
 def open_decoder(audio: str | bytes) -> Decoder:
