@@ -11,6 +11,7 @@ from html import escape
 from typing import Any, Self
 
 from rich.console import Console
+from rich.file_proxy import FileProxy
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
@@ -49,6 +50,9 @@ def say(message: str) -> None:
     if _in_notebook():
         # A notebook paints standard error red.
         print(printable(message), flush=True)
+    elif isinstance(sys.stderr, FileProxy):
+        # A bar is showing, perhaps Lightning's own. Its next redrawing would wipe a line that went past it.
+        print(printable(message), file=sys.stderr)
     else:
         console.print(printable(message), soft_wrap=True)
 

@@ -1,11 +1,16 @@
 """A meter is one bar in a terminal, and a few plain lines where nothing can be redrawn."""
 
+import io
 import os
 import pty
 import subprocess
 import sys
 
 import pytest
+from rich.console import Console
+from rich.live import Live
+
+from lightning_llm.console import say
 
 PROGRAM = """
 from lightning_llm.console import Meter
@@ -39,3 +44,12 @@ def test_a_terminal_gets_one_line_that_is_redrawn():
 def test_anything_else_gets_plain_lines(on_terminal, environment):
     (line,) = shown(on_terminal, **environment).splitlines()
     assert line.startswith("Work  100%  step 100  0:00:")
+
+
+def test_a_line_goes_above_another_consoles_bar_and_not_past_it(monkeypatch, capsys):
+    monkeypatch.setenv("TERM", "xterm")
+    theirs = Console(file=io.StringIO(), force_terminal=True)
+    with Live("their bar", console=theirs):
+        say("[bold]Step 3 is skipped.")
+    assert "[bold]Step 3 is skipped.\n" in theirs.file.getvalue()
+    assert capsys.readouterr().err == ""

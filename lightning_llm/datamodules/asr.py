@@ -11,8 +11,9 @@ from transformers import PreTrainedTokenizerBase
 from lightning_llm.audio.batches import Collator
 from lightning_llm.audio.features import FeatureName, Normalize
 from lightning_llm.audio.task import SpeechTask, tokenizer_from
+from lightning_llm.datamodules.corpora import Inputs
 from lightning_llm.datamodules.loader import SlotLoader
-from lightning_llm.datamodules.planned import Inputs, PlannedDataModule
+from lightning_llm.datamodules.planned import PlannedDataModule
 from lightning_llm.datamodules.tables import Sample
 from lightning_llm.engine.dataset import Batch, Collate
 from lightning_llm.engine.encoding import Encoder
@@ -105,7 +106,7 @@ class ASRDataModule(PlannedDataModule):
 
     @property
     def _task(self) -> SpeechTask:
-        self._meet(self.trainer and self.trainer.lightning_module)
+        self._meet_current()
         return self._met or self._given
 
     def _has_tokenizer(self) -> bool:

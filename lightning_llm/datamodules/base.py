@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from lightning_llm.datamodules.planned import Inputs, PlannedDataModule
+from lightning_llm.datamodules.corpora import Inputs
+from lightning_llm.datamodules.planned import PlannedDataModule
 from lightning_llm.datamodules.records import RecordEncoder
 from lightning_llm.datamodules.survey import samples_of
 from lightning_llm.datamodules.tables import Sample
@@ -21,8 +22,6 @@ from lightning_llm.engine.stream import Unit
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.text.packed import pack_row
 from lightning_llm.text.tokenizer import load_tokenizer, tokenizer_digest
-
-__all__ = ["Inputs", "TaskDataModule"]
 
 
 class TaskDataModule(PlannedDataModule):
@@ -72,7 +71,7 @@ class TaskDataModule(PlannedDataModule):
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        self._meet(self.trainer and self.trainer.lightning_module)
+        self._meet_current()
         if self._tokenizer is None:
             raise UserError("The data has no tokenizer. Set tokenizer to a Hub name, a folder or bytes.")
         self._tokenizer = load_tokenizer(self._tokenizer)

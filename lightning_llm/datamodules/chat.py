@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from lightning_llm.datamodules.base import Inputs, TaskDataModule
+from lightning_llm.datamodules.base import TaskDataModule
+from lightning_llm.datamodules.corpora import Inputs
 from lightning_llm.engine.dataset import IGNORE, Batch
 from lightning_llm.engine.hashing import digest
 from lightning_llm.errors import require_choice
@@ -22,7 +23,7 @@ class ChatDataModule(TaskDataModule):
     """Whole conversations, rendered by a chat template and packed into the budget.
 
     Args:
-        train: A file, folder, glob or `Source`, or a list of them.
+        train: A file, folder, glob, URL or `Source`, or a list of them.
         chat_template: `cortex`, a Jinja file, or the name of a chat model whose template to take. Special tokens that
             it needs are added, and exports keep it. Default: the tokenizer's own.
         chat_template_kwargs: Variables for the template, such as Cortex's `answer_tags: false`.

@@ -135,6 +135,9 @@ class CorpusDataModule(LightningDataModule):
     def _meet(self, module: object) -> None:
         """Take from the module whatever the data's own settings leave open."""
 
+    def _meet_current(self) -> None:
+        self._meet(self.trainer and self.trainer.lightning_module)
+
     def _forget(self, *cached: str) -> None:
         """For `_meet`: a report or a preview may have made the encoder, and more, before there was a module."""
         for name in ("_shared_encoder", *cached):

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_llm.datamodules.base import Inputs
 from lightning_llm.datamodules.chat import ChatDataModule, pack_marked
+from lightning_llm.datamodules.corpora import Inputs
 from lightning_llm.engine.dataset import Batch
 from lightning_llm.engine.encoding import Encoder
 from lightning_llm.engine.hashing import Ints
@@ -33,7 +33,7 @@ class GRPODataModule(ChatDataModule):
     row of prompts, with the JSON of each under `records`.
 
     Args:
-        train: A file, folder, glob or `Source`, or a list of them.
+        train: A file, folder, glob, URL or `Source`, or a list of them.
         system_prompt: For the records that have none of their own and are not already templated.
         truncation_mode: What becomes of a prompt above `max_length`: `drop` or `keep_end`.
     """
@@ -57,7 +57,7 @@ class GRPODataModule(ChatDataModule):
         self._size = getattr(module, "_rollout_size", self._size)
 
     def _rollouts(self) -> RolloutSize:
-        self._meet(self.trainer and self.trainer.lightning_module)
+        self._meet_current()
         return self._size
 
     def _encoder(self) -> Encoder:

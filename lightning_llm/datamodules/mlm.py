@@ -8,7 +8,8 @@ import numpy as np
 import xxhash
 from transformers import AddedToken, PreTrainedTokenizerBase
 
-from lightning_llm.datamodules.base import Inputs, TaskDataModule
+from lightning_llm.datamodules.base import TaskDataModule
+from lightning_llm.datamodules.corpora import Inputs
 from lightning_llm.engine.dataset import IGNORE, Batch
 from lightning_llm.engine.encoding import Encoder
 from lightning_llm.engine.hashing import derive_seed

@@ -17,8 +17,6 @@ from lightning_llm.runtime import loop
 from lightning_llm.runtime.checkpoints import FORMAT_VERSION, require_known_version, require_same_settings
 from lightning_llm.runtime.slot import Slot, slot_of
 
-__all__ = ["Inputs", "PlannedDataModule"]
-
 
 class PlannedDataModule(CorpusDataModule):
     """Every record once an epoch, in steps that do not depend on the hardware.
@@ -41,7 +39,7 @@ class PlannedDataModule(CorpusDataModule):
         if stage != "fit":
             return
         self._announced = None
-        self._meet(self.trainer and self.trainer.lightning_module)
+        self._meet_current()
         if self.trainer is not None and self.trainer.overfit_batches:  # type: ignore[attr-defined]
             self._options = replace(self._options, shuffle=False)
         if self.trainer is not None and self.trainer.global_step == 0:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from lightning_llm.datamodules.base import Inputs, TaskDataModule
+from lightning_llm.datamodules.base import TaskDataModule
+from lightning_llm.datamodules.corpora import Inputs
 from lightning_llm.engine.dataset import Batch
 from lightning_llm.engine.encoding import Encoder
 from lightning_llm.engine.packing import Blocks, Packer

@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers import ProcessorMixin
 
-from lightning_llm.datamodules.base import Inputs
 from lightning_llm.datamodules.chat import ChatDataModule, pack_marked
+from lightning_llm.datamodules.corpora import Inputs
 from lightning_llm.engine.corpus import Corpus
 from lightning_llm.engine.dataset import Batch
 from lightning_llm.engine.encoding import Encoder
@@ -30,7 +30,7 @@ class SFTDataModule(ChatDataModule):
     """Conversations in any common shape, with the loss on the assistant's turns and their end tokens.
 
     Args:
-        train: A file, folder, glob or `Source`, or a list of them.
+        train: A file, folder, glob, URL or `Source`, or a list of them.
         mask_prompt: Train only on the assistant's turns. Off, train on every token.
         last_turn_only: Train only on the last of the assistant's turns.
         processor: For images: a Hub name, a folder, or the content of a `processor_config.json` as a dict.
@@ -70,7 +70,7 @@ class SFTDataModule(ChatDataModule):
 
     @cached_property
     def _images(self) -> Images | None:
-        self._meet(self.trainer and self.trainer.lightning_module)
+        self._meet_current()
         if self._processor is None:
             if self._processor_settings or self._image_options[:2] != (None, None):
                 raise UserError("An option for images is set, but there is no processor. Set processor too.")
