@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
+from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.modeling.causal import CausalLM
-from lightning_llm.modeling.segments import IGNORED
 
 _ROOM = 64
 
@@ -105,7 +105,7 @@ class RecomputingDecoder:
         ids = torch.cat([part for ids in prompts for part in (ids, ids[-1:])])
         lengths = [len(ids) + 1 for ids in prompts]
         positions = torch.cat([torch.arange(length, device=ids.device) for length in lengths])
-        labels = ids.where(positions.roll(-1) == 0, IGNORED)
+        labels = ids.where(positions.roll(-1) == 0, IGNORE)
         return self._causal.predictions((ids[None], positions[None], labels[None], lengths), len(prompts))(slice(None))
 
     def select(self, rows: Tensor) -> None:

@@ -10,9 +10,9 @@ from lightning_llm.console import Meter
 from lightning_llm.demos.sums import sums
 from lightning_llm.engine.atomic import atomic
 from lightning_llm.engine.cache import Cache
+from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.origin import Origin
-from lightning_llm.modeling.segments import IGNORED
 from lightning_llm.modeling.state import seeded
 from lightning_llm.text.tokenizer import load_tokenizer
 
@@ -53,7 +53,7 @@ def _train(name: str, folder: Path) -> None:
     model: Any = Origin(model_config=_CONFIG).build(AutoModelForCausalLM, tokenizer)
     texts = ["<user>{question}</s><assistant><answer>{answer}</answer></s>".format(**record) for record in sums()]
     ids = torch.tensor(tokenizer(texts)["input_ids"])
-    labels = ids.where(ids.eq(tokenizer.get_vocab()["<answer>"]).cumsum(1) > 0, IGNORED)
+    labels = ids.where(ids.eq(tokenizer.get_vocab()["<answer>"]).cumsum(1) > 0, IGNORE)
     optimizer, running = torch.optim.AdamW(model.parameters(), 3e-3, fused=True), 1.0
     with Meter(f"Training {name}, once") as meter:
         for step in range(_MOST_STEPS):

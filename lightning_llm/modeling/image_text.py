@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
+from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.engine.remote.models import model_folder
 from lightning_llm.errors import UserError
 from lightning_llm.images.processing import SavedProcessor
@@ -19,7 +20,7 @@ from lightning_llm.modeling.loading import HUB_OPTIONS
 from lightning_llm.modeling.lora import find_adapter
 from lightning_llm.modeling.origin import Origin
 from lightning_llm.modeling.packed import Pass, joined
-from lightning_llm.modeling.segments import IGNORED, Segments
+from lightning_llm.modeling.segments import Segments
 
 Inputs = Mapping[str, Tensor]
 
@@ -63,7 +64,7 @@ class ImageTextLM(CausalLM):
             parts.append((part._replace(places=own[part.places]), len(own) / ids.shape[1]))
         for _ in range(passes - len(pictured)):
             spare = {name: value.to(ids.device) for name, value in self._shown.spare.items()}
-            parts.append((self._with_images(spare, torch.full_like(spare["input_ids"][0], IGNORED)), 0.0))
+            parts.append((self._with_images(spare, torch.full_like(spare["input_ids"][0], IGNORE)), 0.0))
         parts += self._text_part(ids, positions, labels, [own for own, inputs in sequences if not inputs])
         return self._with_whole_tower(joined(parts))
 
@@ -82,7 +83,7 @@ class ImageTextLM(CausalLM):
             return []
         if not places:
             nothing = torch.zeros_like(ids[:, :1])
-            return [(super()._pass(nothing, nothing, nothing + IGNORED, [1]), 0.0)]
+            return [(super()._pass(nothing, nothing, nothing + IGNORE, [1]), 0.0)]
         own = torch.cat(places)
         part = super()._pass(ids[:, own], positions[:, own], labels[:, own], list(map(len, places)))
         return [(part._replace(places=own[part.places]), len(own) / ids.shape[1])]

@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
+from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.attention import PackedMask
 from lightning_llm.modeling.forward import Runner, at_rows, feeding, narrowing, padded_batches
 from lightning_llm.modeling.head import fused_cross_entropy
 from lightning_llm.modeling.probe import probe
-from lightning_llm.modeling.segments import IGNORED, Segments, share_prompts
+from lightning_llm.modeling.segments import Segments, share_prompts
 
 
 class Loss(NamedTuple):
@@ -104,7 +105,7 @@ class PackedModel:
         return result._replace(places=kept[result.places])
 
     def _forward(self, inputs: dict[str, Any], predicted: Tensor, mask: PackedMask | None = None) -> Pass:
-        rows = (predicted != IGNORED).nonzero().flatten()
+        rows = (predicted != IGNORE).nonzero().flatten()
         if self.route.balanced:
             inputs = inputs | {"output_router_logits": True}
         if self.route.narrows:
@@ -145,7 +146,7 @@ class PackedModel:
             counted = real & (number < len(planned))
             if self.route.padded:
                 inputs["attention_mask"] = real.long()
-            part = self._forward(inputs, predicted[index].where(counted, IGNORED).flatten())
+            part = self._forward(inputs, predicted[index].where(counted, IGNORE).flatten())
             parts.append((part._replace(places=index.flatten()[part.places]), counted.sum() / len(ids)))
         return joined(parts)
 

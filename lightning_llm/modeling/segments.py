@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.errors import UserError
 
-IGNORED = -100
 Row = tuple[Tensor, Tensor, Tensor, list[int]]
 """Sequences end to end: `input_ids`, `position_ids` and `labels` of shape [1, T], and their lengths."""
 
@@ -86,7 +86,7 @@ class Segments:
 
     def next_labels(self, labels: Tensor) -> Tensor:
         """What each position predicts, shape [T]. The last position of a segment predicts nothing."""
-        return labels.flatten().roll(-1).long().index_fill_(0, self.offsets[1:].long() - 1, IGNORED)
+        return labels.flatten().roll(-1).long().index_fill_(0, self.offsets[1:].long() - 1, IGNORE)
 
 
 def share_prompts(lengths: Sequence[int], shared: Sequence[int], device: torch.device) -> tuple[Segments, Tensor]:
@@ -111,7 +111,7 @@ def pack_padded(
     real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0
     if not real.any():
         filler = torch.zeros(1, 2, dtype=torch.long, device=input_ids.device)
-        return filler, torch.arange(2, device=filler.device)[None], torch.full_like(filler, IGNORED), [2]
+        return filler, torch.arange(2, device=filler.device)[None], torch.full_like(filler, IGNORE), [2]
     place_in_row = real.cumsum(1) - 1
     positions = (place_in_row if position_ids is None else position_ids.expand_as(input_ids))[real].long()
     starts = place_in_row[real] == 0

@@ -11,9 +11,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from lightning_llm.datamodules.mlm import MLMDataModule
+from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.errors import UserError
 from lightning_llm.modeling import lockstep
-from lightning_llm.modeling.segments import IGNORED, Row, row_of
+from lightning_llm.modeling.segments import Row, row_of
 from lightning_llm.modules.causal import Sums, default_rate
 from lightning_llm.modules.reference import ReferenceModule
 from lightning_llm.objectives.preference import LossType, PreferenceLoss
@@ -73,7 +74,7 @@ class DPOModule(ReferenceModule):
         # The reference goes first, so that its buffers never add to the policy's activations.
         reference = self._reference_scores(row, shared) if self._loss.needs_reference else None
         policy = self._fast_path(scoring=True).log_probs(*row, shared)
-        of_pairs = self._loss(_by_side(policy.of_tokens, lengths), reference, _by_side(labels[0] != IGNORED, lengths))
+        of_pairs = self._loss(_by_side(policy.of_tokens, lengths), reference, _by_side(labels[0] != IGNORE, lengths))
         sums: Sums = {name: values.sum() for name, values in of_pairs.items()}
         return self._with_balancing(sums | {"targets": len(lengths) // 2}, policy.aux)
 

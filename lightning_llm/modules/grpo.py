@@ -13,12 +13,13 @@ from transformers import PreTrainedModel
 
 from lightning_llm.console import say
 from lightning_llm.datamodules.grpo import RolloutSize
+from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.modeling.drawing import Sampling
 from lightning_llm.modeling.loading import position_limit
 from lightning_llm.modeling.lora import base_of
 from lightning_llm.modeling.sampler import Sampler
-from lightning_llm.modeling.segments import IGNORED, row_of
+from lightning_llm.modeling.segments import row_of
 from lightning_llm.modeling.vocabulary import stop_tokens, vocabulary_size
 from lightning_llm.modules.causal import Sums, default_rate
 from lightning_llm.modules.reference import ReferenceModule
@@ -219,7 +220,7 @@ class GRPOModule(ReferenceModule):
         # Without a KL or a balancing loss, a completion with no advantage has no gradient, and is not computed.
         chosen = ((lengths > 0) & ((advantages != 0) | bool(self._loss.beta or causal.route.balanced))).nonzero()[:, 0]
         row, shared = shared_row(prompts, rollout.completions, chosen.tolist())
-        is_label, advantages = row[2][0] != IGNORED, advantages[chosen].to(self.device)
+        is_label, advantages = row[2][0] != IGNORE, advantages[chosen].to(self.device)
         mask = (torch.arange(int(lengths.max())) < lengths[chosen, None]).to(self.device)
 
         def padded(values: Tensor) -> Tensor:

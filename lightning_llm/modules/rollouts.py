@@ -8,8 +8,9 @@ import torch
 from lightning import Trainer
 from torch import Tensor
 
+from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.segments import IGNORED, Row
+from lightning_llm.modeling.segments import Row
 from lightning_llm.runtime.checkpoints import require_same_settings
 from lightning_llm.runtime.slot import Slot
 
@@ -37,11 +38,11 @@ def shared_row(prompts: Sequence[Tensor], completions: Sequence[list[int]], chos
     for place, number in enumerate(chosen):
         prompt, completion = prompts[number // copies], torch.tensor(completions[number], device=device)
         ids.append(torch.cat([prompt, completion]))
-        labels.append(torch.cat([torch.full_like(prompt, IGNORED), completion]))
+        labels.append(torch.cat([torch.full_like(prompt, IGNORE), completion]))
         # Each keeps the prompt's last token, which predicts its first.
         shared.append(len(prompt) - 1 if place and chosen[place - 1] // copies == number // copies else 0)
     if not chosen:
-        ids, labels, shared = [prompts[0][:2]], [torch.full_like(prompts[0][:2], IGNORED)], [0]
+        ids, labels, shared = [prompts[0][:2]], [torch.full_like(prompts[0][:2], IGNORE)], [0]
     positions = torch.cat([torch.arange(len(sequence), device=device) for sequence in ids])
     return (torch.cat(ids)[None], positions[None], torch.cat(labels)[None], list(map(len, ids))), shared
 
