@@ -9,7 +9,6 @@ from lightning_llm.audio.features import FeatureName, Normalize
 from lightning_llm.audio.task import SpeechTask, TokenizerChoice, tokenizer_from
 from lightning_llm.engine.corpus import CorpusOptions
 from lightning_llm.engine.dataset import Batch, PlannedDataset
-from lightning_llm.engine.sizes import parse_size
 from lightning_llm.engine.sources import Sources
 from lightning_llm.engine.stream import Unit
 
@@ -68,8 +67,7 @@ class ASRDataset(PlannedDataset):
         max_bad_fraction: float = 0.01,
     ) -> None:
         task = SpeechTask.of(locals())
-        window, limit = parse_size("window_size", window_size), parse_size("cache_limit", cache_limit)
-        options = CorpusOptions(seed, shuffle, dedup, window, cache_dir, max_bad_fraction, cache_limit=limit)
+        options = CorpusOptions.of(locals())
         collate = self._collate_clips
         super().__init__(manifest, task.encoder(), task.packer(), collate, options, batches_per_step, rank, world_size)
         self.tokenizer = task.known_tokenizer or tokenizer_from(self._corpus)

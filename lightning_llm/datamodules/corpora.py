@@ -25,7 +25,6 @@ from lightning_llm.engine.encoding import Encoder
 from lightning_llm.engine.hashing import digest
 from lightning_llm.engine.listing import Listed, Pins
 from lightning_llm.engine.packing import Packer
-from lightning_llm.engine.sizes import parse_size
 from lightning_llm.engine.sources import Source
 from lightning_llm.engine.stream import Stream, Unit
 from lightning_llm.engine.tally import announce, total
@@ -81,10 +80,7 @@ class CorpusDataModule(LightningDataModule):
         require_not_negative(num_workers=num_workers)
         if val is not None and val_size:
             raise UserError("Both val and val_size are set. Keep one: set the other to null.")
-        window, limit = parse_size("window_size", window_size), parse_size("cache_limit", cache_limit)
-        self._options = CorpusOptions(
-            seed, shuffle, dedup, window, cache_dir, max_bad_fraction, val_size or None, cache_limit=limit
-        )
+        self._options = CorpusOptions.of(locals())
         self._splits = Splits(self._options.cache(), train=train, val=val, test=test)
         self._workers = num_workers
         self._training: Stream | None = None

@@ -1,9 +1,9 @@
 """A corpus: sources as a series of windows of the records that are kept."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from lightning_llm.engine.prepare import Preparer
 from lightning_llm.engine.prepared import PreparedShard
 from lightning_llm.engine.selection import Selector
 from lightning_llm.engine.shards import SHARDS_IN_A_WINDOW, cut_into_shards
-from lightning_llm.engine.sizes import format_size
+from lightning_llm.engine.sizes import format_size, parse_size
 from lightning_llm.engine.sources import Sources, as_sources, is_mixed, is_remote, reading_of
 from lightning_llm.engine.space import NoRoom
 from lightning_llm.engine.tally import Tally, add_up, describe, total
@@ -46,6 +46,14 @@ class CorpusOptions:
     max_bad_fraction: float
     val_size: int | None = None
     cache_limit: int | None = field(default=None, kw_only=True)
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "CorpusOptions":
+        """From those of a public constructor, which has the same names and takes sizes as people write them."""
+        given = {each.name: arguments.get(each.name) for each in fields(cls)}
+        sizes = {name: parse_size(name, arguments[name]) for name in ("window_size", "cache_limit")}
+        settings: dict[str, Any] = given | sizes | {"val_size": given["val_size"] or None}
+        return cls(**settings)
 
     def __post_init__(self) -> None:
         require_positive(val_size=self.val_size)

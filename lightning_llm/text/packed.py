@@ -13,7 +13,6 @@ from transformers import PreTrainedTokenizerBase
 from lightning_llm.engine.corpus import CorpusOptions
 from lightning_llm.engine.dataset import IGNORE, Batch, PlannedDataset
 from lightning_llm.engine.packing import Blocks, default_budget
-from lightning_llm.engine.sizes import parse_size
 from lightning_llm.engine.sources import Sources
 from lightning_llm.engine.stream import Unit
 from lightning_llm.text.documents import DocumentEncoder
@@ -76,9 +75,7 @@ class PackedTextDataset(PlannedDataset):
         use_tokie: bool = True,
     ) -> None:
         packer = Blocks(max_length, default_budget(batch_tokens, max_length), stride, isolate_documents)
-        window = parse_size("window_size", window_size)
-        limit = parse_size("cache_limit", cache_limit)
-        options = CorpusOptions(seed, shuffle, dedup, window, cache_dir, max_bad_fraction, cache_limit=limit)
+        options = CorpusOptions.of(locals())
         self.tokenizer = load_tokenizer(tokenizer)
         encoder = DocumentEncoder(self.tokenizer, use_tokie, normalize)
         collate = partial(collate_blocks, isolate_documents=isolate_documents)
