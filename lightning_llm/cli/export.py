@@ -21,7 +21,8 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     with loading_libraries():
         from lightning_llm.modeling.blueprint import Extras, save_model
         from lightning_llm.modules.restoring import restore
-        from lightning_llm.runtime.checkpoints import own_section, read_checkpoint
+        from lightning_llm.runtime.checkpoints import read_checkpoint
+        from lightning_llm.runtime.section import own_section
 
     checkpoint = read_checkpoint(options.source.expanduser())
     section, folder = own_section(checkpoint), options.folder.expanduser()

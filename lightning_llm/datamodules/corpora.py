@@ -29,7 +29,7 @@ from lightning_llm.engine.sources import Source
 from lightning_llm.engine.stream import Stream, Unit
 from lightning_llm.engine.tally import announce, total
 from lightning_llm.errors import UserError, require_not_negative
-from lightning_llm.runtime.checkpoints import is_plain
+from lightning_llm.runtime.section import is_plain
 from lightning_llm.runtime.slot import Slot
 from lightning_llm.runtime.together import together
 

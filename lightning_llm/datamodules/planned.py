@@ -14,7 +14,7 @@ from lightning_llm.engine.cursor import Cursor
 from lightning_llm.engine.tally import Tally, announce, total
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.runtime import loop
-from lightning_llm.runtime.checkpoints import FORMAT_VERSION, require_known_version, require_same_settings
+from lightning_llm.runtime.section import FORMAT_VERSION, require_known_version, require_same_settings
 from lightning_llm.runtime.slot import Slot, slot_of
 
 

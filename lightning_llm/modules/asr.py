@@ -21,7 +21,7 @@ from lightning_llm.modeling.transcription import LONGEST_RECORDING, text_of, tra
 from lightning_llm.modules.stepping import SteppingModule
 from lightning_llm.objectives.ctc import ctc_loss, error_counts
 from lightning_llm.runtime import loop
-from lightning_llm.runtime.checkpoints import FORMAT_VERSION, SECTION, is_plain, own_section, require_same_settings
+from lightning_llm.runtime.section import FORMAT_VERSION, SECTION, is_plain, own_section, require_same_settings
 from lightning_llm.runtime.slot import slot_of
 from lightning_llm.runtime.strategies import whole_weights
 from lightning_llm.text.tokenizer import tokenizer_digest

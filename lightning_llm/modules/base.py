@@ -22,7 +22,7 @@ from lightning_llm.modeling.origin import Origin, anchored, export_in
 from lightning_llm.modeling.sharding import skeleton
 from lightning_llm.modules.restoring import add_frozen_weights, frozen_fingerprint, frozen_weights, restore
 from lightning_llm.modules.stepping import SteppingModule
-from lightning_llm.runtime.checkpoints import FORMAT_VERSION, SECTION, is_plain, own_section, require_same_settings
+from lightning_llm.runtime.section import FORMAT_VERSION, SECTION, is_plain, own_section, require_same_settings
 from lightning_llm.runtime.strategies import shards_weights, whole_weights
 from lightning_llm.runtime.together import on_first_rank
 from lightning_llm.text.tokenizer import load_tokenizer

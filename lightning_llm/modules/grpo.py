@@ -27,7 +27,7 @@ from lightning_llm.modules.rollouts import Rollout, RolloutStore, shared_row
 from lightning_llm.modules.sums import mean_of
 from lightning_llm.objectives.policy import PolicyLoss, RatioLevel, Reduction, RewardScale
 from lightning_llm.objectives.scoring import Rewards
-from lightning_llm.runtime.checkpoints import SECTION, is_plain
+from lightning_llm.runtime.section import SECTION, is_plain
 from lightning_llm.runtime.slot import Slot, slot_of
 from lightning_llm.text.prompts import Transcriber
 from lightning_llm.text.template import ChatTemplate

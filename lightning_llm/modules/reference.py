@@ -22,7 +22,7 @@ from lightning_llm.modeling.origin import Origin, export_in, fingerprint
 from lightning_llm.modeling.segments import Row
 from lightning_llm.modeling.state import exact_frequencies
 from lightning_llm.modules.causal import CausalModule
-from lightning_llm.runtime.checkpoints import SECTION, require_same_settings
+from lightning_llm.runtime.section import SECTION, require_same_settings
 
 
 class Reference:

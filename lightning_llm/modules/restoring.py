@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.blueprint import rebuild
 from lightning_llm.modeling.origin import Origin, fingerprint
-from lightning_llm.runtime.checkpoints import own_section
+from lightning_llm.runtime.section import own_section
 
 _PREFIX = "model."
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.segments import Row
-from lightning_llm.runtime.checkpoints import require_same_settings
+from lightning_llm.runtime.section import require_same_settings
 from lightning_llm.runtime.slot import Slot
 
 

@@ -18,7 +18,7 @@ from lightning_llm.modeling.lora import base_of, lora_settings
 from lightning_llm.modeling.origin import Origin
 from lightning_llm.modules.causal import default_rate
 from lightning_llm.modules.next_token import NextTokenModule
-from lightning_llm.runtime.checkpoints import SECTION, own_section, require_same_settings
+from lightning_llm.runtime.section import SECTION, own_section, require_same_settings
 
 _IN_VISION_TOWER = r"(.*\.)?(vision_tower|vision_model|visual)\..*"
 

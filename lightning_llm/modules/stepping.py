@@ -18,7 +18,7 @@ from lightning_llm.modules.skipping import Skips
 from lightning_llm.modules.sums import Sums, per_target
 from lightning_llm.objectives.schedules import Schedule, ScheduleName
 from lightning_llm.runtime import heap, loop
-from lightning_llm.runtime.checkpoints import SECTION, is_plain, require_same_settings
+from lightning_llm.runtime.section import SECTION, is_plain, require_same_settings
 from lightning_llm.runtime.slot import Slot, slot_of
 from lightning_llm.runtime.strategies import adopt, gradient_of
 from lightning_llm.runtime.strategies.reading import as_one_file

@@ -1,7 +1,6 @@
-"""The checkpoints of a run: written whole or not at all, found again, and refused by name when they do not fit."""
+"""The checkpoints of a run: written whole or not at all, and found again."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,9 @@ from lightning import Trainer
 
 from lightning_llm.console import say
 from lightning_llm.engine.atomic import flush_to_disk, partial_name, publish, remove
-from lightning_llm.errors import UserError, require_readable_version
+from lightning_llm.errors import UserError
 from lightning_llm.runtime.strategies.folder import is_whole
 from lightning_llm.runtime.strategies.reading import read_whole
-
-FORMAT_VERSION = 1
-SECTION = "lightning_llm"
-"""The key of what a task's module adds to Lightning's checkpoint."""
 
 
 class Checkpoints:
@@ -80,38 +75,3 @@ def read_checkpoint(run_or_checkpoint: Path) -> dict[str, Any]:
         raise UserError(f"{run_or_checkpoint} holds no checkpoint. Give a run folder or a .ckpt file.")
     require_checkpoint(path)
     return read_whole(path)
-
-
-def own_section(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    if SECTION not in checkpoint:
-        raise UserError("This checkpoint was not written by a lightning_llm module.")
-    section: dict[str, Any] = checkpoint[SECTION]
-    require_known_version(section)
-    return section
-
-
-def require_known_version(state: Mapping[str, Any]) -> None:
-    require_readable_version("This checkpoint", state["version"], FORMAT_VERSION)
-
-
-def require_same_settings(saved: Mapping[str, Any], now: Mapping[str, Any], opaque: tuple[str, ...] = ()) -> None:
-    """Refuse a resume by the names of the settings that changed. The values of `opaque` ones mean nothing to a user."""
-    changes = [
-        f"{name} has changed" if name in opaque else f"{name} was {saved[name]} and is now {value}"
-        for name, value in now.items()
-        if name in saved and saved[name] != value
-    ]
-    if changes:
-        raise UserError(
-            f"This run cannot resume from its checkpoint: {'; '.join(changes)}. "
-            "Change that back, or start a new run in another trainer.default_root_dir."
-        )
-
-
-def is_plain(value: object) -> bool:
-    """Whether a checkpoint can hold `value` and still load without running code."""
-    if isinstance(value, dict):
-        return all(map(is_plain, [*value, *value.values()]))
-    if isinstance(value, list | tuple):
-        return all(map(is_plain, value))
-    return value is None or type(value) in (str, int, float, bool)

@@ -16,7 +16,7 @@ from lightning_llm.audio.transcripts import char_tokenizer
 from lightning_llm.engine import cache
 from lightning_llm.modeling import recogniser
 from lightning_llm.modeling.conformer import ConformerConfig
-from lightning_llm.runtime import checkpoints
+from lightning_llm.runtime import section
 from tests.harness.tiny import trainer, write_jsonl
 
 FOLDER = Path(__file__).with_name("stored")
@@ -76,7 +76,7 @@ def write_speech():
 
 
 KINDS = {
-    "checkpoint": (checkpoints.FORMAT_VERSION, write_checkpoint),
+    "checkpoint": (section.FORMAT_VERSION, write_checkpoint),
     "cache": (cache.FORMAT_VERSION, write_cache),
     "speech": (recogniser.FORMAT_VERSION, write_speech),
 }
