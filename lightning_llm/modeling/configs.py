@@ -3,20 +3,23 @@
 import copy
 import difflib
 import inspect
+import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from lightning_llm.errors import UserError, suggestion
 from lightning_llm.modeling.state import quiet
 from lightning_llm.modeling.vocabulary import vocabulary_size
 
-# Settings that configs or models read without declaring them.
+# Settings that the code shared by all models reads, and that a config need not declare.
 _UNDECLARED = {"head_dim", "partial_rotary_factor", "rope_scaling", "rope_theta", "tie_word_embeddings", "torch_dtype"}
 _UNDECLARED |= {"classifier_dropout", "num_labels"}
-_UNDECLARED |= {"attn_implementation", "use_cache", "vocab_size"}
+_UNDECLARED |= {"attn_implementation", "experts_implementation", "per_layer_config", "use_cache", "vocab_size"}
+_READ_BY_NAME = re.compile(r'(?:kwargs\.(?:get|pop)\(|attr\((?:self\.)?config,)\s*"([a-z]\w*)"')
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _ENCODER_TOKEN_IDS = ("cls_token_id", "sep_token_id")
 _USUAL_KWARGS = ("dtype", "torch_dtype", "attn_implementation", "revision", "trust_remote_code")
@@ -33,7 +36,9 @@ def require_known_settings(given: Mapping[str, Any]) -> None:
         raise UserError(f'model_config: {config_class.model_type} has no setting "{key}".{suggestion(key, known)}')
     for name in (name for name in config_class.sub_configs if isinstance(given.get(name), Mapping)):
         part, place = given[name], f"model_config.{name}"
-        part_class = _class_of(part, place) if "model_type" in part else type(getattr(default, name, None))
+        # A part of a fixed class often bears the model_type of the whole.
+        is_chosen = "model_type" in part and config_class.sub_configs[name] in (AutoConfig, PreTrainedConfig)
+        part_class = _class_of(part, place) if is_chosen else type(getattr(default, name, None))
         # The model around a part reads keys from it that the part's own class does not declare.
         if issubclass(part_class, PreTrainedConfig) and not _is_saved(part):
             _refuse_near_misses(place, part, _settings_of(part_class, _default(part_class)))
@@ -78,7 +83,18 @@ def _default(config_class: type[PreTrainedConfig]) -> PreTrainedConfig | None:
 def _settings_of(config_class: type[PreTrainedConfig], default: PreTrainedConfig | None) -> set[str]:
     declared = inspect.signature(config_class.__init__).parameters.keys() - {"self", "kwargs"}
     held = default.to_dict() if default is not None else ()
-    return {"model_type", *declared, *held, *config_class.attribute_map, *_UNDECLARED, *_TOKEN_IDS}
+    common = {"model_type", *_UNDECLARED, *_TOKEN_IDS}
+    return {*common, *declared, *held, *config_class.attribute_map, *_read_by_name(config_class)}
+
+
+def _read_by_name(config_class: type[PreTrainedConfig]) -> set[str]:
+    """Settings such as ModernBERT's `local_rope_theta`, which only the source of the config or of its model tells."""
+    path = Path(inspect.getfile(config_class))
+    names: set[str] = set()
+    for file in (path, path.with_name(path.name.replace("configuration_", "modeling_"))):
+        with suppress(OSError):
+            names.update(_READ_BY_NAME.findall(file.read_text(encoding="utf-8", errors="replace")))
+    return names
 
 
 def _refuse_near_misses(place: str, given: Iterable[str], known: Collection[str]) -> None:
