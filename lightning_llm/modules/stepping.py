@@ -17,7 +17,8 @@ from lightning_llm.modules.optimizers import OptimizerRecipe, place_counters
 from lightning_llm.modules.skipping import Skips
 from lightning_llm.modules.sums import Sums, per_target
 from lightning_llm.objectives.schedules import Schedule, ScheduleName
-from lightning_llm.runtime import heap, loop
+from lightning_llm.runtime import loop
+from lightning_llm.runtime.heap import KeepFreedMemory
 from lightning_llm.runtime.section import SECTION, is_plain, require_same_settings
 from lightning_llm.runtime.slot import Slot, slot_of
 from lightning_llm.runtime.strategies import adopt, gradient_of
@@ -74,7 +75,9 @@ class SteppingModule(WaryModule):
     def configure_callbacks(self) -> list[Callback]:
         """The one hook that Lightning calls before the strategy sets up."""
         adopt(self.trainer)
-        return []
+        # Lightning would announce that a second one replaces the first.
+        has_one = any(isinstance(each, KeepFreedMemory) for each in self.trainer.callbacks)  # type: ignore[attr-defined]
+        return [] if has_one else [KeepFreedMemory()]
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         with exact_frequencies(self):
@@ -98,8 +101,6 @@ class SteppingModule(WaryModule):
             group.update(settings)
         place_counters(self.trainer.optimizers[0])
         self._step_sums, self._step_slots = Sums(), []
-        if self.device.type == "cpu":
-            heap.keep_freed_memory()
         self._step_began = time.perf_counter()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -172,8 +173,6 @@ class SteppingModule(WaryModule):
     def teardown(self, stage: str) -> None:
         # Under ZeRO and FSDP it would keep the sharded copy on the device.
         vars(self).pop("_gradient", None)
-        if stage == "fit" and self.trainer.strategy.root_device.type == "cpu":
-            heap.release_freed_memory()
         if stage == "fit" and loop.is_spawned(self.trainer):
             self.register_state_dict_post_hook(_add_own_section)  # type: ignore[no-untyped-call]
 

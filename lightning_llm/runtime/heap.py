@@ -8,6 +8,8 @@ import ctypes
 import os
 import platform
 
+from lightning import Callback, LightningModule, Trainer
+
 # From glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
@@ -16,12 +18,23 @@ _USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65536
 _USERS_SETTINGS = ("GLIBC_TUNABLES", "MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_")
 
 
-def keep_freed_memory() -> None:
-    _set(_KEEPING)
+class KeepFreedMemory(Callback):
+    """A callback, because a module hears nothing of a fit that raises or is interrupted."""
 
+    _is_keeping = False
 
-def release_freed_memory() -> None:
-    _set(_USUAL)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._is_keeping = pl_module.device.type == "cpu"
+        if self._is_keeping:
+            _set(_KEEPING)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._is_keeping:
+            _set(_USUAL)
+        self._is_keeping = False
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
 
 
 def _set(settings: dict[int, int]) -> None:
