@@ -119,13 +119,17 @@ class PreparedShard:
 
 def to_arrow(values: NDArray[Any]) -> pa.Array:
     """Of numbers. pyarrow's own conversions import pandas wherever it is installed, which takes a second."""
+    if values.dtype.kind not in "iuf" or not values.dtype.isnative:
+        raise TypeError(f"Arrow does not lay out {values.dtype} as NumPy does. Store integers or floats.")
     buffer = pa.py_buffer(np.ascontiguousarray(values))
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
 
 
 def to_numpy(values: pa.Array) -> NDArray[Any]:
     """A read-only view."""
-    return np.frombuffer(values.buffers()[1], values.type.to_pandas_dtype(), len(values))
+    whole = np.frombuffer(values.buffers()[1], values.type.to_pandas_dtype(), values.offset + len(values))
+    whole.flags.writeable = False
+    return whole[values.offset :]
 
 
 def serialise(table: pa.RecordBatch) -> list[Any]:
