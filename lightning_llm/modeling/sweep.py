@@ -174,7 +174,7 @@ class TiledSweep(Sweep):
     def _add(self, rows: slice, targets: Tensor, weights: Tensor | None) -> None:
         if not self.hidden.is_cpu or self.scores is not self.logits or self.transform.cap:
             return super()._add(rows, targets, weights)
-        hidden, size = self.hidden[rows], _TILE * torch.get_num_threads()
+        hidden, size = self.hidden[rows], min(_TILE * torch.get_num_threads(), len(self.weight))
         powers = self.logits[: len(hidden)].view(len(self.weight), len(hidden))
         sums, peaks = self._exponentiate(hidden, targets[:, 0], powers, size)
         picked = powers.gather(0, targets.T)[0]
@@ -186,7 +186,7 @@ class TiledSweep(Sweep):
             best = (torch.stack(peaks).argmax(0) * size + torch.arange(size)[:, None]).clamp_max_(len(powers) - 1)
             self.correct += (best.gather(0, powers.gather(0, best).argmax(0, keepdim=True)) == targets.T).sum()
         if self.learns:
-            shares = (1 if weights is None else weights) / sums[:, None]
+            shares = (1 if weights is None else weights.to(sums.dtype)) / sums[:, None]
             self._add_gradients(rows, powers.scatter_(0, targets.T, (picked - sums)[None]), shares, size)
         return None
 

@@ -114,3 +114,42 @@ def test_known_slopes_and_a_temperature_give_the_plain_log_probs_and_gradients(s
     torch.testing.assert_close(found, expected)
     gradients = (torch.autograd.grad(values, inputs, -0.37 * slopes) for values in (found, expected))
     torch.testing.assert_close(*gradients, atol=1e-5 * size, rtol=1e-5)
+
+
+@pytest.mark.parametrize("vocabulary", [50, 1300])
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("slope_dtype", [None, torch.float32, torch.float64])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-7)])
+def test_weighted_tiles_give_the_plain_log_probs_and_gradients(
+    monkeypatch, vocabulary, threads, slope_dtype, dtype, tolerance
+):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    hidden, head, targets = (part.to(dtype) if n < 2 else part for n, part in enumerate(problem(vocabulary=vocabulary)))
+    slopes, inputs = torch.randn(len(targets)).index_fill(0, torch.tensor(2), 0), (hidden, *head.parameters())
+    expected = -functional.cross_entropy(head(hidden) * 2 / 0.6, targets, reduction="none")
+    known = slope_dtype and slopes.to(slope_dtype)
+    found = fused_log_probs(hidden, head, targets, LogitTransform(2.0).at(0.6), chunk=7, slopes=known)
+    torch.testing.assert_close(found.to(dtype), expected)
+    gradients = (torch.autograd.grad((values * slopes).sum(), inputs) for values in (found, expected))
+    for ours, theirs in zip(*gradients, strict=True):
+        assert (ours - theirs).norm() < max(tolerance, 1e-6 * (slope_dtype == torch.float32)) * theirs.norm()
+
+
+@pytest.mark.parametrize("token", [0, 599])
+@pytest.mark.parametrize("bias", [40.0, 1e4, -1e9, -torch.inf, torch.inf, torch.nan])
+def test_an_extreme_logit_gives_what_the_plain_loss_gives(bias, token):
+    hidden, head, targets = problem(vocabulary=600)
+    head.bias.data[token], targets[0] = bias, 0
+    expected, inputs = functional.cross_entropy(head(hidden), targets, reduction="sum"), (hidden, *head.parameters())
+    total, correct = fused_cross_entropy(hidden, head, targets, PLAIN, True)
+    torch.testing.assert_close(total, expected, equal_nan=True)
+    assert correct == (head(hidden).argmax(1) == targets).sum()
+    if expected.isfinite():
+        torch.testing.assert_close(torch.autograd.grad(total, inputs), torch.autograd.grad(expected, inputs))
+
+
+def test_no_rows_give_no_loss_and_gradients_of_zero():
+    hidden, head, targets = problem(rows=0)
+    total, correct = fused_cross_entropy(hidden, head, targets, PLAIN, True)
+    assert total == correct == 0
+    assert not torch.autograd.grad(total, head.weight)[0].any()
