@@ -31,20 +31,25 @@ _MOST_STEPS = 3000
 _BATCH = 32
 
 
-def with_demo_model(name: _T) -> _T | str:
-    """The folder of a `demo://` model, which is trained on `demo://sums` at first use. Anything else as it is."""
+def with_demo_folder(name: _T) -> _T | str:
+    """The folder of a `demo://` model, which `with_demo_model` fills. Anything else as it is."""
     if not (isinstance(name, str) and name.startswith("demo://")):
         return name
     if name not in _LOSSES:
         raise UserError(f"{name} is no model. The demo models are: {', '.join(_LOSSES)}.")
-    cache = Cache(None)
-    folder = cache.folder / "demo" / f"{name.removeprefix('demo://')}-1"
-    if not folder.is_dir():
-        with cache.writing(), cache.lock(name):
+    return str(Cache(None).folder / "demo" / f"{name.removeprefix('demo://')}-1")
+
+
+def with_demo_model(name: _T) -> _T | str:
+    """As `with_demo_folder`, and the model is trained on `demo://sums` at first use."""
+    found = with_demo_folder(name)
+    if found is not name and not (folder := Path(str(found))).is_dir():
+        cache = Cache(None)
+        with cache.writing(), cache.lock(str(name)):
             if not folder.is_dir():
                 with atomic(folder) as partial, seeded(0, torch.device("cpu")), torch.enable_grad():
-                    _train(name, partial)
-    return str(folder)
+                    _train(str(name), partial)
+    return found
 
 
 def _train(name: str, folder: Path) -> None:

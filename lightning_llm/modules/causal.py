@@ -11,7 +11,7 @@ from lightning_llm.datamodules.dpo import DPODataModule
 from lightning_llm.datamodules.mlm import MLMDataModule
 from lightning_llm.errors import require_positive
 from lightning_llm.modeling.causal import CausalLM
-from lightning_llm.modeling.demo import with_demo_model
+from lightning_llm.modeling.demo import with_demo_folder, with_demo_model
 from lightning_llm.modeling.generation import complete, reply
 from lightning_llm.modeling.lora import base_of
 from lightning_llm.modeling.vocabulary import add_stop_tokens
@@ -46,8 +46,10 @@ class CausalModule(TaskModule):
         sample_temperature: float = 0.7,
         **kwargs: Any,
     ) -> None:
-        super().__init__(with_demo_model(model), **kwargs)
         require_positive(sample_max_new_tokens=sample_max_new_tokens)
+        super().__init__(with_demo_folder(model), **kwargs)
+        # This may train it, so a task checks its own settings before it calls this constructor.
+        with_demo_model(model)
         self._aux_loss_coef = aux_loss_coef
         self._sample_prompts = sample_prompts or []
         self._sampling: dict[str, Any] = {"max_new_tokens": sample_max_new_tokens, "temperature": sample_temperature}

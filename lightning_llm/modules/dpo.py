@@ -57,11 +57,12 @@ class DPOModule(ReferenceModule):
         **kwargs: Any,
     ) -> None:
         learning_rate = default_rate(learning_rate, kwargs, full=1e-6, lora=1e-5)
-        super().__init__(model, learning_rate=learning_rate, **kwargs)
-        self._loss = PreferenceLoss(loss_type, beta, label_smoothing, nll_loss_coef, simpo_gamma)
-        if ref_model is not None and not self._loss.needs_reference:
+        loss = PreferenceLoss(loss_type, beta, label_smoothing, nll_loss_coef, simpo_gamma)
+        if ref_model is not None and not loss.needs_reference:
             raise UserError(f"ref_model is set, but {loss_type} uses no reference. Set it to null.")
-        if self._loss.needs_reference:
+        super().__init__(model, learning_rate=learning_rate, **kwargs)
+        self._loss = loss
+        if loss.needs_reference:
             self._use_reference(ref_model)
         self._known: _Scores = {}
         self._unshared: _Scores = {}

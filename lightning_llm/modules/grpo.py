@@ -91,18 +91,19 @@ class GRPOModule(ReferenceModule):
     ) -> None:
         learning_rate = default_rate(learning_rate, kwargs, full=1e-6, lora=1e-5)
         rewards = Rewards(reward_funcs, reward_weights)
-        # Lightning deep-copies this frame's arguments, and a reward may hold a client or a model.
-        reward_funcs = reward_funcs if is_plain(reward_funcs) else None
-        super().__init__(model, learning_rate=learning_rate, **kwargs)
         require_positive(max_completion_length=max_completion_length, num_iterations=num_iterations)
         if num_generations < 2:
             raise UserError(f"num_generations is {num_generations}, but a group needs at least 2 answers to compare.")
         if ref_model is not None and not beta:
             raise UserError("ref_model is set, but beta is 0, which uses no reference. Raise beta, or set it to null.")
-        self._rollout_size = RolloutSize(num_generations, max_completion_length, num_iterations)
-        self._rollout_sampling = Sampling(temperature, top_p, top_k)
+        sampling = Sampling(temperature, top_p, top_k)
         level, clipping = importance_sampling_level, (epsilon, epsilon_high, delta)
-        self._loss = PolicyLoss(max_completion_length, loss_type, level, scale_rewards, *clipping, beta)
+        loss = PolicyLoss(max_completion_length, loss_type, level, scale_rewards, *clipping, beta)
+        # Lightning deep-copies this frame's arguments, and a reward may hold a client or a model.
+        reward_funcs = reward_funcs if is_plain(reward_funcs) else None
+        super().__init__(model, learning_rate=learning_rate, **kwargs)
+        self._rollout_size = RolloutSize(num_generations, max_completion_length, num_iterations)
+        self._rollout_sampling, self._loss = sampling, loss
         self._rewards, self._mask_truncated = rewards, mask_truncated_completions
         if beta:
             self._use_reference(ref_model)
