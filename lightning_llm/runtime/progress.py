@@ -15,7 +15,7 @@ _BRIEF_SECONDS = 2.0
 
 
 class StepProgressBar(ProgressBar):
-    """Shows steps, loss, tokens a second and time left: as a bar, or as plain lines where there is no terminal."""
+    """Shows steps, loss, tokens a second and time left: as a bar in a terminal or a notebook, else as lines."""
 
     def __init__(self) -> None:
         super().__init__()
