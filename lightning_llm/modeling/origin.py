@@ -32,6 +32,8 @@ class Origin:
     def build(self, auto_class: Any, tokenizer: PreTrainedTokenizerBase | None, given: Any = None) -> PreTrainedModel:
         """The model before training. `given` is a model object to use in place of `model`."""
         source, options = self.model if given is None else given, self.model_kwargs
+        if isinstance(source, str):
+            _refuse_unfinished_run(source)
         if (adapter := find_adapter(source, options) if isinstance(source, str) else None) is not None:
             source, options = adapter.base, options | {"revision": adapter.config.get("revision")}
         with seeded(self.seed, torch.device("cpu")):
@@ -58,6 +60,7 @@ class Origin:
 
     def tokenizer(self, name: str) -> PreTrainedTokenizerBase:
         """That of the model `name`. An adapter without one has its base's."""
+        _refuse_unfinished_run(name)
         given = {key: self.model_kwargs[key] for key in self.model_kwargs.keys() & {"revision", "trust_remote_code"}}
         # Left unset, transformers stops to ask on the terminal.
         hub = {"trust_remote_code": False} | given
@@ -83,6 +86,16 @@ def export_in(name: str) -> str:
     folder = expand_home(name)
     is_run = any(folder.glob("model/config.json")) and not any(folder.glob("*config.json"))
     return str(folder / "model") if is_run else name
+
+
+def _refuse_unfinished_run(name: str) -> None:
+    """Only when it is read, so that the data of a later stage can be prepared while the one before it trains."""
+    folder = expand_home(name)
+    if any(folder.glob("checkpoints/step-*.ckpt")) and not any(folder.glob("*config.json")) and export_in(name) == name:
+        raise UserError(
+            f'"{name}" is a run that has not finished. Finish it, or name the folder that this writes: '
+            f"lightning-llm export {name} DIR"
+        )
 
 
 def anchored(name: str) -> str:

@@ -188,6 +188,17 @@ def test_every_real_preference_file_trains_with_nothing_left_out(real_data, tmp_
         assert float(run.callback_metrics["train/loss"]) == pytest.approx(math.log(2))
 
 
+@pytest.mark.parametrize("option", ["model", "ref_model"])
+@pytest.mark.parametrize("tokenizer", [None, "bytes"])
+def test_a_run_that_has_not_finished_is_named_as_such(tmp_path, option, tokenizer):
+    saved_model(tmp_path / "start")
+    (tmp_path / "run" / "checkpoints").mkdir(parents=True)
+    (tmp_path / "run" / "checkpoints" / "step-2.ckpt").touch()
+    module = DPOModule(**{"model": tmp_path / "start", option: tmp_path / "run"}, tokenizer=tokenizer)
+    with pytest.raises(UserError, match=r"has not finished.*lightning-llm export"):
+        module.export(tmp_path / "export")
+
+
 def test_a_finished_run_stands_for_its_export_as_model_and_as_reference(tmp_path):
     saved_model(tmp_path / "run" / "model")
     module, run = DPOModule(tmp_path / "run", ref_model=tmp_path / "run"), trainer(tmp_path, max_steps=1)
