@@ -93,13 +93,15 @@ class _Backends:
     def __init__(self, spec: str, parse_special_tokens: bool) -> None:
         self._spec = spec
         self._parse_special_tokens = parse_special_tokens
-        self._parts = parts = orjson.loads(spec)
+        parts = orjson.loads(spec)
         added = [token for token in parts["added_tokens"] if parse_special_tokens or not token["special"]]
         self._added = re.compile("|".join(re.escape(token["content"]) for token in added)) if added else None
         # A token that is matched after normalising cannot be found in the raw text.
         hidden = parts["normalizer"] is not None and any(token["normalized"] for token in added)
         self.suits_tokie = not hidden and (_is_like_gpt2(parts) or _is_like_bert(parts))
         self.byte_ids = _byte_ids(parts)
+        # Only tokie needs them again, and a large vocabulary is a great many objects.
+        self._parts = parts if self.suits_tokie else {}
 
     def has_added_token(self, text: str) -> bool:
         return self._added is not None and self._added.search(text) is not None

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 import types
 
 import numpy as np
@@ -171,3 +172,15 @@ def test_a_document_of_fifty_megabytes_needs_under_a_gigabyte(use_tokie):
     print(f"peak {peak_kb / 1e3:.0f} MB")
     assert ids == 1_000_000 * len(tokenizer.encode(sentence))
     assert peak_kb < 1_000_000
+
+
+def test_a_vocabulary_that_tokie_cannot_take_is_not_held_as_python_objects():
+    spec = Tokenizer(models.WordLevel({f"word{n}": n for n in range(20_000)}, "word0")).to_str()
+    tracemalloc.start()
+    try:
+        backends = bulk._Backends(spec, False)
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert not backends.suits_tokie
+    assert held < peak / 10
