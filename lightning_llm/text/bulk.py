@@ -101,7 +101,7 @@ class _Backends:
         self.suits_tokie = not hidden and (_is_like_gpt2(parts) or _is_like_bert(parts))
         self.byte_ids = _byte_ids(parts)
         # Only tokie needs them again, and a large vocabulary is a great many objects.
-        self._parts = parts if self.suits_tokie else {}
+        self._parts: dict[str, Any] = parts if self.suits_tokie else {}
 
     def has_added_token(self, text: str) -> bool:
         return self._added is not None and self._added.search(text) is not None
