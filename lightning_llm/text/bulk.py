@@ -144,7 +144,7 @@ class _Backends:
 
     @functools.cached_property
     def _tokie(self) -> Any:
-        parts = self._parts | {"added_tokens": [], "truncation": None, "padding": None}
+        parts: dict[str, Any] = self._parts | {"added_tokens": [], "truncation": None, "padding": None}
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "tokenizer.json")
             path.write_bytes(orjson.dumps(parts))
