@@ -53,7 +53,7 @@ class GRPOModule(ReferenceModule):
             over completions as if each had `max_completion_length` tokens (`dr_grpo`).
         importance_sampling_level: A ratio for each `token` (GRPO), or one for the whole `sequence` (GSPO).
         epsilon: The ratio is clipped at 1 - `epsilon`, and at 1 + `epsilon_high`.
-        epsilon_high: Default: `epsilon`.
+        epsilon_high: The room above 1 before the ratio is clipped. Default: `epsilon`.
         delta: A cap on the unclipped ratio.
         scale_rewards: Divide an advantage by the standard deviation of its `group`, or by `none`.
         mask_truncated_completions: Do not train on completions that never reached a stop token.

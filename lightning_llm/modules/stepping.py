@@ -104,6 +104,9 @@ class SteppingModule(WaryModule):
         self._step_began = time.perf_counter()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
+            # Lightning drops the last step's gradients only after this forward pass, at the peak of memory.
+            self.zero_grad()
         sums, slot = self._sums_of(batch), slot_of(batch)
         self._step_sums.add(sums)
         self._step_slots += [slot] if slot else []
