@@ -38,11 +38,10 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
         from lightning_llm.modeling.blueprint import is_chat_model, template_options_of
         from lightning_llm.modeling.generation import complete, reply
         from lightning_llm.modeling.image_text import needs_images
-        from lightning_llm.modeling.origin import Origin
+        from lightning_llm.modeling.origin import Origin, export_in
 
     device = usable_device(options.device)
-    of_run = Path(options.model).expanduser() / "model"
-    name = str(of_run) if (of_run / "config.json").is_file() else options.model
+    name = export_in(options.model)
     _refuse_recogniser(Path(name).expanduser())
     origin = Origin(name, model_kwargs={"trust_remote_code": options.trust_remote_code})
     sees = options.image or needs_images(origin)

@@ -23,6 +23,7 @@ from lightning_llm.audio.frontend import Frontend
 from lightning_llm.errors import UserError, one_line, require_readable_version
 from lightning_llm.modeling.conformer import Conformer, ConformerConfig
 from lightning_llm.modeling.folders import pack_folder, unpacked
+from lightning_llm.modeling.origin import export_in
 from lightning_llm.objectives.ctc import best_paths
 from lightning_llm.text.tokenizer import load_tokenizer
 
@@ -74,8 +75,7 @@ class Recogniser(nn.Module):
     @classmethod
     def load(cls, folder: Path, encoder: nn.Module | None = None) -> "Recogniser":
         """An export, or a finished run's. One that has a user's own encoder needs an instance of it."""
-        if (folder / "model" / "config.json").is_file():
-            folder /= "model"
+        folder = Path(export_in(str(folder)))
         model = cls._without_weights(folder, str(folder), encoder)
         try:
             model.load_state_dict(load_file(folder / "model.safetensors"))

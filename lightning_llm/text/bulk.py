@@ -100,8 +100,6 @@ class _Backends:
         hidden = parts["normalizer"] is not None and any(token["normalized"] for token in added)
         self.suits_tokie = not hidden and (_is_like_gpt2(parts) or _is_like_bert(parts))
         self.byte_ids = _byte_ids(parts)
-        # Only tokie needs them again, and a large vocabulary is a great many objects.
-        self._parts: dict[str, Any] = parts if self.suits_tokie else {}
 
     def has_added_token(self, text: str) -> bool:
         return self._added is not None and self._added.search(text) is not None
@@ -144,7 +142,7 @@ class _Backends:
 
     @functools.cached_property
     def _tokie(self) -> Any:
-        parts: dict[str, Any] = self._parts | {"added_tokens": [], "truncation": None, "padding": None}
+        parts = orjson.loads(self._spec) | {"added_tokens": [], "truncation": None, "padding": None}
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "tokenizer.json")
             path.write_bytes(orjson.dumps(parts))

@@ -266,3 +266,16 @@ def test_a_wrong_setting_is_refused_before_the_first_step(tmp_path, corpus, opti
     with pytest.raises(UserError, match=message):
         run.fit(PretrainModule(**{"model_config": LLAMA, **options}), data(corpus))
     assert run.global_step == 0
+
+
+def test_a_steps_first_forward_pass_does_not_hold_the_last_steps_gradients(tmp_path):
+    model, held = AutoModelForCausalLM.from_config(AutoConfig.for_model(**LLAMA, vocab_size=267)), []
+
+    def note(embeddings, _):
+        if embeddings.training:
+            held.append(embeddings.weight.grad is not None)
+
+    model.get_input_embeddings().register_forward_pre_hook(note)
+    data = PretrainDataModule("demo://text", tokenizer="bytes", max_length=32, batch_tokens=32, batches_per_step=2)
+    trainer(tmp_path, max_steps=2, enable_checkpointing=False).fit(PretrainModule(model), data)
+    assert held == [False, True, False, True]
