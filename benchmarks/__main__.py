@@ -27,6 +27,7 @@ def main() -> None:
         parser.error("set LIGHTNING_LLM_TEST_DATA or --data to the folder of real data")
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     print(f"{platform.machine()}, {os.cpu_count()} cores, OMP_NUM_THREADS={os.environ.get('OMP_NUM_THREADS', 'unset')}")
     for name in arguments.names or known:
         benchmark = import_module(f"benchmarks.{name}")

@@ -1,6 +1,8 @@
 """SFT on Alpaca records against TRL and transformers' `Trainer`, with the same labels from the same weights."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,21 +13,30 @@ from benchmarks._harness import OURS, Options
 from benchmarks._limit import TRAINING, Flops
 from benchmarks._models import CHAT_TOKENIZER, MODELS, new_model
 
-SIZES = {"small": 48, "135M": 8}
+SIZES = {"small": 48, "135M": 24}
 
 
 def main(options: Options) -> None:
-    records = json.loads((options.data / "chat" / "alpaca_en.json").read_bytes())
-    records = shared.spread_over(records, SIZES[options.model])
-    trains = {OURS: partial(shared.train_ours, "SFT", options)}
+    tuned, defaults = {}, {}
     for size in shared.peer_batch_sizes(options):
-        trains[f"TRL, batch size {size}"] = partial(with_trl, options, size)
-        trains[f"Trainer, batch size {size}"] = partial(with_trainer, options, size)
-    trains["TRL, its defaults in float32"] = partial(with_trl, options, None)
-    trains["Trainer, its defaults"] = partial(with_trainer, options, None)
+        tuned[f"TRL, batch size {size}"] = partial(with_trl, options, size)
+        tuned[f"Trainer, batch size {size}"] = partial(with_trainer, options, size)
+    defaults["TRL, its defaults in float32"] = partial(with_trl, options, None)
+    defaults["Trainer, its defaults"] = partial(with_trainer, options, None)
+    if options.model == "small":
+        against(tuned | defaults, SIZES["small"], options)
+    else:
+        against(tuned, SIZES[options.model], options)
+        # One padded batch takes them minutes.
+        against(defaults, shared.RECORDS_A_STEP, replace(options, repeats=1))
+
+
+def against(peers: Mapping[str, shared.Train], count: int, options: Options) -> None:
+    records = shared.spread_over(json.loads((options.data / "chat" / "alpaca_en.json").read_bytes()), count)
     labels, flops = [row["labels"] for row in tokenised(records)], Flops(new_model(options.model))
     useful = TRAINING * sum(flops.causal(len(row), len(row) - row.count(-100)) for row in labels)
-    title = f"SFT of {MODELS[options.model]} on {len(records)} Alpaca records"
+    trains = {OURS: partial(shared.train_ours, "SFT", options), **peers}
+    title = f"SFT of {MODELS[options.model]} on {count} Alpaca records"
     shared.run(title, trains, records, sum(map(len, labels)), useful, options)
 
 
