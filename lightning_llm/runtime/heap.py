@@ -11,11 +11,10 @@ import platform
 from lightning import Callback, LightningModule, Trainer
 
 # From glibc's malloc.h.
-_MXFAST, _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = 1, -1, -3, -4
-# Aligning a tensor leaves slivers beside it. In a fast bin they would keep freed blocks from joining.
-_KEEPING = {_MXFAST: 0, _TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
 # The thresholds at which glibc's own adjustment ends, once a process has freed large blocks.
-_USUAL = {_MXFAST: 128, _TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65536}
+_USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65536}
 _USERS_SETTINGS = ("GLIBC_TUNABLES", "MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_")
 
 
