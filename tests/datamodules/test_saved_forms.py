@@ -109,7 +109,7 @@ def test_bad_lines_are_skipped_counted_and_named_up_to_max_bad_fraction(tmp_path
     line = json.dumps(records[0] | {list(records[0])[-1]: "X"})
     bad = {
         "broken JSON": line[:-3],
-        "no prompt" if task == "grpo" else "null text": line.replace('"X"', "null"),
+        "null text": line.replace('"X"', "null"),
         "lone surrogate": line.replace('"X"', '"\\ud83d"'),
         "single quotes": line.replace('"', "'"),
         "number too large": line.replace('"X"', "123456789012345678901234567890"),
