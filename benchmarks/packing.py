@@ -19,7 +19,12 @@ LENGTH = 1024
 
 
 def main(options: Options) -> None:
-    corpus = write_corpus(options.data, options.scratch / "corpus.jsonl", COPIES)
+    """At two sizes, because building the tokenizers takes us a fixed time."""
+    for copies in (COPIES, 4 * COPIES):
+        compare_on(write_corpus(options.data, options.scratch / "corpus.jsonl", copies), options)
+
+
+def compare_on(corpus: Path, options: Options) -> None:
     sides = {
         OURS: partial(ours, corpus),
         "datasets.map": partial(with_datasets, corpus, None),
