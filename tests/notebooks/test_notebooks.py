@@ -48,7 +48,8 @@ def check_tidy(notebook):
     assert [output for output in outputs if output.get("name") == "stderr" or output.output_type == "error"] == []
     assert any("image/png" in output.get("data", {}) for output in outputs)
     assert any("<table" in output.get("data", {}).get("text/html", "") for output in outputs)
-    text = "\n".join(output.get("text") or output.data["text/plain"] for output in outputs)
+    # A notebook shows a table's HTML. Its plain form folds a long path wherever the folder's name puts the edge.
+    text = "\n".join(each.get("text") or each.data.get("text/html") or each.data["text/plain"] for each in outputs)
     assert not re.search(r"\r|\x1b|(?i:warning)|(?<![\w<])/\w+/", text)
     for cell in notebook.cells:
         lines = "".join(output.get("text", "") for output in cell.get("outputs", []))
