@@ -18,6 +18,7 @@ from lightning_llm.audio.vad import keep
 from lightning_llm.engine.cache import Cache
 from lightning_llm.engine.dataset import Batch
 from lightning_llm.engine.hashing import digest
+from lightning_llm.engine.prepared import to_arrow, to_numpy
 from lightning_llm.engine.stream import Unit
 from lightning_llm.errors import UserError
 
@@ -71,13 +72,13 @@ class Collator:
         frontend = self.rules.frontend
         key = digest("features", frontend.features, clip.sound.hex(), float(speed))
         if self.cache is not None and (table := self.cache.get(key)) is not None:
-            cached: Features = table["mel"].to_numpy().reshape(-1, BINS)
+            cached: Features = to_numpy(table["mel"]).reshape(-1, BINS)
             return cached
         features = frontend.fbank.compute(change_speed(_read_again(clip, reader), speed))
         if self.cache is not None:
             # A full cache costs time, but need not stop the run.
             with suppress(UserError):
-                self.cache.put(key, pa.RecordBatch.from_pydict({"mel": features.ravel()}))
+                self.cache.put(key, pa.RecordBatch.from_arrays([to_arrow(features.ravel())], ["mel"]))
         return features
 
 
