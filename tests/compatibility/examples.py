@@ -87,7 +87,7 @@ def archive_of(kind):
     return FOLDER / f"{kind}-v{KINDS[kind][0]}.tar.xz"
 
 
-def _anonymous(member):
+def anonymous(member):
     return member.replace(mtime=0, uid=0, gid=0, uname="", gname="", deep=False)
 
 
@@ -99,5 +99,5 @@ if __name__ == "__main__":
             Path("expected.json").write_text(json.dumps(expected))
             with tarfile.open(archive_of(kind), "w:xz") as archive:
                 for path in [*paths, "expected.json"]:
-                    archive.add(path, filter=_anonymous)
+                    archive.add(path, filter=anonymous)
         print(f"Wrote {archive_of(kind)}")

@@ -1,0 +1,64 @@
+"""A run that a release left unfinished ends as that release would have ended it, and its exports open."""
+
+import csv
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+
+from lightning_llm import ASRModule
+from lightning_llm.cli import main
+from tests.compatibility.examples import FOLDER
+from tests.compatibility.runs import LAST_STEP, RUNS, SAVED_STEP, resume
+from tests.harness.tiny import check_same_weights, exported
+
+ARCHIVES = sorted(FOLDER.glob("runs-*/*.tar.xz"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: f"{path.parent.name}/{path.name.removesuffix('.tar.xz')}")
+def task(request, tmp_path, monkeypatch):
+    """Its files lie in the working folder."""
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return request.param.name.removesuffix(".tar.xz")
+
+
+def losses(folder):
+    with Path(folder, "metrics.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    return {(row["step"], name): float(row[name]) for row in rows for name in ("train/loss", "val/loss") if row[name]}
+
+
+def test_every_task_has_a_small_stored_run():
+    assert {path.name.removesuffix(".tar.xz") for path in ARCHIVES} == RUNS.keys()
+    assert max(path.stat().st_size for path in ARCHIVES) < 300_000
+
+
+def test_a_stored_run_resumes_to_its_recorded_end(task, capsys):
+    checkpoint = torch.load(f"run/checkpoints/step-{SAVED_STEP}.ckpt", weights_only=True)
+    (cursor,) = (state["cursor"] for state in checkpoint.values() if isinstance(state, dict) and "cursor" in state)
+    assert (cursor["start"]["epoch"], cursor["step_in_epoch"]) == (0, SAVED_STEP)
+    resume()
+    assert f"after step {SAVED_STEP}." in "".join(capsys.readouterr())
+    assert losses("run") == pytest.approx(losses("expected"), abs=1e-4)
+    assert (str(LAST_STEP), "val/loss") in losses("run")
+    check_same_weights(exported(Path("run/model")), exported(Path("expected")), 1e-4)
+
+
+def test_a_stored_run_exports_and_its_best_model_opens(task):
+    main(["export", "run", "exported"])
+    check_same_weights(exported(Path("exported")), load_file("expected/saved.safetensors"))
+    for folder in ("exported", "run/best"):
+        if task.startswith("speech"):
+            model = ASRModule(folder).model
+        else:
+            model = (AutoModelForMaskedLM if task.startswith("masked") else AutoModelForCausalLM).from_pretrained(
+                folder
+            )
+            assert AutoTokenizer.from_pretrained(folder).encode("a") == list(b"a")
+        stored = exported(Path(folder))
+        check_same_weights({name: model.state_dict()[name] for name in stored}, stored, 0)
