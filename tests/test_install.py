@@ -131,6 +131,26 @@ def test_without_extras_the_text_tasks_work_and_the_rest_name_their_extra(wheel,
     assert check_commands(tmp_path / "env/bin/python", tmp_path / "work").is_relative_to(site)
 
 
+@pytest.mark.slow
+def test_the_package_imports_and_prepares_data_without_what_windows_lacks(tmp_path):
+    """A simulation. The libraries come first, since they ask for the platform's name and would see Linux."""
+    program = """
+import importlib, os, pkgutil, signal, sys
+def import_all():
+    for found in pkgutil.walk_packages(importlib.import_module("lightning_llm").__path__, "lightning_llm."):
+        found.name.endswith("__main__") or importlib.import_module(found.name)
+import_all()
+for name in [name for name in sys.modules if name.startswith("lightning_llm")]:
+    del sys.modules[name]
+del os.register_at_fork, os.fork, os.sched_getaffinity, signal.SIGKILL, signal.SIGUSR1, signal.sigwaitinfo
+sys.modules["resource"] = sys.modules["fcntl"] = None
+import_all()
+print(sys.modules["lightning_llm"].PretrainDataModule(sys.argv[1], tokenizer="bytes").report()["records_kept"])
+"""
+    path = write_jsonl(tmp_path / "a.jsonl", documents(9))
+    assert run(sys.executable, "-c", program, path, cwd=ROOT).stdout.split() == ["9"]
+
+
 @pytest.mark.acceptance
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_clean_install_trains_from_the_shipped_config(source, request, tmp_path):

@@ -42,7 +42,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
         raise
     except (UserError, OSError):
         if trainer.strategy.launcher is not None and trainer.is_global_zero:
-            trainer.strategy.launcher.kill(signal.SIGKILL)
+            trainer.strategy.launcher.kill(getattr(signal, "SIGKILL", signal.SIGTERM))
         raise
 
 

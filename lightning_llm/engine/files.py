@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from lightning_llm.engine.sources import Source, identity_of
 from lightning_llm.errors import UserError
@@ -57,11 +58,13 @@ class RemoteFile:
     """Whatever else changes with the content, such as an ETag."""
     streamed_records: int | None = None
     """Set for a file that is written here from a stream, whose `size` is then an estimate. -1 takes all."""
+    builder: dict[str, Any] | None = None
+    """For such a file, the arguments with which `datasets` reads it. Finding them takes several calls to the Hub."""
 
     @property
     def stamp(self) -> tuple[object, ...]:
         content = self.checksum or (identity_of(self.source), self.name, self.version)
-        return content, self.size, self.streamed_records
+        return content, self.size, self.streamed_records, self.builder
 
 
 DataFile = LocalFile | RemoteFile

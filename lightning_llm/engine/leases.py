@@ -104,20 +104,21 @@ class Tenant:
             remove(self._lease)
 
 
-_tenants: dict[Path, Tenant] = {}
-os.register_at_fork(after_in_child=_tenants.clear)
+_tenants: dict[int, dict[Path, Tenant]] = {}
+"""By process, since a forked worker inherits those of its parent."""
 
 
 def tenant_of(folder: Path) -> Tenant:
-    if not _tenants:
-        threading.Thread(target=_keep_beating, daemon=True).start()
-    return _tenants.get(folder) or _tenants.setdefault(folder, Tenant(folder))
+    own = _tenants.setdefault(os.getpid(), {})
+    if not own:
+        threading.Thread(target=_keep_beating, args=[own], daemon=True).start()
+    return own.get(folder) or own.setdefault(folder, Tenant(folder))
 
 
-def _keep_beating() -> None:
+def _keep_beating(tenants: dict[Path, Tenant]) -> None:
     while True:
         time.sleep(_HEARTBEAT_SECONDS)
-        for tenant in list(_tenants.values()):
+        for tenant in list(tenants.values()):
             tenant.beat()
 
 

@@ -11,9 +11,10 @@ import threading
 import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 HF_PAGE = 5
+RATE_LIMIT = {"RateLimit": '"api";r=0;t=280', "RateLimit-Policy": '"fixed window";"api";q=500;w=300'}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -35,7 +36,11 @@ class Server(ThreadingHTTPServer):
         self.commits, self.head = {}, None
         self.faults = {}
         """By file: what goes wrong with its next downloads. A status, `cut`, `corrupt` or a pause in seconds."""
-        self.downloads, self.ranges = Counter(), []
+        self.page_faults = []
+        """What goes wrong with the next requests for ModelScope's later pages. A status, or `in the body`."""
+        self.downloads, self.ranges, self.requests = Counter(), [], []
+        self.limited_calls = 0
+        """How many of the next calls to Hugging Face's API find their window's quota used up."""
         self.ignores_range = self.is_down = False
         self.bytes_per_second = self.password = None
 
@@ -81,6 +86,10 @@ class _Handler(BaseHTTPRequestHandler):
             return None
         address = urlsplit(self.path)
         self.query = {name: values[0] for name, values in parse_qs(address.query).items()}
+        self.server.requests.append(self.path)
+        if self.server.limited_calls and address.path.startswith("/api/datasets/"):
+            self.server.limited_calls -= 1
+            return self.reply(429, headers=RATE_LIMIT)
         for route, answer in _ROUTES.items():
             if found := re.fullmatch(route, address.path):
                 return answer(self, *(unquote(part or "") for part in found.groups()))
@@ -103,12 +112,20 @@ class _Handler(BaseHTTPRequestHandler):
     def commit_of(self, revision):
         return revision if revision in self.server.commits else self.server.head
 
+    def is_in_lfs(self, commit, name):
+        """Every other file is, so that both kinds of checksum and of download occur."""
+        return list(self.server.commits[commit]).index(name) % 2
+
     def download(self, name, revision=None):
         commit = self.commit_of(revision)
         content = self.server.commits[commit].get(name)
         if content is None:
             return self.reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         headers = {"ETag": f'"{sha256(content)}"', "X-Repo-Commit": commit}
+        if "/resolve/" in self.path and self.is_in_lfs(commit, name):
+            linked = {"X-Linked-ETag": headers["ETag"], "X-Linked-Size": len(content), "X-Repo-Commit": commit}
+            cdn = f"http://localhost:{self.server.server_port}/cdn/{commit}/{quote(name)}?Signature=s"
+            return self.reply(302, headers=linked | {"Location": cdn})
         if self.command == "HEAD":
             return self.reply(200, content, headers)
         pending = self.server.faults.get(name)
@@ -134,15 +151,19 @@ class _Handler(BaseHTTPRequestHandler):
         return self.download(name)
 
     def hf_info(self, repository, revision):
+        if repository.endswith("/unknown"):
+            return self.reply(401, headers={"X-Error-Message": "Invalid username or password."})
+        if revision not in ("", "main", *self.server.commits):
+            return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         commit = self.commit_of(revision)
         siblings = [{"rfilename": name} for name in self.server.commits[commit]]
-        self.reply_json({"id": repository, "sha": commit, "siblings": siblings})
+        return self.reply_json(
+            {"id": repository, "sha": commit} | ({} if "expand" in self.query else {"siblings": siblings})
+        )
 
     def hf_entries(self, revision):
-        """Every other file is stored in LFS, so that both kinds of checksum occur."""
         files = self.server.commits[self.commit_of(revision)]
-        folders = {"/".join(name.split("/")[:depth]) for name in files for depth in range(1, name.count("/") + 1)}
-        entries = [{"type": "directory", "path": folder, "oid": "0" * 40} for folder in sorted(folders)]
+        entries = [{"type": "directory", "path": folder, "oid": "0" * 40} for folder in _folders(files)]
         for number, (name, content) in enumerate(files.items()):
             blob = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
             lfs = {"oid": sha256(content), "size": len(content), "pointerSize": 130}
@@ -168,17 +189,30 @@ class _Handler(BaseHTTPRequestHandler):
 
     def ms_tree(self):
         files = self.server.commits[self.commit_of(self.query.get("Revision"))]
-        entries = [
+        entries = [{"Path": folder, "Type": "tree", "Size": 0, "Sha256": ""} for folder in _folders(files)]
+        entries += [
             {"Path": name, "Type": "blob", "Size": len(content), "Sha256": sha256(content)}
             for name, content in files.items()
         ]
+        entries = [e for e in entries if "Root" not in self.query or e["Path"].startswith(self.query["Root"] + "/")]
         page, size = int(self.query.get("PageNumber", 1)), int(self.query.get("PageSize", 10_000))
-        self.reply_json({"Code": 200, "Success": True, "Data": {"Files": entries[(page - 1) * size : page * size]}})
+        fault = self.server.page_faults.pop(0) if page > 1 and self.server.page_faults else None
+        if isinstance(fault, int):
+            return self.reply(fault)
+        if fault:
+            return self.reply_json({"Code": 10020101002, "Success": False, "Message": "failed", "Data": None})
+        data = {"Files": entries[(page - 1) * size : page * size] or None}
+        return self.reply_json({"Code": 200, "Success": True, "Data": data})
+
+
+def _folders(files):
+    return sorted({"/".join(name.split("/")[:depth]) for name in files for depth in range(1, name.count("/") + 1)})
 
 
 _NAME = r"[^/]+/[^/]+"
 _ROUTES = {
     r"/files/(.+)": _Handler.web_file,
+    r"/cdn/([^/]+)/(.+)": lambda handler, commit, name: handler.download(name, commit),
     rf"/api/datasets/({_NAME})(?:/revision/([^/]+))?": _Handler.hf_info,
     rf"/api/datasets/{_NAME}/tree/([^/]+)/?(.*)": _Handler.hf_tree,
     rf"/api/datasets/{_NAME}/paths-info/([^/]+)": _Handler.hf_paths,

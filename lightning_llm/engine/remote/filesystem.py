@@ -1,7 +1,8 @@
 """`s3://` and every other fsspec URL. Credentials come from where the file system's own package looks for them."""
 
+import posixpath
 import re
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import fsspec
 
 from lightning_llm.engine.files import RemoteFile
 from lightning_llm.engine.local import Accept
-from lightning_llm.engine.remote.origin import append, changed, choose, fixed_folder
+from lightning_llm.engine.remote.origin import append, changed, choose
 from lightning_llm.engine.sources import Source, scheme_of
 from lightning_llm.errors import UserError, import_extra
 
@@ -19,21 +20,14 @@ _VERSION_FIELDS = ("ETag", "etag", "generation", "LastModified", "last_modified"
 
 def list_files(source: Source, accept: Accept) -> list[RemoteFile]:
     system, pattern = _open(source)
-    root = fixed_folder(pattern) if re.search(r"[*?\[]", pattern) else pattern
     head = str(source).removesuffix("/").removesuffix(pattern.lstrip("/"))
     head = head if head.endswith("/") else f"{scheme_of(source)}://"
-    found = system.find(root, detail=True).items()
     files = [
-        RemoteFile(source, head + key.lstrip("/"), info["size"], key, version=_version(info))
-        for key, info in found
+        RemoteFile(source, head + key.lstrip("/"), info["size"], key, "", _checksum(system, info), _version(info))
+        for key, info in _find(system, pattern).items()
         if info["type"] == "file" and not key.endswith("/")
     ]
-    files = choose(pattern, files, accept)
-    if files and hasattr(system, "call_s3") and _etag_is_md5(system, files[0]):
-        return [
-            replace(f, checksum=f"md5:{f.version}") if re.fullmatch("[0-9a-f]{32}", f.version) else f for f in files
-        ]
-    return files
+    return choose(pattern, files, accept)
 
 
 def fetch(file: RemoteFile, folder: Path) -> Path:
@@ -48,6 +42,15 @@ def fetch(file: RemoteFile, folder: Path) -> Path:
         append(path, iter(lambda: remote.read(_BLOCK), b""), file)
     _require_unchanged(system, file)
     return path
+
+
+def etag_is_md5(file: RemoteFile) -> bool:
+    """It is not for an object that is encrypted with its owner's key, or that lies in a directory bucket."""
+    system, _ = _open(file.source)
+    bucket, key, _ = system.split_path(file.key)
+    head = system.call_s3("head_object", Bucket=bucket, Key=key, **system.req_kw)
+    is_encrypted = "kms" in head.get("ServerSideEncryption", "") or "SSECustomerAlgorithm" in head
+    return not is_encrypted and not bucket.endswith("--x-s3")
 
 
 def _open(source: Source) -> tuple[Any, str]:
@@ -67,15 +70,35 @@ def _version(info: dict[str, Any]) -> str:
     return next((str(info[field]).strip('"') for field in _VERSION_FIELDS if info.get(field)), "")
 
 
+def _find(system: Any, pattern: str) -> dict[str, dict[str, Any]]:
+    """All that `pattern` can match, and little more: a bucket may hold millions of other objects."""
+    fixed = re.split(r"[*?\[]", pattern)[0]
+    if fixed == pattern:
+        # Whoever may read an object need not be allowed to list its bucket.
+        with suppress(FileNotFoundError, PermissionError):
+            if (info := system.info(pattern))["type"] == "file":
+                return {pattern: info}
+        return dict(system.find(pattern, detail=True))
+    folder, _, prefix = fixed.rpartition("/")
+    return dict(system.find(folder, detail=True, **({"prefix": prefix} if _is_s3(system) else {})))
+
+
+def _is_s3(system: Any) -> bool:
+    return hasattr(system, "call_s3")
+
+
+def _checksum(system: Any, info: dict[str, Any]) -> str:
+    """An ETag that looks like an MD5. Only `etag_is_md5` can tell, and it takes a request for each object."""
+    return f"md5:{_version(info)}" if _is_s3(system) and re.fullmatch("[0-9a-f]{32}", _version(info)) else ""
+
+
 def _require_unchanged(system: Any, file: RemoteFile) -> None:
+    def is_as_listed(info: dict[str, Any]) -> bool:
+        return (info["size"], _version(info)) == (file.size, file.version)
+
     system.invalidate_cache()
-    info = system.info(file.key)
-    if (info["size"], _version(info)) != (file.size, file.version):
-        raise changed(file)
-
-
-def _etag_is_md5(system: Any, file: RemoteFile) -> bool:
-    """It is for an object that was uploaded in one part, unless the bucket encrypts with its owner's keys."""
-    bucket, key, _ = system.split_path(file.key)
-    head = system.call_s3("head_object", Bucket=bucket, Key=key)
-    return "kms" not in head.get("ServerSideEncryption", "") and "SSECustomerAlgorithm" not in head
+    if not is_as_listed(system.info(file.key)):
+        # Some file systems write a time in one way for a file, and in another in a listing.
+        beside = system.ls(posixpath.dirname(file.key), detail=True)
+        if not any(is_as_listed(info) for info in beside if info["name"] == file.key):
+            raise changed(file)

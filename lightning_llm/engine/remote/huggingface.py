@@ -18,6 +18,8 @@ redact_log_of("huggingface_hub.file_download", "huggingface_hub.utils._http")
 disable_progress_bars("huggingface_hub.http_get")
 disable_progress_bars("huggingface_hub.xet_get")
 
+_TIMEOUT = 60
+
 
 def list_files(source: Source, accept: Accept) -> list[RemoteFile]:
     pattern = _parts(source)[2]
@@ -35,7 +37,8 @@ def repository(source: Source) -> str:
 
 def current_commit(source: Source) -> str:
     name, revision, _ = _parts(source)
-    return str(HfApi().dataset_info(name, revision=revision).sha)
+    # Unasked, the Hub lists every file in its answer, and the client waits for that without end.
+    return str(HfApi().dataset_info(name, revision=revision, expand=["sha"], timeout=_TIMEOUT).sha)
 
 
 def files_under(source: Source, commit: str, folder: str) -> list[RemoteFile]:

@@ -1,5 +1,6 @@
 """Models and tokenizers by `ms://` name, as verified local folders that transformers can load."""
 
+import posixpath
 from pathlib import Path
 
 from lightning_llm.console import Meter, say
@@ -44,7 +45,8 @@ def model_folder(name: str, revision: str | None = None, *, weights: bool = True
 
 def _needed(files: list[RemoteFile], weights: bool) -> list[RemoteFile]:
     """Repositories often hold the same weights in several formats."""
-    top = [file for file in files if "/" not in file.key]
+    read = [file for file in files if posixpath.dirname(file.key) in ("", "additional_chat_templates")]
+    top = [file for file in read if not file.key.startswith("consolidated")]
     kind = ".safetensors" if any(file.key.endswith(".safetensors") for file in top) else ".bin"
     return [file for file in top if file.key.endswith((*_SMALL, kind) if weights else _SMALL)]
 
@@ -53,8 +55,8 @@ def _fetch(name: str, files: list[RemoteFile], folder: Path) -> None:
     scratch = partial_name(folder)
     try:
         with atomic(folder) as partial, Meter(f"Fetching {name}") as meter:
-            partial.mkdir()
             for done, file in enumerate(files, 1):
+                (partial / file.key).parent.mkdir(parents=True, exist_ok=True)
                 download(file, scratch, _MODELS).rename(partial / file.key)
                 meter.update(sum(file.size for file in files[:done]) / max(sum(file.size for file in files), 1))
     except OSError as error:

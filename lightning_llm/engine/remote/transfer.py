@@ -8,6 +8,7 @@ from typing import cast
 from lightning_llm.engine.atomic import remove
 from lightning_llm.engine.files import RemoteFile
 from lightning_llm.engine.local import Accept
+from lightning_llm.engine.remote.filesystem import etag_is_md5
 from lightning_llm.engine.remote.origin import Origin
 from lightning_llm.engine.remote.retry import with_retries
 from lightning_llm.engine.sources import Source, is_hub_dataset, scheme_of
@@ -30,7 +31,7 @@ def download(file: RemoteFile, folder: Path, origin: Origin | None = None) -> Pa
     for _ in range(_MOST_WRONG_COPIES):
         folder.mkdir(parents=True, exist_ok=True)
         path = with_retries(file.name, lambda: origin.fetch(file, folder), progress=lambda: _bytes_under(folder))
-        if is_intact(path, file):
+        if is_intact(path, file) or (path.stat().st_size == file.size and not _has_checksum(file)):
             return path
         remove(folder)
     raise UserError(
@@ -52,6 +53,11 @@ def is_intact(path: Path, file: RemoteFile) -> bool:
         hasher.update(b"blob %d\0" % file.size)
     with path.open("rb") as content:
         return hashlib.file_digest(content, lambda: hasher).hexdigest() == expected.lower()
+
+
+def _has_checksum(file: RemoteFile) -> bool:
+    """An MD5 comes from an ETag, and only stands for the content of some objects."""
+    return not file.checksum.startswith("md5:") or with_retries(file.name, lambda: etag_is_md5(file))
 
 
 def _origin(source: Source) -> Origin:

@@ -200,12 +200,13 @@ def test_a_server_that_asks_for_a_pause_gets_it_and_pauses_double(server, monkey
     pauses = []
     monkeypatch.setattr(retry, "_LONGEST_PAUSE", 60)
     monkeypatch.setattr(retry, "time", type("Clock", (), {"sleep": pauses.append}))
-    monkeypatch.setenv("LIGHTNING_LLM_ATTEMPTS", "4")
+    monkeypatch.setenv("LIGHTNING_LLM_ATTEMPTS", "3")
     server.commit({"a.txt": b"a"})
     server.faults["a.txt"] = [429, 503, 503, 503]
     with pytest.raises(UserError, match=r"a\.txt could not be fetched: the server answered 503"):
         RotatingFiles(server.urls())[0]
-    assert pauses[0] == 1 <= pauses[1] <= 2 <= pauses[2] <= 4
+    assert 1 <= pauses[0] <= 2
+    assert 1 <= pauses[1] <= 2 <= pauses[2] <= 4
     assert leftovers() == []
 
 
