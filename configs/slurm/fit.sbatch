@@ -11,6 +11,8 @@
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=8
+# All of each node's memory. Unasked, many clusters give a job only 2 GB a core.
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 # Five minutes before the limit the run saves, and puts itself back in the queue.
 #SBATCH --signal=USR1@300

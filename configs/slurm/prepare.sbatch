@@ -6,6 +6,7 @@
 #SBATCH --job-name=lightning-llm-prepare
 #SBATCH --array=0-7
 #SBATCH --cpus-per-task=16
+#SBATCH --mem-per-cpu=4G
 #SBATCH --time=12:00:00
 #SBATCH --requeue
 set -euo pipefail

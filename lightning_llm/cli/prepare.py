@@ -44,4 +44,7 @@ def _place_in_slurm_array() -> tuple[int, int]:
         int(os.environ.get(f"SLURM_ARRAY_TASK_{name}", default))
         for name, default in (("ID", 0), ("MIN", 0), ("STEP", 1), ("COUNT", 1))
     )
+    if int(os.environ.get("SLURM_ARRAY_TASK_MAX", task)) > first + step * (count - 1):
+        # An array such as 2,5,6 tells no task its place, so each goes through all the work and shares it by locks.
+        return 0, 1
     return (task - first) // step, count

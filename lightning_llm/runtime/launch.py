@@ -31,6 +31,9 @@ def require_matching_processes(trainer: Trainer) -> None:
             f"and trainer.num_nodes is {trainer.num_nodes}. Each device needs one process: start that many, or set "
             f"trainer.devices to {each} and trainer.num_nodes to {total // each}."
         )
+    # A batch script's own shell has the variables of the job's tasks, though none of them has been started.
+    if launcher == "SLURM" and total > 1 and "SLURM_STEP_ID" not in os.environ:
+        raise UserError(f"The job has {total} tasks, but only this one was started. Put srun before the command.")
 
 
 def require_shared_folder(trainer: Trainer, folder: Path) -> None:

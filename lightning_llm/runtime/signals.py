@@ -1,9 +1,10 @@
-"""Being told to leave: SIGUSR1 asks for a requeue, and SIGTERM for an end.
+"""Being told to leave: SIGUSR1 asks for a requeue, and SIGTERM for an end, unless the job is being pre-empted.
 
 The command line starts to watch before it loads anything heavy, so this file imports neither torch nor Lightning.
 """
 
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -59,16 +60,26 @@ class SignalWatch:
 
 def requeue_if_asked(number: int) -> None:
     """For the first rank. SLURM then ends the job's processes and starts it again."""
-    job = os.environ.get("SLURM_JOB_ID")
-    if job is None or number == signal.SIGTERM:
+    if (job := os.environ.get("SLURM_JOB_ID")) is None:
         return
     if (task := os.environ.get("SLURM_ARRAY_TASK_ID")) is not None:
         # One task of an array has the array's own id, which would requeue all of them.
         job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
     try:
-        subprocess.run(["scontrol", "requeue", job], check=True, capture_output=True, timeout=60)
+        if number != signal.SIGTERM or _is_in_grace_time(job):
+            _scontrol("requeue", job)
     except (OSError, subprocess.SubprocessError) as error:
         say(f"Job {job} could not be requeued. Submit it again to resume. {getattr(error, 'stderr', None) or error}")
+
+
+def _is_in_grace_time(job: str) -> bool:
+    """SLURM announces a pre-emption with SIGTERM. A job that then exits before its time counts as failed."""
+    state = _scontrol("show", "job", job)
+    return "JobState=RUNNING" in state and re.search(r"\bPreemptTime=(?!None)", state) is not None
+
+
+def _scontrol(*arguments: str) -> str:
+    return subprocess.run(["scontrol", *arguments], check=True, capture_output=True, text=True, timeout=60).stdout
 
 
 def exit_status(number: int) -> int:

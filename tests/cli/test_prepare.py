@@ -43,6 +43,13 @@ def test_a_slurm_array_divides_the_work_and_the_cache_then_trains_offline(server
     assert (tmp_path / "run" / "model" / "model.safetensors").exists()
 
 
+def test_a_task_of_an_array_with_gaps_leaves_nothing_unprepared(server, config, monkeypatch):
+    for name, value in {"ID": "6", "MIN": "2", "MAX": "6", "COUNT": "3"}.items():
+        monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", value)
+    main(["prepare", config, "--processes=1"])
+    assert server.downloads == dict.fromkeys(server.files, 1)
+
+
 def test_it_stops_when_the_cache_is_full_and_keeps_what_comes_first(config, tmp_path, capsys):
     main(["prepare", config, "--processes=1", "--data.cache_limit=80kB"])
     assert "The cache is full" in capsys.readouterr().out

@@ -27,13 +27,18 @@ TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=2000
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 SlurmdParameters=config_overrides
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 ReturnToService=2
 KillWait=5
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2
-PartitionName=all Nodes=n1,n2 Default=YES
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2 RealMemory=16000
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 RealMemory=16000
+PartitionName=all Nodes=n1,n2 Default=YES GraceTime=120
+PartitionName=urgent Nodes=n1,n2 PriorityTier=9 PreemptMode=OFF
 """
 
 
@@ -98,7 +103,7 @@ def running_cluster():
         try:
             yield cluster
         finally:
-            cluster.run("scancel", "--partition=all")
+            cluster.run("scancel", "--user=root")
             wait_until(lambda: not cluster.run("squeue", "-h"), 60)
 
 

@@ -4,11 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from lightning_llm import UserError
 from lightning_llm.cli import main
 from lightning_llm.cli.init import shipped_configs
+from lightning_llm.runtime.launch import require_matching_processes
 from tests.harness.launch import launch, succeed
 from tests.harness.promises import Runs, metrics
 from tests.harness.slurm import free_port, running_cluster, wait_until
@@ -82,6 +85,7 @@ def test_a_slurm_job_that_is_signalled_requeues_and_ends_with_the_unbroken_weigh
         sizes = ["--ntasks-per-node=1", "--cpus-per-task=1", f"--output={log}"]
         job = cluster.run("sbatch", "--parsable", *sizes, script, *runs.command(run, SLOW_RANK)[1:])
         wait_until(lambda: (run / "metrics.csv").exists() and len(metrics(run)) > 2)
+        assert "mem=32000M" in cluster.job(job)["TRES"]
         cluster.run("scancel", "--signal=USR1", job)
         wait_until(lambda: cluster.job(job)["JobState"] == "PENDING", 60)
         assert len(checkpoints(run)) == 1
@@ -96,6 +100,39 @@ def test_a_slurm_job_that_is_signalled_requeues_and_ends_with_the_unbroken_weigh
     runs.check_equal(run)
     assert len(list((tmp_path / "ahead").rglob("*.arrow"))) == len(list((tmp_path / "cache-n1").rglob("*.arrow")))
     assert all(list((tmp_path / f"cache-{node}").rglob("*.arrow")) for node in ("n1", "n2"))
+
+
+@pytest.mark.slow
+def test_a_job_that_leaves_within_its_grace_time_is_requeued_and_one_that_is_told_to_end_is_not(tmp_path):
+    program = "from lightning_llm.runtime.signals import *; SignalWatch(); print('up', flush=True); time.sleep(99)"
+    (tmp_path / "wait.py").write_text(program)
+
+    def started(name):
+        script = f"--wrap=srun {sys.executable} {tmp_path / 'wait.py'}"
+        job = cluster.run("sbatch", "--parsable", "--requeue", f"--output={tmp_path / name}", script)
+        wait_until(lambda: (tmp_path / name).exists() and "up" in (tmp_path / name).read_text(), 60)
+        return job
+
+    def fate(job):
+        wait_until(lambda: cluster.job(job)["JobState"] not in ("RUNNING", "COMPLETING"), 60)
+        return cluster.job(job)["Restarts"]
+
+    with running_cluster() as cluster:
+        cluster.run("scancel", "--signal=TERM", ended := started("ended"))
+        assert fate(ended) == "0"
+        preempted = started("preempted")
+        cluster.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+        assert fate(preempted) == "1"
+
+
+def test_a_batch_script_that_forgets_srun_is_told_so_and_does_not_hang(monkeypatch):
+    for name, value in {"NTASKS": "2", "NTASKS_PER_NODE": "2", "PROCID": "0", "JOB_NAME": "job"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    trainer = SimpleNamespace(num_devices=2, num_nodes=1)
+    with pytest.raises(UserError, match="Put srun before the command"):
+        require_matching_processes(trainer)
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    require_matching_processes(trainer)
 
 
 @pytest.mark.parametrize(
