@@ -2,16 +2,16 @@
 
 import argparse
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from lightning_llm.cli.terminal import loading_libraries
-from lightning_llm.errors import UserError
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(f"lightning-llm {command}", description=summary)
     parser.add_argument("source", metavar="RUN_OR_CHECKPOINT", type=Path, help="Of a run, its latest checkpoint.")
-    parser.add_argument("folder", metavar="DIR", type=Path, help="Where the model and its tokenizer go.")
+    parser.add_argument("folder", metavar="DIR", type=Path, help="A new or empty folder, or an earlier export.")
     parser.add_argument(
         "--adapter", action="store_true", help="Of a LoRA run, write the adapter and not merged weights."
     )
@@ -20,20 +20,23 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
 
     with loading_libraries():
         from lightning_llm.modeling.blueprint import Extras, save_model
+        from lightning_llm.modeling.exports import is_fixed, require_replaceable
+        from lightning_llm.modeling.offload import offloaded
         from lightning_llm.modules.restoring import restore
-        from lightning_llm.runtime.checkpoints import read_checkpoint
+        from lightning_llm.runtime.checkpoints import find_checkpoint
         from lightning_llm.runtime.section import own_section
+        from lightning_llm.runtime.strategies.reading import read_whole
 
-    checkpoint = read_checkpoint(options.source.expanduser())
-    section, folder = own_section(checkpoint), options.folder.expanduser()
-    try:
-        if section.get("kind") == "speech":
+    path, folder = find_checkpoint(options.source.expanduser()), options.folder.expanduser()
+    require_replaceable(folder)
+    # A model that was trained in shards may not fit into this machine's memory.
+    with offloaded(folder if is_fixed(folder) else folder.resolve().parent) if path.is_dir() else nullcontext():
+        checkpoint = read_whole(path)
+        if (section := own_section(checkpoint)).get("kind") == "speech":
             from lightning_llm.modeling.recogniser import export_checkpoint
 
             export_checkpoint(checkpoint, folder)
         else:
             model, tokenizer = restore(checkpoint, options.trust_remote_code)
             save_model(model, tokenizer, folder, Extras.of(section), adapter=options.adapter)
-    except OSError as error:
-        raise UserError(f"{options.folder} cannot be written: {error.strerror}.") from error
     print(f"Wrote the model after step {checkpoint['global_step']:,} to {options.folder}")

@@ -1,9 +1,7 @@
 """`lightning-llm generate`."""
 
 import argparse
-import json
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +34,15 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
         from lightning_llm.cli.device import usable_device
         from lightning_llm.console import printable
         from lightning_llm.modeling.blueprint import is_chat_model, template_options_of
+        from lightning_llm.modeling.exports import is_recogniser
         from lightning_llm.modeling.generation import complete, reply
         from lightning_llm.modeling.image_text import needs_images
         from lightning_llm.modeling.origin import Origin, export_in
 
     device = usable_device(options.device)
     name = export_in(options.model)
-    _refuse_recogniser(Path(name).expanduser())
+    if is_recogniser(folder := Path(name).expanduser()):
+        raise UserError(f"{folder} is a speech model. Use lightning-llm transcribe.")
     origin = Origin(name, model_kwargs={"trust_remote_code": options.trust_remote_code})
     sees = options.image or needs_images(origin)
     model: Any = origin.build(AutoModelForImageTextToText if sees else AutoModelForCausalLM, None)
@@ -53,18 +53,12 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
         # Some models keep their template with the processor alone.
         tokenizer.chat_template = tokenizer.chat_template or shown[0].processor.chat_template
     if options.chat is None:
-        options.chat = options.system is not None or is_chat_model(Path(name).expanduser(), tokenizer)
+        options.chat = options.system is not None or is_chat_model(folder, tokenizer)
     if options.chat or options.image:
-        variables = template_options_of(Path(name).expanduser())
+        variables = template_options_of(folder)
         print(printable(reply(model, tokenizer, options.prompt, options.system, variables, shown, **sampling)))
     else:
         print(printable(options.prompt + complete(model, tokenizer, options.prompt, **sampling)))
-
-
-def _refuse_recogniser(folder: Path) -> None:
-    with suppress(OSError, json.JSONDecodeError, AttributeError):
-        if json.loads((folder / "config.json").read_bytes()).get("kind") == "speech":
-            raise UserError(f"{folder} is a speech model. Use lightning-llm transcribe.")
 
 
 def _shown(name: str, paths: Sequence[str]) -> tuple[Any, list[Any]] | None:

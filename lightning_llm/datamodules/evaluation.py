@@ -57,6 +57,8 @@ def held_out_windows(corpus: Corpus, together: Together) -> Iterator[Labelled]:
 
 
 def evaluation_slots(windows: Iterable[Labelled], packer: Packer, seed: int, rank: int, world: int) -> Iterator[Slot]:
+    content = 0
     for label, window, tallies in windows:
+        content += sum(int(shard.hashes.high.sum()) for shard in window.shards)
         for job in evaluation_jobs(window, packer, seed, rank, world):
-            yield Slot(job, source=label, tallies=tallies)
+            yield Slot(job, source=label, tallies=tallies, content=content)

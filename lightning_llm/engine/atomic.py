@@ -1,6 +1,7 @@
 """Writing so that a reader, or a process killed at any moment, never leaves or meets half a result."""
 
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -8,11 +9,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PARTIAL = ".partial"
+INSIDE = "lightning_llm"
+"""The name for a partial folder whose files will move up into the folder around it."""
 
 
 def partial_name(path: Path) -> Path:
     """A name beside `path` that no other process picks."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}{PARTIAL}")
+
+
+def published_name(path: Path) -> Path:
+    """What a partial name becomes, be it made from another."""
+    found = re.fullmatch(rf"\.(.+)\.\w{{12}}\{PARTIAL}", path.name)
+    if found is None:
+        return path
+    return path.parent if found[1] == INSIDE else published_name(path.with_name(found[1]))
 
 
 def remove(path: Path) -> None:
@@ -41,7 +52,12 @@ def publish(partial: Path, path: Path) -> None:
     if path.is_dir():
         remove(_aside(path))
         path.rename(_aside(path))
-    partial.replace(path)
+    try:
+        partial.replace(path)
+    except BaseException:
+        if _aside(path).exists() and not path.exists():
+            _aside(path).rename(path)
+        raise
     remove(_aside(path))
 
 

@@ -16,6 +16,7 @@ from transformers import AutoProcessor, PreTrainedTokenizerBase
 
 from lightning_llm.engine.local import expand_home
 from lightning_llm.engine.remote.models import model_folder
+from lightning_llm.engine.remote.once import asking_hub_once
 from lightning_llm.errors import UserError, one_line, suggestion
 from lightning_llm.images.reading import pillow
 
@@ -58,6 +59,7 @@ def load_processor(given: Any, tokenizer: PreTrainedTokenizerBase | None, settin
     return processor
 
 
+@asking_hub_once()
 def _from_files(source: str | Path, place: str, revision: str | None = None) -> Any:
     try:
         return AutoProcessor.from_pretrained(source, revision=revision, trust_remote_code=False)

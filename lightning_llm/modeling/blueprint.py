@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, modeling_utils
 
+from lightning_llm.engine.atomic import remove
 from lightning_llm.errors import UserError, one_line
+from lightning_llm.modeling.adapter_base import add_base
+from lightning_llm.modeling.exports import add_notes, exporting, notes_of
 from lightning_llm.modeling.folders import pack_folder, unpacked
 from lightning_llm.modeling.lora import base_of, has_adapter, merged
 from lightning_llm.modeling.origin import Origin
 from lightning_llm.modeling.state import overridden, quiet
 from lightning_llm.text.tokenizer import load_tokenizer
 
-_NOTES = "lightning_llm.json"
 _WEIGHT_OPTIONS = {"dtype", "torch_dtype", "revision", "subfolder", "cache_dir"}
 
 
@@ -39,38 +41,28 @@ class Extras(NamedTuple):
 
 def save_model(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, extras: Extras, *, adapter: bool) -> None:
     """A folder that transformers' `from_pretrained` loads: whole weights, or with `adapter` only the adapter's."""
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file, but a model is exported to a folder.")
-    if adapter and not has_adapter(model):
-        raise UserError("There is no adapter to export, because the model was trained without lora.")
-    if adapter and not model.name_or_path:
-        raise UserError("An adapter needs a saved base model, and this one began from a config. Export it merged.")
-    # transformers would load a mixture of the two.
-    if (other := folder / ("config.json" if adapter else "adapter_config.json")).exists():
-        raise UserError(f"{other} belongs to another kind of export. Choose another folder.")
-    with quiet(), _without_unwrapping():
+    if adapter:
+        _require_adapter(model, folder)
+    with exporting(folder) as partial, quiet(), _without_unwrapping():
         if adapter:
-            model.save_pretrained(str(folder), save_embedding_layers=False)
-            if model.can_generate():
-                model.generation_config.save_pretrained(folder)
+            _save_adapter(model, partial)
         else:
-            merged(model).save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-    with unpacked(extras.files) as others:
-        for path in others.glob("*.json"):
-            shutil.copyfile(path, folder / path.name)
-    notes = {"chat": extras.chat, "chat_template_kwargs": extras.chat_template_kwargs}
-    (folder / _NOTES).write_text(json.dumps(notes) + "\n", encoding="utf-8")
+            merged(model).save_pretrained(partial)
+        tokenizer.save_pretrained(partial)
+        with unpacked(extras.files) as others:
+            for path in others.glob("*.json"):
+                shutil.copyfile(path, partial / path.name)
+        add_notes(partial, chat=extras.chat, chat_template_kwargs=extras.chat_template_kwargs)
 
 
 def is_chat_model(folder: Path, tokenizer: PreTrainedTokenizerBase) -> bool:
     """A tokenizer may have a template that the model never saw, so an export of ours says how it was trained."""
-    return bool(_notes(folder).get("chat", tokenizer.chat_template))
+    return bool(notes_of(folder).get("chat", tokenizer.chat_template))
 
 
 def template_options_of(folder: Path) -> dict[str, Any]:
     """The `chat_template_kwargs` that an export was trained with."""
-    return dict(_notes(folder).get("chat_template_kwargs", {}))
+    return dict(notes_of(folder).get("chat_template_kwargs", {}))
 
 
 def describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, auto_class: Any) -> dict[str, Any]:
@@ -116,12 +108,22 @@ def _from_files(auto_class: Any, folder: Path, trust_remote_code: bool) -> PreTr
     return model
 
 
-def _notes(folder: Path) -> dict[str, Any]:
-    path = folder / _NOTES
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is damaged. Export the model again.") from error
+def _require_adapter(model: Any, folder: Path) -> None:
+    if not has_adapter(model):
+        raise UserError("There is no adapter to export, because the model was trained without lora.")
+    if not model.name_or_path:
+        raise UserError("An adapter needs a saved base model, and this one began from a config. Export it merged.")
+    if Path(model.name_or_path).resolve() == folder.resolve():
+        raise UserError(f"{folder} is the adapter's base model, which it needs. Export to another folder.")
+
+
+def _save_adapter(model: Any, folder: Path) -> None:
+    model.save_pretrained(str(folder), save_embedding_layers=False)
+    # peft's is a blank form. Without it, a README in an export is the user's, and is never replaced.
+    remove(folder / "README.md")
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+    add_base(model, folder)
 
 
 def _without_unwrapping() -> AbstractContextManager[None]:

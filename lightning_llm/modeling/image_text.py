@@ -12,6 +12,7 @@ from transformers.models.auto import modeling_auto
 
 from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.engine.remote.models import model_folder
+from lightning_llm.engine.remote.once import asking_hub_once
 from lightning_llm.errors import UserError
 from lightning_llm.images.processing import SavedProcessor
 from lightning_llm.modeling import lockstep
@@ -97,6 +98,7 @@ class ImageTextLM(CausalLM):
             raise UserError(f"The model and the processor disagree. {error}. Check tokens_per_image.") from error
 
 
+@asking_hub_once()
 def needs_images(origin: Origin) -> bool:
     """Whether the model loads only with its vision tower. A name that cannot be read is explained when it is loaded."""
     model_type = (origin.model_config or {}).get("model_type")

@@ -17,6 +17,7 @@ from transformers import (
 )
 
 from lightning_llm.engine.remote.models import model_folder
+from lightning_llm.engine.remote.once import asking_hub_once
 from lightning_llm.errors import UserError, one_line
 from lightning_llm.modeling.configs import config_from, require_known_settings
 from lightning_llm.modeling.vocabulary import fit_to_tokenizer
@@ -134,6 +135,7 @@ def _from_object(auto_class: Any, model: Any, options: dict[str, Any], dtype: ob
     return ready
 
 
+@asking_hub_once()
 def _from_pretrained(auto_class: Any, model: str | os.PathLike[str], options: dict[str, Any]) -> PreTrainedModel:
     name = os.path.expanduser(model)  # noqa: PTH111  (Path would drop the "./" that marks a folder.)
     folder, place = Path(name), f'model "{model}"'

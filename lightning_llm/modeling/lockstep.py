@@ -1,12 +1,19 @@
 """Under ZeRO-3 and FSDP a forward pass gathers weights from all ranks, so all must make the same passes."""
 
+import re
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import distributed, nn
 
+from lightning_llm.modeling.offload import release
+
 T = TypeVar("T")
+
+FirstRank = Callable[[Callable[[], Any]], Any]
+"""Does a piece of work on the first rank, while the others wait for it."""
 
 _MARK = "_sharded_from"
 
@@ -14,12 +21,13 @@ _MARK = "_sharded_from"
 class _Source(NamedTuple):
     whole: nn.Module
     device: torch.device
+    on_first_rank: FirstRank
 
 
-def mark_sharded(model: nn.Module, whole: nn.Module, device: torch.device) -> None:
-    """`whole` is the same model in host memory. Only the first rank's need have weights."""
+def mark_sharded(model: nn.Module, whole: nn.Module, device: torch.device, on_first_rank: FirstRank) -> None:
+    """`whole` is the same model on the host. Only the first rank's need have weights."""
     for part, whole_part in zip(model.modules(), whole.modules(), strict=True):
-        vars(part)[_MARK] = _Source(whole_part, device)
+        vars(part)[_MARK] = _Source(whole_part, device, on_first_rank)
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -44,13 +52,27 @@ def most(model: nn.Module, count: int) -> int:
 
 
 def on_whole(model: nn.Module, examine: Callable[[Any], T]) -> T:
-    """What `examine` makes of the model. For a sharded one, the first rank examines its host copy and tells the rest.
+    """What `examine` makes of the model. For a sharded one, the first rank examines a stand-in and tells the rest.
 
-    That copy has the weights of the start, or of the last export.
+    The stand-in is on the device. It has every layer, but the weights of only the first of each kind, as they were at
+    the start or at the last export.
     """
     if not is_sharded(model):
         return examine(model)
-    found: list[Any] = [examine(vars(model)[_MARK].whole) if distributed.get_rank() == 0 else None]
+    whole, device, on_first_rank = vars(model)[_MARK]
+    found: list[Any] = [on_first_rank(lambda: examine(_stand_in(whole, device)))]
     distributed.broadcast_object_list(found)
     result: T = found[0]
     return result
+
+
+def _stand_in(whole: nn.Module, device: torch.device) -> nn.Module:
+    """Weights of one shape, whose names differ only in the number of a layer or an expert, become one."""
+    by_kind: dict[object, nn.Parameter] = {}
+    shared: dict[int, Any] = {}
+    for name, weight in whole.named_parameters():
+        if (kind := (re.sub(r"\.\d+\.", ".", name), weight.shape, weight.dtype)) not in by_kind:
+            by_kind[kind] = nn.Parameter(weight.detach().to(device, copy=True), weight.requires_grad)
+            release(weight)
+        shared[id(weight)] = by_kind[kind]
+    return deepcopy(whole, shared).to(device)

@@ -6,21 +6,25 @@ import json
 import sys
 import warnings
 from collections.abc import Mapping
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from huggingface_hub import snapshot_download
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from lightning_llm.engine.local import expand_home
+from lightning_llm.engine.remote.once import asking_hub_once
 from lightning_llm.errors import UserError, import_extra, one_line, suggestion
+from lightning_llm.modeling.exports import notes_of
 from lightning_llm.modeling.loading import HUB_OPTIONS
 from lightning_llm.modeling.vocabulary import separate_head_bias
 
 _DEFAULT_RANK = 16
+_OF_AN_ADAPTER = ["adapter_*", "*.json", "*.jinja", "*.model", "*.txt"]
+_BESIDE_IT = ["base/*", "checkpoint-*"]
 _OTHER_NAMES = {"rank": "r", "lora_rank": "r", "lora_r": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
 # peft's other ways to start an adapter rewrite the frozen weights, which a checkpoint leaves out.
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal")
@@ -29,10 +33,7 @@ _PLAIN_STARTS = (True, False, "gaussian", "orthogonal")
 class SavedAdapter(NamedTuple):
     folder: Path
     config: dict[str, Any]
-
-    @property
-    def base(self) -> str:
-        return str(self.config["base_model_name_or_path"])
+    base: str
 
 
 def lora_settings(lora: Any) -> dict[str, Any] | None:
@@ -86,6 +87,7 @@ def add_adapter(model: Any, settings: Mapping[str, Any], new_tokens: range) -> A
         raise UserError(f"lora: {one_line(error)}") from error
 
 
+@asking_hub_once()
 def find_adapter(name: str, options: Mapping[str, Any]) -> SavedAdapter | None:
     """The adapter that a folder or a Hub name stands for, if it is not a whole model."""
     folder = expand_home(name)
@@ -98,7 +100,7 @@ def find_adapter(name: str, options: Mapping[str, Any]) -> SavedAdapter | None:
             return None
         if found is None:
             return None
-        folder = Path(import_module("huggingface_hub").snapshot_download(name, allow_patterns="adapter_*", **hub))
+        folder = Path(snapshot_download(name, allow_patterns=_OF_AN_ADAPTER, ignore_patterns=_BESIDE_IT, **hub))
     if (folder / "config.json").is_file() or not (path := folder / "adapter_config.json").is_file():
         return None
     try:
@@ -107,7 +109,7 @@ def find_adapter(name: str, options: Mapping[str, Any]) -> SavedAdapter | None:
         raise UserError(f"{path} is not a JSON object: {error}") from error
     if not config.get("base_model_name_or_path"):
         raise UserError(f"{path} names no base model. Set its base_model_name_or_path.")
-    return SavedAdapter(folder, config)
+    return SavedAdapter(folder, config, str(notes_of(folder).get("base", config["base_model_name_or_path"])))
 
 
 def load_adapter(model: Any, adapter: SavedAdapter, settings: Mapping[str, Any] | None) -> Any:
@@ -122,6 +124,7 @@ def load_adapter(model: Any, adapter: SavedAdapter, settings: Mapping[str, Any] 
             )
     try:
         config = _peft().PeftConfig.from_pretrained(adapter.folder)
+        config.base_model_name_or_path = adapter.base
         if settings and "lora_dropout" in settings:
             config.lora_dropout = settings["lora_dropout"]
         adapted = _peft().PeftModel.from_pretrained(model, str(adapter.folder), config=config, is_trainable=True)
@@ -132,12 +135,18 @@ def load_adapter(model: Any, adapter: SavedAdapter, settings: Mapping[str, Any] 
     return adapted if settings is not None else _merge_in_place(adapted).requires_grad_()
 
 
-def merged(model: Any) -> PreTrainedModel:
-    """A plain model with the adapter's effect. It is a copy in host memory, since unmerging would round the weights."""
+def merged(model: Any, adapter: Path | None = None) -> PreTrainedModel:
+    """A plain model with the effect of its adapter, or of an earlier export of that.
+
+    It is a copy on the host, since unmerging would round the weights.
+    """
     if not has_adapter(model):
         return base_of(model)
     on_host = {id(weight): nn.Parameter(weight.detach().to("cpu", copy=True), False) for weight in model.parameters()}
-    return _merge_in_place(copy.deepcopy(model, on_host))
+    copied = copy.deepcopy(model, on_host)
+    if adapter is not None:
+        _peft().set_peft_model_state_dict(copied, _peft().load_peft_weights(str(adapter), device="cpu"))
+    return _merge_in_place(copied)
 
 
 def snapshot(model: PreTrainedModel) -> PreTrainedModel:

@@ -6,8 +6,7 @@ The folder has `config.json`, `model.safetensors` and `tokenizer/`. Loading it r
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from lightning_llm.audio.features import BINS
 from lightning_llm.audio.frontend import Frontend
 from lightning_llm.errors import UserError, one_line, require_readable_version
 from lightning_llm.modeling.conformer import Conformer, ConformerConfig
+from lightning_llm.modeling.exports import exporting
 from lightning_llm.modeling.folders import pack_folder, unpacked
 from lightning_llm.modeling.origin import export_in
 from lightning_llm.objectives.ctc import best_paths
@@ -56,9 +56,9 @@ class Recogniser(nn.Module):
         return [" ".join(str(text).split()) for text in texts]
 
     def save(self, folder: Path) -> None:
-        with _writing(folder):
-            self._save_description(folder)
-            _save_weights(self.state_dict(), folder)
+        with exporting(folder) as partial:
+            self._save_description(partial)
+            _save_weights(self.state_dict(), partial)
 
     def description(self) -> dict[str, str]:
         """The files of an export but for the weights, as plain values for a checkpoint."""
@@ -130,25 +130,16 @@ def measure(encoder: ConformerConfig | nn.Module) -> tuple[int, int]:
 def export_checkpoint(checkpoint: Mapping[str, Any], folder: Path) -> None:
     """Builds no model, so it serves a user's own encoder too."""
     weights = checkpoint["state_dict"].items()
-    with unpacked(checkpoint["lightning_llm"]["description"]) as described, _writing(folder):
-        shutil.copytree(described / "tokenizer", folder / "tokenizer", dirs_exist_ok=True)
-        shutil.copyfile(described / "config.json", folder / "config.json")
-        _save_weights({name.removeprefix("model."): w for name, w in weights if name.startswith("model.")}, folder)
+    with unpacked(checkpoint["lightning_llm"]["description"]) as described, exporting(folder) as partial:
+        shutil.copytree(described / "tokenizer", partial / "tokenizer")
+        shutil.copyfile(described / "config.json", partial / "config.json")
+        _save_weights({name.removeprefix("model."): w for name, w in weights if name.startswith("model.")}, partial)
 
 
 def _save_weights(weights: Mapping[str, Tensor], folder: Path) -> None:
     # safetensors refuses tensors that share memory, as tied weights do.
     copies = {name: weight.detach().cpu().contiguous().clone() for name, weight in weights.items()}
     save_file(copies, folder / "model.safetensors")
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise UserError(f"{folder} cannot be written: {error.strerror or error}.") from error
 
 
 def _read_config(folder: Path, name: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Sending a model from the first rank's host memory to all devices, so that none holds more than a layer whole."""
+"""Sending a model from the first rank's host to all devices, so that none holds more than a layer whole."""
 
 import io
 import pickle
@@ -14,6 +14,7 @@ from torch import distributed, nn
 from transformers import PreTrainedModel
 
 from lightning_llm.modeling.lora import base_of
+from lightning_llm.modeling.offload import release
 
 
 class _WithoutWeights(cloudpickle.Pickler):  # type: ignore[misc]
@@ -78,6 +79,7 @@ def fill(
             arrived = torch.empty(weight.shape, dtype=own, device=device)
             if distributed.get_rank() == 0:
                 arrived.copy_(sources[id(weight)].detach())
+                release(sources[id(weight)])
             distributed.broadcast(arrived, 0)
             torch.utils.swap_tensors(weight, nn.Parameter(arrived, weight.requires_grad))
         if shard is not None:

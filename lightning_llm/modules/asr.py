@@ -23,7 +23,7 @@ from lightning_llm.objectives.ctc import ctc_loss, error_counts
 from lightning_llm.runtime import loop
 from lightning_llm.runtime.section import FORMAT_VERSION, SECTION, is_plain, own_section, require_same_settings
 from lightning_llm.runtime.slot import slot_of
-from lightning_llm.runtime.strategies import whole_weights
+from lightning_llm.runtime.strategies import with_whole_weights
 from lightning_llm.text.tokenizer import tokenizer_digest
 
 _RATES = {"wer": ("word_errors", "words"), "cer": ("character_errors", "characters")}
@@ -91,9 +91,7 @@ class ASRModule(SteppingModule):
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write the weights, the tokenizer and the feature settings, for `transcribe` or to start from as `model`."""
-        with whole_weights(self._trainer):
-            if self._trainer is None or self.trainer.is_global_zero:
-                self._built().save(expand_home(folder))
+        with_whole_weights(self._trainer, lambda: self._built().save(expand_home(folder)))
 
     def samples(self) -> list[dict[str, str]]:
         """The first clips of the last validation, with what the model heard."""

@@ -17,14 +17,13 @@ from lightning_llm.errors import UserError
 from lightning_llm.modeling.blueprint import Extras, describe, save_model
 from lightning_llm.modeling.configs import require_known_kwargs, require_known_settings
 from lightning_llm.modeling.loading import position_limit
-from lightning_llm.modeling.lora import base_of, has_adapter, lora_settings
+from lightning_llm.modeling.lora import base_of, has_adapter, lora_settings, merged
 from lightning_llm.modeling.origin import Origin, anchored, export_in
 from lightning_llm.modeling.sharding import skeleton
 from lightning_llm.modules.restoring import add_frozen_weights, frozen_fingerprint, frozen_weights, restore
 from lightning_llm.modules.stepping import SteppingModule
 from lightning_llm.runtime.section import FORMAT_VERSION, SECTION, is_plain, own_section, require_same_settings
-from lightning_llm.runtime.strategies import shards_weights, whole_weights
-from lightning_llm.runtime.together import on_first_rank
+from lightning_llm.runtime.strategies import sharding_weights, with_whole_weights
 from lightning_llm.text.tokenizer import load_tokenizer
 
 
@@ -105,12 +104,13 @@ class TaskModule(SteppingModule):
     def export(self, folder: str | os.PathLike[str], *, adapter: bool = False) -> None:
         """Write the model and its tokenizer as a folder that transformers' `from_pretrained` loads.
 
-        A LoRA adapter is merged into the weights, unless `adapter` asks for it alone, in peft's format. While a
-        Trainer runs, call it on every rank.
+        A LoRA adapter is merged into the weights, unless `adapter` asks for it alone, in peft's format. The folder
+        must be new, empty or an earlier export, which is replaced. While a Trainer runs, call it on every rank.
         """
-        with whole_weights(self._trainer):
-            if self._trainer is None or self.trainer.is_global_zero:
-                save_model(self.model, self.tokenizer, expand_home(folder), self._extras(), adapter=adapter)
+        with_whole_weights(
+            self._trainer,
+            lambda: save_model(self.model, self.tokenizer, expand_home(folder), self._extras(), adapter=adapter),
+        )
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -172,6 +172,17 @@ class TaskModule(SteppingModule):
         add_frozen_weights(checkpoint, self.model, self._frozen_fingerprint)
         super().on_load_checkpoint(checkpoint)
 
+    def _export_lightly(self, folder: Path) -> None:
+        """For an export that the next validation may replace: only the adapter, if that is enough."""
+        if has_adapter(self.model) and self.model.name_or_path and type(self).export is TaskModule.export:
+            self.export(folder, adapter=True)
+        else:
+            self.export(folder)
+
+    def _export_merged(self, adapter: Path, folder: Path) -> None:
+        """What `export` would have written when `_export_lightly` wrote `adapter`. The model must be whole."""
+        save_model(merged(self.model, adapter), self.tokenizer, folder, self._extras(), adapter=False)
+
     def _of_data(self, name: str, default: Any = None) -> Any:
         """An attribute of the DataModule, if there is one and it has that."""
         return getattr(getattr(self._trainer, "datamodule", None), name, default)
@@ -203,10 +214,10 @@ class TaskModule(SteppingModule):
 
     def _build_once(self, build: Callable[[], None]) -> None:
         """Where weights will be sharded, only the first rank loads any. The others get the models without them."""
-        if not shards_weights(self._trainer):
+        if (strategy := sharding_weights(self._trainer)) is None:
             build()
             return
-        on_first_rank(self.trainer, build)
+        strategy.on_originals(build)
         names = ["model", "_origin", "_is_drawn", "_frozen_fingerprint", "_blueprint", "_reference"]
         built = skeleton({name: getattr(self, name) for name in names} if self.trainer.is_global_zero else None)
         for name, value in () if self.trainer.is_global_zero else built.items():

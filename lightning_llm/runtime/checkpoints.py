@@ -1,16 +1,19 @@
 """The checkpoints of a run: written whole or not at all, and found again."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning import Trainer
+from lightning.pytorch.strategies import Strategy
 
 from lightning_llm.console import say
 from lightning_llm.engine.atomic import flush_to_disk, partial_name, publish, remove
 from lightning_llm.errors import UserError
+from lightning_llm.modeling.state import overridden
 from lightning_llm.runtime.strategies.folder import is_whole
-from lightning_llm.runtime.strategies.reading import read_whole
+from lightning_llm.runtime.together import on_first_rank
 
 
 class Checkpoints:
@@ -36,21 +39,17 @@ class Checkpoints:
     def save(self, trainer: Trainer, keep: int | None) -> None:
         """Called on every rank."""
         path = self.folder / f"step-{trainer.global_step}.ckpt"
-        partial = Path(trainer.strategy.broadcast(str(partial_name(path))))
+        unfinished = Path(trainer.strategy.broadcast(str(partial_name(path))))
         try:
-            trainer.save_checkpoint(partial, weights_only=False)
-            if trainer.is_global_zero:
-                # A network disk may report a full quota only now.
-                flush_to_disk(partial)
+            _write(trainer, unfinished)
+            # A network disk may report a full quota only now.
+            on_first_rank(trainer, lambda: flush_to_disk(unfinished))
         except OSError as error:
-            remove(partial)
+            remove(unfinished)
             raise UserError(
                 f"{path} cannot be written: {error.strerror}. Make room, and start the run again."
             ) from error
-        if trainer.is_global_zero:
-            publish(partial, path)
-            for old in list(self.by_step().values())[: -keep if keep else 0]:
-                remove(old)
+        on_first_rank(trainer, partial(self._publish, unfinished, path, keep))
 
     def set_aside_after(self, step: int) -> None:
         """A run that goes back to an earlier checkpoint must not later resume from the branch that it left."""
@@ -58,6 +57,23 @@ class Checkpoints:
             if later > step:
                 (self.folder / "superseded").mkdir(exist_ok=True)
                 publish(path, self.folder / "superseded" / path.name)
+
+    def _publish(self, unfinished: Path, path: Path, keep: int | None) -> None:
+        publish(unfinished, path)
+        for old in list(self.by_step().values())[: -keep if keep else 0]:
+            remove(old)
+
+
+def _write(trainer: Trainer, path: Path) -> None:
+    """Where the first rank writes alone, Lightning leaves the others in a barrier, which a slow disk can time out."""
+    strategy, save = trainer.strategy, trainer.strategy.save_checkpoint
+
+    def awaited(*args: Any, **kwargs: Any) -> None:
+        on_first_rank(trainer, partial(save, *args, **kwargs))
+
+    writes_alone = type(strategy).save_checkpoint is Strategy.save_checkpoint
+    with overridden([(strategy, "save_checkpoint", awaited)] * writes_alone):
+        trainer.save_checkpoint(path, weights_only=False)
 
 
 def require_checkpoint(path: Path) -> None:
@@ -67,11 +83,11 @@ def require_checkpoint(path: Path) -> None:
         raise UserError(f"{path} is not a checkpoint, or is cut short.")
 
 
-def read_checkpoint(run_or_checkpoint: Path) -> dict[str, Any]:
-    """A checkpoint of any strategy, or the latest of a run. Reading it runs no code."""
+def find_checkpoint(run_or_checkpoint: Path) -> Path:
+    """A checkpoint of any strategy, or the latest of a run."""
     is_run = run_or_checkpoint.is_dir() and not (run_or_checkpoint.suffix == ".ckpt" or is_whole(run_or_checkpoint))
     path = Checkpoints(run_or_checkpoint).latest() if is_run else run_or_checkpoint
     if path is None:
         raise UserError(f"{run_or_checkpoint} holds no checkpoint. Give a run folder or a .ckpt file.")
     require_checkpoint(path)
-    return read_whole(path)
+    return path

@@ -2,33 +2,36 @@
 
 import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
-from transformers.utils.logging import set_tqdm_hook
 
 from lightning_llm.console import say
-from lightning_llm.engine.atomic import atomic, flush_to_disk, recover
+from lightning_llm.engine.atomic import recover
 from lightning_llm.engine.tally import Tallies, as_report, total
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.runtime import loop
 from lightning_llm.runtime.checkpoints import Checkpoints
+from lightning_llm.runtime.exports import Exports, Score, beats, content_of
 from lightning_llm.runtime.journal import MetricsFile, SamplesFile, write_json
 from lightning_llm.runtime.launch import require_matching_processes, require_shared_folder
+from lightning_llm.runtime.lock import RunLock
 from lightning_llm.runtime.preemption import Preemption
 from lightning_llm.runtime.slot import slot_of, step_of
-from lightning_llm.runtime.strategies import gather_weights
+from lightning_llm.runtime.together import of_all_ranks, on_first_rank
+
+_BEST = "lightning_llm_best"
+"""The key of the best score so far in a checkpoint."""
 
 
 class RunFolder(Checkpoint):
     """Keeps a run in `trainer.default_root_dir`, and resumes it from there unless a `ckpt_path` is given.
 
     It saves and validates between optimiser steps only, and does both once more when training ends. On SIGUSR1
-    or SIGTERM it saves after the step under way and exits, and on SIGUSR1 it requeues a SLURM job.
+    or SIGTERM it saves after the step under way and exits, and on SIGUSR1 it requeues a SLURM job. A second
+    job on the same folder stops at its start.
 
     Args:
         save_every: Optimiser steps between checkpoints.
@@ -44,6 +47,8 @@ class RunFolder(Checkpoint):
         self._validate_every = validate_every
         self._keep_checkpoints = keep_checkpoints
         self._preemption: Preemption | None = None
+        self._lock: RunLock | None = None
+        self._best: Score = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if "://" in str(trainer.default_root_dir):
@@ -51,12 +56,18 @@ class RunFolder(Checkpoint):
         require_matching_processes(trainer)
         self._folder = Path(trainer.default_root_dir)
         self._checkpoints = Checkpoints(self._folder)
+        self._exports = Exports(trainer, self._folder)
         self._row: dict[str, float] = {}
+        self._best = {}
+        self._best_in_checkpoint: Score = {}
         self._validation_tallies: Tallies = {}
+        self._validation_content: int | None = None
+        self._own_content = 0
         self._trained = False
         self._active = stage == "fit" and not trainer.fast_dev_run  # type: ignore[attr-defined]
         self._preemption = Preemption(trainer) if self._active else None
         if self._active:
+            self._lock = on_first_rank(trainer, lambda: RunLock(self._folder))
             require_shared_folder(trainer, self._folder)
         if self._active and self._validate_every is not None:
             loop.validate_by_steps(trainer)
@@ -65,15 +76,26 @@ class RunFolder(Checkpoint):
             latest = self._checkpoints.latest()
             if trainer.strategy.broadcast(str(latest)) != str(latest):
                 raise UserError(f"Ranks see different checkpoints in {self._folder}. It must be on a shared disk.")
+            if self._active and latest is None:
+                self._exports.require_room()
             loop.resume_by_default(trainer, latest)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._preemption is not None:
             self._preemption.close()
             self._preemption = None
+        if self._lock is not None:
+            self._lock.release()
+            self._lock = None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_BEST] = self._best
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._best_in_checkpoint = checkpoint.get(_BEST, {})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._preemption is None:
@@ -83,13 +105,14 @@ class RunFolder(Checkpoint):
         step = self._first_step = self._saved_step = trainer.global_step
         if step:
             say(f"Resuming {self._folder} after step {step:,}.")
+        self._require_lock()
+        self._take_over(trainer)
         if trainer.is_global_zero:
-            self._recover()
             self._checkpoints.set_aside_after(step)
             self._metrics = MetricsFile(self._folder / "metrics.csv", step)
             self._samples = SamplesFile(self._folder / "samples.jsonl", step)
-        self._best = trainer.strategy.broadcast(self._read("best/best.json") if step else {})
-        self._report = self._read("data_report.json") if step else {}
+        report = self._folder / "data_report.json"
+        self._report = dict(json.loads(report.read_bytes())) if step and report.is_file() else {}
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -99,6 +122,7 @@ class RunFolder(Checkpoint):
         if not loop.just_stepped(trainer):
             loop.decide_validation(trainer, False if self._validate_every else None)
             return
+        self._require_lock()
         self._row = {"step": trainer.global_step, "epoch": trainer.current_epoch} | _metrics(trainer, validation=False)
         if (step := step_of(batch)) is not None and step.before.start.epoch == 0:
             self._update_report(trainer, {**as_report(step.tallies), "whole_epoch": step.all_counted})
@@ -117,32 +141,34 @@ class RunFolder(Checkpoint):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: int, **__: int
     ) -> None:
         if (slot := slot_of(batch)) is not None:
-            self._validation_tallies = slot.tallies
+            self._validation_tallies, self._validation_content = slot.tallies, slot.content
             # A validation may outlast the notice. Only with slots do all ranks have equally many batches.
             if self._row:
                 self._leave_if_told(trainer)
+        elif self._trained and self._validation_content is None:
+            self._own_content += content_of(batch)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._trained:
             return
+        self._require_lock()
         between_steps = bool(self._row)
         self._row |= {"step": trainer.global_step} | _metrics(trainer, validation=True)
         if self._validation_tallies:
             self._update_report(trainer, {"val": as_report(self._validation_tallies)})
-        tokens = total(self._validation_tallies).tokens
-        # A resume may change val, and a loss on other data is nothing to beat.
-        to_beat = self._best["val/loss"] if self._best.get("val_tokens") == tokens else math.inf
-        if (loss := self._row.get("val/loss", math.inf)) < to_beat:
-            self._best = {"step": trainer.global_step, "val/loss": loss, "val_tokens": tokens}
-            self._export(trainer, pl_module, "best", self._best)
+        if is_best := beats(score := self._score(trainer), self._best):
+            self._best = score
         self._write_samples(trainer, pl_module)
         self._end_step(trainer, may_save=between_steps)
+        # After the checkpoint, from which it can be made again.
+        if is_best:
+            self._exports.write_best(self._best)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._active:
             if self._saved_step != trainer.global_step:
-                self._checkpoints.save(trainer, self._keep_checkpoints)
-            self._export(trainer, pl_module, "model")
+                self._save(trainer)
+            self._exports.write_final(self._best)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._active or trainer.global_step == 0:
@@ -150,10 +176,8 @@ class RunFolder(Checkpoint):
         if self._trained and trainer.global_step > self._first_step:
             say(f"Finished after step {trainer.global_step:,}. The run is in {self._folder}.")
         else:
-            # The last start may have been killed between its final checkpoint and its export.
-            if trainer.is_global_zero:
-                self._recover()
-            self._export(trainer, pl_module, "model")
+            self._take_over(trainer)
+            self._exports.write_final(self._best)
             say(
                 f"{self._folder} has already finished, after step {trainer.global_step:,}. "
                 "Raise trainer.max_steps or trainer.max_epochs to train on."
@@ -163,7 +187,7 @@ class RunFolder(Checkpoint):
     def _leave_if_told(self, trainer: Trainer) -> None:
         if self._preemption is not None and self._preemption.agree() and not self._is_last:
             self._end_step(trainer, may_save=False)
-            self._checkpoints.save(trainer, self._keep_checkpoints)
+            self._save(trainer)
             self._preemption.leave()
 
     def _is_save_due(self, trainer: Trainer) -> bool:
@@ -174,8 +198,7 @@ class RunFolder(Checkpoint):
             self._metrics.append(self._row)
         self._row = {}
         if may_save and self._is_save_due(trainer):
-            self._checkpoints.save(trainer, self._keep_checkpoints)
-            self._saved_step = trainer.global_step
+            self._save(trainer)
 
     def _write_samples(self, trainer: Trainer, pl_module: LightningModule) -> None:
         samples = pl_module.samples() if hasattr(pl_module, "samples") else []  # type: ignore[operator]
@@ -184,37 +207,43 @@ class RunFolder(Checkpoint):
             for sample in samples[:1]:
                 say("Sample: " + " -> ".join(json.dumps(part, ensure_ascii=False) for part in sample.values()))
 
-    def _export(self, trainer: Trainer, module: LightningModule, name: str, about: object = None) -> None:
-        gather_weights(trainer)
-        if trainer.is_global_zero and hasattr(module, "export"):
-            with atomic(self._folder / name) as partial, _without_transformers_bars():
-                module.export(partial)  # type: ignore[operator]
-                if about is not None:
-                    write_json(partial / f"{name}.json", about)
-                flush_to_disk(partial)
-
     def _update_report(self, trainer: Trainer, news: dict[str, Any]) -> None:
         if trainer.is_global_zero and not news.items() <= self._report.items():
             self._report |= news
             write_json(self._folder / "data_report.json", self._report)
 
+    def _take_over(self, trainer: Trainer) -> None:
+        """Clear up after the last start, which may have been killed between a checkpoint and its export."""
+        on_first_rank(trainer, self._recover)
+        self._best = self._exports.best_score() if trainer.global_step else {}
+        saved = self._best_in_checkpoint
+        if saved and self._best.get("step", 0) < saved["step"] == trainer.global_step and beats(saved, self._best):
+            self._best = saved
+            self._exports.write_best(saved)
+
     def _recover(self) -> None:
         recover(self._folder)
         recover(self._checkpoints.folder)
 
-    def _read(self, name: str) -> dict[str, Any]:
-        path = self._folder / name
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    def _save(self, trainer: Trainer) -> None:
+        self._require_lock()
+        self._checkpoints.save(trainer, self._keep_checkpoints)
+        self._saved_step = trainer.global_step
 
+    def _require_lock(self) -> None:
+        if self._lock is not None:
+            self._lock.require_held()
 
-@contextmanager
-def _without_transformers_bars() -> Iterator[None]:
-    """Each export would draw one across the run's own."""
-    previous = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
-    try:
-        yield
-    finally:
-        set_tqdm_hook(previous)
+    def _score(self, trainer: Trainer) -> Score:
+        """A user's own loader may draw new masks each time, so only a start's first validation says what it holds."""
+        if self._validation_content is None:
+            self._validation_content = sum(of_all_ranks(self._own_content, trainer.world_size))
+        return {
+            "step": trainer.global_step,
+            "val/loss": self._row.get("val/loss", math.inf),
+            "val_tokens": total(self._validation_tallies).tokens,
+            "val_content": f"{self._validation_content % 2**64:016x}",
+        }
 
 
 def _metrics(trainer: Trainer, *, validation: bool) -> dict[str, float]:

@@ -9,7 +9,7 @@ from lightning_llm.engine.tally import Tallies
 
 # A plain class: Lightning would look inside a dataclass or a tuple for tensors to move, on every batch.
 class Slot:
-    """`step` is set in training; `source` and `tallies` describe the data in evaluation."""
+    """`step` is set in training; `source`, `tallies` and the hash `content` describe the evaluation so far."""
 
     def __init__(
         self,
@@ -19,12 +19,14 @@ class Slot:
         ends_step: bool = False,
         source: str = "",
         tallies: Tallies | None = None,
+        content: int = 0,
     ) -> None:
         self.job = job
         self.step = step
         self.ends_step = ends_step
         self.source = source
         self.tallies = tallies or {}
+        self.content = content
 
 
 def slot_of(batch: Any) -> Slot | None:

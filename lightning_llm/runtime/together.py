@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from concurrent.futures import wait
+from contextvars import ContextVar
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -13,17 +15,18 @@ from lightning_llm.errors import UserError
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_CHECKS = 0.5
+_is_awaited = ContextVar("is_awaited", default=False)
 
 
 def together(trainer: Trainer | None, work: Callable[[], T]) -> T:
     """Returns once every rank has done `work`, and raises on all if it fails on one.
 
     The work runs in a thread while the ranks keep checking on each other. So no collective waits long enough for the
-    process group to time out, however much slower one machine is.
+    process group to time out, however much slower one machine is. A call from inside the work just does its own.
     """
-    if trainer is None or trainer.world_size == 1 or not torch.distributed.is_initialized():
+    if trainer is None or trainer.world_size == 1 or not torch.distributed.is_initialized() or _is_awaited.get():
         return work()
-    outcome = in_thread(work)
+    outcome = in_thread(partial(_awaited, work, trainer.strategy.root_device))
     while True:
         finished = bool(wait([outcome], _SECONDS_BETWEEN_CHECKS).done)
         error = outcome.exception() if finished else None
@@ -46,6 +49,13 @@ def of_all_ranks(own: T, world_size: int) -> list[T]:
     if world_size > 1:
         torch.distributed.all_gather_object(gathered, own)
     return gathered
+
+
+def _awaited(work: Callable[[], T], device: torch.device) -> T:
+    _is_awaited.set(True)
+    # Each thread has a current device of its own, and starts on the machine's first.
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        return work()
 
 
 def _agreed(error: BaseException | None, trainer: Trainer) -> BaseException:

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 
 from lightning_llm.engine.local import expand_home
 from lightning_llm.engine.remote.models import model_folder
+from lightning_llm.engine.remote.once import asking_hub_once
 from lightning_llm.errors import UserError
 from lightning_llm.text.bulk import byte_alphabet
 
@@ -64,7 +65,9 @@ def load_tokenizer(
         source = model_folder(name, kwargs.pop("revision", None), weights=False)
     try:
         # Left unset, transformers offers on the terminal to run a folder's own code, even one from a checkpoint.
-        loaded: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(source, **{"trust_remote_code": False} | kwargs)
+        options = {"trust_remote_code": False} | kwargs
+        with asking_hub_once():
+            loaded: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(source, **options)
     except Exception as error:  # The Hub's client and the Rust parser share no narrower type.
         cause = str(error).strip().partition("\n")[0].rstrip(". ")
         raise UserError(f'tokenizer "{name}" cannot be loaded: {cause}. {way_out}') from error

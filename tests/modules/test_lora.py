@@ -115,8 +115,8 @@ def test_an_adapter_trains_on_in_the_next_stage(tmp_path, monkeypatch):
         fit(tmp_path, first, lora={"r": 4})
     with pytest.raises(UserError, match="could not learn them"):
         fit(tmp_path, first, template=GROWING)
-    with pytest.raises(UserError, match="another kind of export"):
-        second.export(first)
+    second.export(first)
+    assert logits(AutoModelForCausalLM.from_pretrained(first)).allclose(logits(second.model), atol=1e-5)
 
 
 def test_a_peft_model_is_trained_as_it_is_and_its_checkpoint_says_how_to_export(tmp_path):

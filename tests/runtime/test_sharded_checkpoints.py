@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from lightning_llm import PretrainModule, UserError
-from lightning_llm.runtime.checkpoints import read_checkpoint
+from lightning_llm.runtime.checkpoints import find_checkpoint
 from lightning_llm.runtime.strategies.folder import LAYOUT, read_meta, write_meta
+from lightning_llm.runtime.strategies.reading import read_whole
 from tests.harness.launch import launch, succeed
 from tests.harness.promises import metrics
 from tests.harness.tasks import overlay
@@ -97,7 +98,7 @@ def test_a_folder_with_a_cut_shard_is_passed_over(finished, tmp_path, capsys):
     run = shutil.copytree(finished[0], tmp_path / "run")
     files = (run / "checkpoints" / "step-5.ckpt").glob("*/*")
     os.truncate(max(files, key=os.path.getsize), 100)
-    assert read_checkpoint(run)["global_step"] == 4
+    assert find_checkpoint(run).name == "step-4.ckpt"
     assert "step-5.ckpt is cut short" in capsys.readouterr().err
 
 
@@ -119,5 +120,5 @@ def test_a_shard_cannot_run_code(finished, tmp_path):
     write_meta(folder, meta, meta[LAYOUT])
     assert read_meta(folder)["global_step"] == 5
     with pytest.raises(UserError, match="holds more than tensors"):
-        read_checkpoint(folder)
+        read_whole(folder)
     assert not (tmp_path / "ran").exists()

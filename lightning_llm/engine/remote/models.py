@@ -10,6 +10,7 @@ from lightning_llm.engine.files import RemoteFile
 from lightning_llm.engine.hashing import digest
 from lightning_llm.engine.locks import advisory_lock
 from lightning_llm.engine.remote.modelscope import Repositories
+from lightning_llm.engine.remote.once import once_a_job
 from lightning_llm.engine.remote.retry import Unreachable, with_retries
 from lightning_llm.engine.remote.transfer import download
 from lightning_llm.engine.sources import Source, identity_of, short_name
@@ -24,8 +25,12 @@ def model_folder(name: str, revision: str | None = None, *, weights: bool = True
     source = Source(name, revision=revision)
     home = default_folder().expanduser() / "models"
     note = home / digest(identity_of(source), weights)
+
+    def list_files() -> list[RemoteFile]:
+        return with_retries(name, lambda: _MODELS.list_files(source, lambda _: True), patient=not note.is_file())
+
     try:
-        files = with_retries(name, lambda: _MODELS.list_files(source, lambda _: True), patient=not note.is_file())
+        files = once_a_job((name, revision), list_files)
     except Unreachable as error:
         if not note.is_file():
             raise

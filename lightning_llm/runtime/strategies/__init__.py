@@ -1,7 +1,6 @@
 """Lightning's stock strategies, adjusted in place so that each takes the step of a single process."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from lightning_llm.runtime.strategies.base import ShardedStrategy
 from lightning_llm.runtime.strategies.fsdp import Fsdp
 from lightning_llm.runtime.strategies.reading import AnyCheckpointIO
 from lightning_llm.runtime.strategies.zero import Zero
+from lightning_llm.runtime.together import on_first_rank
 
 
 def adopt(trainer: Trainer) -> None:
@@ -40,19 +40,17 @@ def adopt(trainer: Trainer) -> None:
         strategy.checkpoint_io = AnyCheckpointIO(trainer)
 
 
-def gather_weights(trainer: Trainer | None) -> None:
-    """Called on every rank: bring the first rank's whole model up to date, if what trains is a sharded copy."""
+def with_whole_weights(trainer: Trainer | None, work: Callable[[], None], *, awaited: bool = False) -> None:
+    """The first rank does `work`, while its module has the whole trained model.
+
+    Where there are shards to gather, or if it is to be `awaited`, every rank must call this, and waits for the first.
+    """
     if trainer is not None and isinstance(trainer.strategy, ShardedStrategy):
-        trainer.strategy.gather()
-
-
-@contextmanager
-def whole_weights(trainer: Trainer | None) -> Iterator[None]:
-    """Within the block the first rank's module has its whole model. All ranks enter, unless they have just gathered."""
-    gather_weights(trainer)
-    strategy = trainer and trainer.strategy
-    with strategy.originals_in_place() if isinstance(strategy, ShardedStrategy) else nullcontext():
-        yield
+        trainer.strategy.with_whole_weights(work)
+    elif trainer is not None and awaited:
+        on_first_rank(trainer, work)
+    elif trainer is None or trainer.is_global_zero:
+        work()
 
 
 def gradient_of(trainer: Trainer) -> Gradient:
@@ -62,5 +60,7 @@ def gradient_of(trainer: Trainer) -> Gradient:
     return Gradient(trainer.lightning_module.parameters())
 
 
-def shards_weights(trainer: Trainer | None) -> bool:
-    return trainer is not None and isinstance(trainer.strategy, ShardedStrategy) and trainer.strategy.shards_weights
+def sharding_weights(trainer: Trainer | None) -> ShardedStrategy | None:
+    """The Trainer's strategy, if it shards the weights."""
+    strategy = trainer and trainer.strategy
+    return strategy if isinstance(strategy, ShardedStrategy) and strategy.shards_weights else None

@@ -1,12 +1,15 @@
 """What ZeRO and FSDP share: a copy of the module's models runs on the devices, and the originals wait on the host.
 
 So the module loads, checks, probes and exports ordinary transformers models, and has them back when a call ends.
+Where the weights are sharded only the first rank has originals, and those are offloaded to disk.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from tempfile import gettempdir
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from lightning import Trainer
@@ -17,11 +20,14 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.lockstep import layerdrop_setting, mark_sharded
+from lightning_llm.modeling.offload import offloaded
 from lightning_llm.modeling.sharding import fill, skeleton
 from lightning_llm.runtime.gradients import Gradient
 from lightning_llm.runtime.strategies.folder import LAYOUT, read_meta, write_meta
 from lightning_llm.runtime.strategies.reading import read_whole
 from lightning_llm.runtime.together import on_first_rank
+
+T = TypeVar("T")
 
 _WHOLE_MATRICES = ("Adafactor", "Muon", "LBFGS")
 
@@ -97,7 +103,7 @@ class ShardedStrategy(ParallelStrategy):
                 fill(copy, whole, self.root_device, self._dtype())
                 continue
             (self._shard_trained if fitting and owner is module else self._shard)(copy, whole)
-            mark_sharded(copy, whole, self.root_device)
+            mark_sharded(copy, whole, self.root_device, partial(on_first_rank, trainer))
         module.to(self.root_device)
         self._trained = {name: weight for name, weight in module.named_parameters() if weight.requires_grad and fitting}
         self._gathered_at: int | None = None
@@ -126,20 +132,26 @@ class ShardedStrategy(ParallelStrategy):
         module, whole = self._originals[0]
         with torch.no_grad():
             for name, weight in self._trained.items():
-                whole.get_parameter(name.removeprefix("model.")).copy_(self._whole(weight))
+                original, trained = whole.get_parameter(name.removeprefix("model.")), self._whole(weight)
+                if not original.is_meta:
+                    with self._on_host():
+                        original.data = trained.to(original.device, original.dtype, copy=True)
             if self._trained:
                 for name, buffer in module.model.named_buffers():
                     whole.get_buffer(name).copy_(buffer)
         self._gathered_at = step
 
-    @contextmanager
-    def originals_in_place(self) -> Iterator[None]:
-        copies = [(owner, owner.model) for owner, _ in self._originals]
-        _put(self._originals)
-        try:
-            yield
-        finally:
-            _put(copies)
+    def on_originals(self, work: Callable[[], T]) -> T | None:
+        """The first rank does `work` on whole models, and the others wait for it."""
+        return on_first_rank(self._trainer(), partial(self._with_originals, work))
+
+    def with_whole_weights(self, work: Callable[[], None]) -> None:
+        """Once a call has ended there is nothing to gather, and no rank has to wait."""
+        if self._originals:
+            self.gather()
+            self.on_originals(work)
+        elif self.is_global_zero:
+            self._with_originals(work)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """What does not train. The rest is saved in shards."""
@@ -170,14 +182,27 @@ class ShardedStrategy(ParallelStrategy):
             self._check_resume(checkpoint.get(LAYOUT))
             self._resumed = (path, checkpoint)
         elif LAYOUT in checkpoint:
-            whole = on_first_rank(trainer, lambda: read_whole(path))
+            whole = self.on_originals(lambda: read_whole(path))
             checkpoint = whole or checkpoint
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        assert self.lightning_module is not None
-        if self.is_global_zero:
-            self.lightning_module.load_state_dict(checkpoint["state_dict"], strict and LAYOUT not in checkpoint)
+        load = self._trainer().lightning_module.load_state_dict
+        self.on_originals(lambda: load(checkpoint["state_dict"], strict and LAYOUT not in checkpoint))
+
+    def _on_host(self) -> AbstractContextManager[None]:
+        """The run's disk has room for checkpoints, where a temporary folder is often small, or itself in memory."""
+        folder = str(self._trainer().default_root_dir)
+        return offloaded(Path(gettempdir() if "://" in folder else folder)) if self.shards_weights else nullcontext()
+
+    def _with_originals(self, work: Callable[[], T]) -> T:
+        copies = [(owner, owner.model) for owner, _ in self._originals]
+        _put(self._originals)
+        try:
+            with self._on_host():
+                return work()
+        finally:
+            _put(copies)
 
     def _shard(self, copy: nn.Module, whole: nn.Module) -> None:
         """With FSDP2, which needs no engine, and so also serves ZeRO-3 for whatever does not train."""

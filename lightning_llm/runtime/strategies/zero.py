@@ -180,8 +180,7 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
         for state in self.optimizers[0].state.values():
             state["step"] = deepcopy(state["step"])
         self.barrier()
-        if self.is_global_zero:
-            remove(folder)
+        on_first_rank(self._trainer(), lambda: remove(folder))
 
     def _save_shards(self, folder: Path) -> dict[str, Any]:
         zero_files.save(self.deepspeed_engine, folder)

@@ -1,0 +1,99 @@
+"""The `base/` of an exported adapter that brings new tokens or stop tokens.
+
+transformers and peft take the size of the vocabulary and the stop tokens from an adapter's base model alone. So such an
+adapter names a base of its own: links to the true one's weights, with a config and the few tables that have grown.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from transformers import PreTrainedModel
+from transformers.utils.hub import cached_file
+
+from lightning_llm.engine.atomic import published_name
+from lightning_llm.modeling.exports import add_notes
+from lightning_llm.modeling.lora import base_of, snapshot
+
+_INDEX = "model.safetensors.index.json"
+# transformers reads a model's files in the order of their names, and the last copy of a tensor wins.
+_GROWN = "with-new-tokens.safetensors"
+
+
+def add_base(model: Any, folder: Path) -> None:
+    """`folder` holds the adapter of `model`, and is about to be published."""
+    base, settings = base_of(model), json.loads((path := folder / "adapter_config.json").read_bytes())
+    source = _folder_of(str(base.name_or_path), settings.get("revision"))
+    if source is not None and _vocabulary(source) == _rows(base) and _stops(base) <= _saved_stops(source):
+        return
+    own = folder / "base"
+    if source is not None and (files := _weight_files(source)):
+        base.config.save_pretrained(own)
+        if base.can_generate():
+            base.generation_config.save_pretrained(own)
+        _link_weights(files, own, _vocabulary(source), _rows(base))
+    else:
+        snapshot(model).unload().save_pretrained(own)  # type: ignore[operator]
+    add_notes(folder, base=settings["base_model_name_or_path"])
+    settings["base_model_name_or_path"] = str(published_name(folder) / own.name)
+    path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def _link_weights(files: list[Path], folder: Path, before: int, after: int) -> None:
+    places, grown = {}, {}
+    for number, path in enumerate(files, 1):
+        (link := folder / f"model-{number:05}-of-{len(files):05}.safetensors").symlink_to(path.resolve())
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                places[name] = link.name
+                if after > before and file.get_slice(name).get_shape()[:1] == [before]:
+                    table = file.get_tensor(name)
+                    # The adapter has the new rows, but for a bias, which starts at the mean and does not train.
+                    grown[name] = torch.cat([table, table.mean(0).expand(after - before, *table.shape[1:])])
+    if grown:
+        save_file(grown, folder / _GROWN, {"format": "pt"})
+    index = {"metadata": {}, "weight_map": places | dict.fromkeys(grown, _GROWN)}
+    (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+
+
+def _folder_of(name: str, revision: str | None) -> Path | None:
+    try:
+        return Path(str(cached_file(name, "config.json", revision=revision, local_files_only=True))).parent
+    except OSError:
+        return None
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (whole := folder / "model.safetensors").is_file():
+        return [whole]
+    names = json.loads((folder / _INDEX).read_bytes())["weight_map"].values() if (folder / _INDEX).is_file() else ()
+    return [folder / name for name in sorted(set(names))]
+
+
+def _rows(model: PreTrainedModel) -> int:
+    return int(model.config.get_text_config().vocab_size)
+
+
+def _vocabulary(folder: Path) -> int:
+    return int(_saved_settings(folder, "config.json").get("vocab_size", 0))
+
+
+def _stops(model: PreTrainedModel) -> set[int]:
+    return _as_set(model.generation_config.eos_token_id) if model.can_generate() else set()
+
+
+def _saved_stops(folder: Path) -> set[int]:
+    name = "generation_config.json" if (folder / "generation_config.json").is_file() else "config.json"
+    return _as_set(_saved_settings(folder, name).get("eos_token_id"))
+
+
+def _saved_settings(folder: Path, name: str) -> dict[str, Any]:
+    settings: dict[str, Any] = json.loads((folder / name).read_bytes())
+    return settings | (settings.get("text_config") or {})
+
+
+def _as_set(tokens: Any) -> set[int]:
+    return set(tokens if isinstance(tokens, list) else [tokens]) - {None}
