@@ -54,7 +54,8 @@ class TaskDataModule(PlannedDataModule):
         self._tokenizer = tokenizer
 
     def encode(self, record: Any) -> Mapping[str, Any] | None:
-        """One record of a file as flat arrays by name, among them `input_ids`. Its result is cached.
+        """One record of a file as flat arrays by name, among them `input_ids`. Its result is cached
+        until the code or a value that it uses changes.
 
         With `labels` (unshifted, -100 ignored), each label is a target of the loss; without, the record is one.
         Return `None` to leave a record out, and raise `ValueError` or `KeyError` for a malformed one. A record

@@ -3,6 +3,7 @@
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -188,7 +189,8 @@ class CorpusDataModule(LightningDataModule):
             corpus = self._corpus("train", self._splits.listing("train", self.trainer))
             self._training = Stream(corpus, self._packer(), together=self._together)
             if self.trainer is not None and "://" not in str(self.trainer.default_root_dir):
-                name = digest(self._plan_settings(), self._shared_encoder.key, corpus.version_digest())[:16]
+                # Of a copy, as a task's `setup` may not have ended, and the encoder would keep the key that it has now.
+                name = digest(self._plan_settings(), copy(self._shared_encoder).key, corpus.version_digest())[:16]
                 corpus.state_folder = Path(self.trainer.default_root_dir).resolve() / "data_state" / name
         return self._training
 

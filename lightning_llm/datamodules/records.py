@@ -1,12 +1,15 @@
 """The engine's view of a task that encodes one record at a time."""
 
-import inspect
+import uuid
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_llm.console import say
+from lightning_llm.datamodules.fingerprint import Unknowable, fingerprint
 from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.engine.encoding import Dropped, Example, Outcome
 from lightning_llm.engine.formats import Malformed
@@ -17,14 +20,27 @@ Encode = Callable[[Any], Mapping[str, Any] | None]
 
 
 class RecordEncoder:
-    """Follows the rules that `TaskDataModule.encode` states. `settings` are all that `encode` depends on."""
+    """Follows the rules that `TaskDataModule.encode` states. `settings` are those of its DataModule."""
 
     separator = None
 
     def __init__(self, encode: Encode, max_length: int, settings: object) -> None:
         self._encode = encode
         self._max_length = max_length
-        self.key = digest("records", _code_of(encode), max_length, settings)
+        self._settings = settings
+        self._this_run = uuid.uuid4().hex
+        self._causes: list[str] = []
+
+    @cached_property
+    def key(self) -> str:
+        """Found at the first use, when the task's own `setup` has run."""
+        try:
+            return digest("records", fingerprint(self._encode), self._max_length, self._settings)
+        except Unknowable as cause:
+            if not self._causes:
+                say(f"encode {cause}, which may change unnoticed, so each run prepares its data anew.")
+            self._causes.append(str(cause))
+            return self._this_run
 
     def fields(self, source: Source) -> None:
         return None
@@ -55,11 +71,3 @@ def _numbers(name: str, values: Any) -> NDArray[Any]:
     if array.dtype.kind not in "biuf":
         raise TypeError(f"encode must return numbers, but {name} holds {array.dtype}.")
     return array.astype(np.uint8) if array.dtype.kind == "b" else array
-
-
-def _code_of(function: Callable[..., Any]) -> str:
-    """So that editing `encode` never meets the cache of its earlier self."""
-    try:
-        return inspect.getsource(function)
-    except OSError:
-        return repr((function.__code__.co_code, function.__code__.co_names, function.__code__.co_consts))
