@@ -46,7 +46,7 @@ class Collator:
         random = Random(seed)
         speed = self.augmentation.speed(random)
         room = self.batch_frames // len(clips) - max(len(clip.labels) for clip in clips)
-        with AudioReader() as reader:
+        with self.rules.reader() as reader:
             features = [self._features_that_fit(clip, speed, room, reader) for clip in clips]
         batch = pad_features(features, self.rules.frontend.normalize)
         for row, own in zip(batch["mel"].numpy(), features, strict=True):

@@ -27,6 +27,8 @@ _CLIPS_A_TASK = 32
 # Below this, threads wait for the interpreter's lock for longer than they decode without it.
 _FRAMES_WORTH_THREADS = 150
 _MOST_THREADS = 16
+# Any other reason is a choice of the VAD or a limit, and so part of what an error rate must answer for.
+_NOT_THE_MODELS = ("missing audio", "empty audio", "corrupt audio", "cut audio", "empty transcript")
 
 
 class StoredClip(NamedTuple):
@@ -75,6 +77,7 @@ class ClipRules:
     room: int
     """The most that a clip's frames and labels may add up to."""
     ctc_subsampling: int | None
+    reader: type[AudioReader]
 
     def fewest_frames(self, labels: Labels) -> int:
         return 1 if self.ctc_subsampling is None else frames_for_ctc(labels, self.ctc_subsampling)
@@ -94,7 +97,8 @@ class ClipEncoder:
     def __init__(self, rules: ClipRules, labeller: Labeller) -> None:
         self._rules = rules
         self._labeller = labeller
-        self.key = digest("clips", replace(rules, frontend=replace(rules.frontend, normalize="none")), labeller.key)
+        settings = {"frontend": replace(rules.frontend, normalize="none"), "reader": rules.reader.__name__}
+        self.key = digest("clips", vars(rules) | settings, labeller.key)
 
     def fields(self, source: Source) -> tuple[str, ...]:
         return manifests.wanted_fields(source)
@@ -127,12 +131,14 @@ class ClipEncoder:
 
     def _outcomes(self, clips: list[_Pending]) -> list[Outcome]:
         outcomes: list[Outcome] = []
-        with AudioReader() as reader:
+        with self._rules.reader() as reader:
             for clip in clips:
                 try:
                     outcomes.append(self._example(*clip, reader))
                 except Unusable as fault:
-                    outcomes.append(Dropped(fault.reason, ": ".join(filter(None, (clip.entry.name, fault.detail)))))
+                    detail = ": ".join(filter(None, (clip.entry.name, fault.detail)))
+                    missed = {"clips": 1, "words": len(clip.text.split()), "characters": len(clip.text)}
+                    outcomes.append(Dropped(fault.reason, detail, {} if fault.reason in _NOT_THE_MODELS else missed))
         return outcomes
 
     def _example(self, entry: Entry, text: str, labels: Labels, reader: AudioReader) -> Example:

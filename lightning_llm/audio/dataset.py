@@ -1,16 +1,19 @@
 """Batches of speech as a dataset that needs no Lightning."""
 
 import os
+from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import torch
 
 from lightning_llm.audio.features import FeatureName, Normalize
-from lightning_llm.audio.task import SpeechTask, TokenizerChoice, tokenizer_from
+from lightning_llm.audio.task import SpeechTask, TokenizerChoice
 from lightning_llm.engine.corpus import CorpusOptions
 from lightning_llm.engine.dataset import Batch, PlannedDataset
 from lightning_llm.engine.sources import Sources
 from lightning_llm.engine.stream import Unit
+from lightning_llm.engine.tally import Tally, total
 
 
 class ASRDataset(PlannedDataset):
@@ -70,12 +73,17 @@ class ASRDataset(PlannedDataset):
         options = CorpusOptions.of(locals())
         collate = self._collate_clips
         super().__init__(manifest, task.encoder(), task.packer(), collate, options, batches_per_step, rank, world_size)
-        self.tokenizer = task.known_tokenizer or tokenizer_from(self._corpus)
+        self.tokenizer = task.known_tokenizer or task.tokenizer_from(self._corpus)
         self._frontend = task.frontend
         self._collator = task.collator(self.tokenizer, options.cache())
 
     def __iter__(self) -> Iterator[Batch]:
         return (batch if batch["targets"] else _blank(batch) for batch in super().__iter__())
+
+    @cached_property
+    def _tally(self) -> Tally:
+        (last,) = deque(self._corpus.epoch(), maxlen=1)
+        return total(last.tallies)
 
     def _collate_clips(self, units: list[Unit], seed: int) -> Batch:
         return self._collator(units, seed)

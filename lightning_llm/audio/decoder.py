@@ -10,15 +10,23 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
+from lightning_llm.audio import mp3
+
 _HEADER = 4096
 _ID3_HEADER = 10
 _MP3_LENGTH_TAG = re.compile(rb"Xing|Info")
 # The largest MP3 frame is at most this many times the size of the smallest.
 _BITRATE_RANGE = 20
+_UNKNOWN_LENGTH = 2**40
 
 
 class Decoder(soundfile.SoundFile):  # type: ignore[misc]
     """`frames` is only an upper bound."""
+
+    @property
+    def stated_frames(self) -> int:
+        """Zero if the file does not state them."""
+        return 0 if isinstance(self.name, _Overstated) or self.frames > _UNKNOWN_LENGTH else int(self.frames)
 
     def seekable(self) -> bool:
         """Else soundfile seeks after every read, which is slow in FLAC and fails in a stream of unknown length."""
@@ -66,11 +74,9 @@ class _Overstated(io.BytesIO):
         return len(buffer)
 
 
-def _states_its_length(mp3: str | bytes) -> bool:
-    with _as_file(mp3) as file:
-        head = file.read(_ID3_HEADER)
-        if head.startswith(b"ID3"):
-            file.seek(sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:]))), os.SEEK_CUR)
+def _states_its_length(audio: str | bytes) -> bool:
+    with _as_file(audio) as file:
+        file.seek(mp3.after_tag(file.read(_ID3_HEADER), 0))
         return _MP3_LENGTH_TAG.search(file.read(_HEADER)) is not None
 
 

@@ -32,22 +32,17 @@ Located = Entry | Malformed | Fatal
 
 
 def wanted_fields(source: Source) -> tuple[str, ...]:
-    names = (*_AUDIO, *_text_fields(source), *_TIMES)
-    return tuple(dict.fromkeys((*names, *(name.replace("_", " ") for name in names))))
+    return _also_with_spaces(*_AUDIO, *_text_fields(source), *_TIMES)
+
+
+def transcript_fields(source: Source) -> tuple[str, ...]:
+    return _also_with_spaces(*_text_fields(source))
 
 
 def locate(record: Any, folder: str) -> tuple[Located, list[str]]:
     """The record's entry, and the paths that were tried for its audio. Relative ones start from `folder`, if any."""
-    if isinstance(record, str):
-        if "\n" in record.strip():
-            return Fatal("a list of transcripts has one clip a line. Set sample_by to line on its source."), []
-        # LibriSpeech's lists give a recording's name, a space and the transcript.
-        name, _, text = record.strip().partition(" ")
-        record = {"audio": f"{name}.flac", "text": text}
-    if not isinstance(record, dict):
-        detail = f"found {type(record).__name__}, where speech takes audio and text{other_task(record)}"
-        return Malformed("not a record", detail), []
-    fields = {name.replace(" ", "_"): value for name, value in folded(record).items()}
+    if not isinstance(fields := _fields_of(record), dict):
+        return fields, []
     audio, name = _audio_in(fields)
     if isinstance(audio, bytes):
         return Entry(Clip(audio), name, fields), []
@@ -74,6 +69,13 @@ def transcript_of(entry: Entry, source: Source) -> str | Dropped | Malformed:
     return Dropped("empty transcript", entry.name) if isinstance(text, Dropped) else text
 
 
+def transcript_in(record: Any, source: Source) -> str:
+    """Without looking for its audio. Empty if it has none."""
+    fields = _fields_of(record)
+    text = transcript_of(Entry(Clip(""), "", fields), source) if isinstance(fields, dict) else None
+    return text if isinstance(text, str) else ""
+
+
 def misstates_duration(entry: Entry, seconds: float) -> bool:
     """Whether the audio is not as long as the record says, which may mean that the transcript is of other audio."""
     try:
@@ -81,6 +83,23 @@ def misstates_duration(entry: Entry, seconds: float) -> bool:
     except ValueError:
         return True
     return stated is not None and abs(stated - seconds) > _DURATION_TOLERANCE
+
+
+def _fields_of(record: Any) -> dict[str, Any] | Malformed | Fatal:
+    if isinstance(record, str):
+        if "\n" in record.strip():
+            return Fatal("a list of transcripts has one clip a line. Set sample_by to line on its source.")
+        # LibriSpeech's lists give a recording's name, a space and the transcript.
+        name, _, text = record.strip().partition(" ")
+        record = {"audio": f"{name}.flac", "text": text}
+    if not isinstance(record, dict):
+        detail = f"found {type(record).__name__}, where speech takes audio and text{other_task(record)}"
+        return Malformed("not a record", detail)
+    return {name.replace(" ", "_"): value for name, value in folded(record).items()}
+
+
+def _also_with_spaces(*names: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((*names, *(name.replace("_", " ") for name in names))))
 
 
 def _text_fields(source: Source) -> tuple[str, ...]:

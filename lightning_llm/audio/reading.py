@@ -1,6 +1,7 @@
 """Any audio as mono float32 at 16 kHz. Lengths come from decoding, because headers and manifests lie about them."""
 
 import io
+import mmap
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,17 +14,21 @@ import soxr
 import xxhash
 from numpy.typing import NDArray
 
+from lightning_llm.audio.containers import CutShort, Part, parts_of, require_stated_size
 from lightning_llm.audio.decoder import Decoder, open_decoder
 from lightning_llm.engine.formats import stand_in
 
 SAMPLE_RATE = 16_000
 Samples = NDArray[np.float32]
 """Full scale is 1."""
+Hasher = xxhash.xxh3_128 | None
 
 _SAMPLES_AT_ONCE = 1 << 19
 _RATES = range(1_000, 1_000_000)
 # Some programs write float files at the scale of 16-bit integers. Far beyond that, the bytes are not audio.
 _LOUDEST = 1e6
+# Encoders of MP3 differ on whether the header is one of the frames that it counts.
+_MISCOUNTED = 1152
 
 
 class Clip(NamedTuple):
@@ -42,21 +47,32 @@ class Unusable(Exception):
         self.reason, self.detail = reason, detail
 
 
+class _PastTheEnd(Unusable):
+    """Of the first of several files that were joined, as far as is known."""
+
+
+class _Decoded(NamedTuple):
+    blocks: list[Samples]
+    decoder: Decoder
+    reached: int | None
+    """The frame at which the file ended, if it did."""
+
+
 class AudioReader:
     """Keeps the last file open, since the clips of a long recording tend to follow one another."""
 
     def __init__(self) -> None:
         self._open: tuple[str | bytes, Decoder] | None = None
 
-    def read(self, clip: Clip, max_seconds: float, hasher: xxhash.xxh3_128 | None = None) -> Samples:
+    def read(self, clip: Clip, max_seconds: float, hasher: Hasher = None) -> Samples:
         """Decoding stops at `max_seconds`, so a longer clip is refused in bounded time and memory.
 
         `hasher` is fed the samples before they are resampled, as resampling rounds differently on each processor.
         """
         try:
-            decoder = self._decoder_at(clip)
-            native = _mono_blocks(decoder, clip.duration, max_seconds)
-            blocks = list(_resampled(native if hasher is None else _hashed(native, hasher), decoder.samplerate))
+            blocks = self._blocks(clip, max_seconds, hasher)
+        except CutShort as cut:
+            raise Unusable("cut audio", str(cut)) from None
         except soundfile.SoundFileError as error:
             self.close()
             if found := stand_in(_head_of(clip.audio)):
@@ -80,6 +96,46 @@ class AudioReader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _blocks(self, clip: Clip, max_seconds: float, hasher: Hasher) -> list[Samples]:
+        """How a file ends matters only to a clip that reaches its end, so most stretches of a long one never look."""
+        if clip.duration is not None:
+            with suppress(soundfile.SoundFileError, _PastTheEnd):
+                if (found := self._decode(clip, max_seconds, hasher)).reached is None:
+                    return found.blocks
+            self.close()
+            if hasher is not None:
+                hasher.reset()
+        return list(self._through_parts(_parts(clip.audio), clip, max_seconds, hasher))
+
+    def _through_parts(self, parts: list[Part], clip: Clip, max_seconds: float, hasher: Hasher) -> Iterator[Samples]:
+        _, offset, duration = clip
+        seconds = 0.0
+        for part in parts:
+            if part is not parts[-1] and offset >= (length := _seconds_of(part)):
+                offset -= length
+                continue
+            rest = Clip(part.audio, offset, duration and max(duration - seconds, 0))
+            blocks, decoder, reached = self._decode(rest, max_seconds, hasher)
+            offset, seconds = 0.0, seconds + sum(map(len, blocks)) / SAMPLE_RATE
+            if len(parts) > 1 and seconds > max_seconds:
+                raise Unusable("too long", f"more than {max_seconds:g} s")
+            yield from blocks
+            if reached is None:
+                return
+            if decoder.format not in ("WAV", "FLAC", "MP3", "OGG"):
+                require_stated_size(decoder.extra_info)
+            if reached + _MISCOUNTED < (stated := part.frames or decoder.stated_frames):
+                raise CutShort(f"only {reached:,} of its {stated:,} samples can be read")
+
+    def _decode(self, clip: Clip, max_seconds: float, hasher: Hasher) -> _Decoded:
+        """As far as libsndfile goes."""
+        decoder = self._decoder_at(clip)
+        sizes: list[int] = []
+        native = _watched(_mono_blocks(decoder, clip.duration, max_seconds), sizes, hasher)
+        blocks, rate = list(_resampled(native, decoder.samplerate)), decoder.samplerate
+        is_full = clip.duration is not None and sum(sizes) >= round(clip.duration * rate)
+        return _Decoded(blocks, decoder, None if is_full else round(clip.offset * rate) + sum(sizes))
+
     def _decoder_at(self, clip: Clip) -> Decoder:
         # A lossy decoder carries state over a seek, which would make a clip depend on the one read before it.
         fresh = self._open is None or self._open[0] != clip.audio or self._open[1].format not in ("WAV", "FLAC")
@@ -87,11 +143,9 @@ class AudioReader:
             self.close()
             self._open = clip.audio, _open(clip.audio)
         decoder = self._open[1]
-        if decoder.samplerate not in _RATES:
-            raise Unusable("corrupt audio", f"its sample rate is {decoder.samplerate:,} Hz")
         start = round(clip.offset * decoder.samplerate)
         if start >= decoder.frames:
-            raise Unusable("empty audio", f"offset {clip.offset:g} s is past its end" if start else "")
+            raise _PastTheEnd("empty audio", f"offset {clip.offset:g} s is past its end" if start else "")
         if start or not fresh:
             decoder.seek(start)
         return decoder
@@ -103,6 +157,29 @@ def change_speed(samples: Samples, speed: float) -> Samples:
 
 
 def _open(audio: str | bytes) -> Decoder:
+    _require_content(audio)
+    decoder = open_decoder(audio)
+    if decoder.samplerate not in _RATES:
+        decoder.close()
+        raise Unusable("corrupt audio", f"its sample rate is {decoder.samplerate:,} Hz")
+    return decoder
+
+
+def _parts(audio: str | bytes) -> list[Part]:
+    _require_content(audio)
+    if isinstance(audio, bytes):
+        return parts_of(audio) or [Part(audio)]
+    with Path(audio).open("rb") as file:
+        # The map goes with the last reference to it, which an error's traceback may hold.
+        return parts_of(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)) or [Part(audio)]
+
+
+def _seconds_of(part: Part) -> float:
+    with _open(part.audio) as decoder:
+        return float((part.frames or decoder.frames) / decoder.samplerate)
+
+
+def _require_content(audio: str | bytes) -> None:
     if isinstance(audio, bytes):
         size = len(audio)
     else:
@@ -113,7 +190,6 @@ def _open(audio: str | bytes) -> Decoder:
         size = status.st_size
     if size == 0:
         raise Unusable("empty audio")
-    return open_decoder(audio)
 
 
 def _head_of(audio: str | bytes) -> bytes:
@@ -138,9 +214,11 @@ def _mono_blocks(decoder: Decoder, duration: float | None, max_seconds: float) -
             return
 
 
-def _hashed(blocks: Iterator[Samples], hasher: xxhash.xxh3_128) -> Iterator[Samples]:
+def _watched(blocks: Iterator[Samples], sizes: list[int], hasher: Hasher) -> Iterator[Samples]:
     for block in blocks:
-        hasher.update(block.data)
+        sizes.append(len(block))
+        if hasher is not None:
+            hasher.update(block.data)
         yield block
 
 

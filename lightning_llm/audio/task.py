@@ -1,21 +1,21 @@
 """Speech as a task of the data engine: its encoder, its packer and its collators, from one set of options."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 from transformers import PreTrainedTokenizerBase
 
+from lightning_llm.audio.alphabet import alphabet_of
 from lightning_llm.audio.augment import Augmentation
 from lightning_llm.audio.batches import Collator
 from lightning_llm.audio.clips import ClipEncoder, ClipRules
 from lightning_llm.audio.frontend import Frontend
+from lightning_llm.audio.reading import AudioReader
 from lightning_llm.audio.transcripts import CodePoints, Labeller, char_tokenizer, fold
-from lightning_llm.engine.atomic import atomic
 from lightning_llm.engine.bucketing import Buckets
 from lightning_llm.engine.cache import Cache
 from lightning_llm.engine.corpus import Corpus
@@ -44,6 +44,7 @@ class SpeechTask:
     alphabet: str | None
     tokenizer: TokenizerChoice = "chars"
     ctc_subsampling: int | None = None
+    reader: type[AudioReader] = AudioReader
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "SpeechTask":
@@ -73,6 +74,10 @@ class SpeechTask:
             return load_tokenizer(self.tokenizer)
         return None if self.alphabet is None else char_tokenizer(fold(self.alphabet))
 
+    def tokenizer_from(self, corpus: Corpus) -> PreTrainedTokenizerBase:
+        """`chars` over all of its transcripts."""
+        return char_tokenizer(alphabet_of(corpus, lowercase=self.lowercase, strip_punctuation=self.strip_punctuation))
+
     def settings(self) -> dict[str, Any]:
         """All but the tokenizer that decides the batches."""
         own = ("batch_frames", "min_clip_frames", "lowercase", "strip_punctuation", "add_bos", "add_eos")
@@ -99,21 +104,4 @@ class SpeechTask:
     def _rules(self) -> ClipRules:
         room = min(self.batch_frames, self.frontend.max_clip_frames + _MOST_LABELS)
         folding = self.lowercase, self.strip_punctuation
-        return ClipRules(self.frontend, self.min_clip_frames, *folding, room, self.ctc_subsampling)
-
-
-def tokenizer_from(corpus: Corpus) -> PreTrainedTokenizerBase:
-    """`chars` over the first window that has a clip. It is kept with the run, so a resume need not fetch that again."""
-    note = corpus.state_folder / "alphabet.txt"
-    if note.is_file():
-        return char_tokenizer(note.read_text("utf-8"))
-    window = next(opened.window for opened in corpus.epoch() if len(opened.window))
-    alphabet = "".join(map(chr, sorted(_distinct(shard.table["labels"] for shard in window.shards if len(shard)))))
-    if corpus.is_worth_prefetching():
-        with atomic(note) as partial:
-            partial.write_text(alphabet, "utf-8")
-    return char_tokenizer(alphabet)
-
-
-def _distinct(columns: Iterable[Any]) -> set[int]:
-    return {value for column in columns for value in pc.unique(column.values).to_pylist()}
+        return ClipRules(self.frontend, self.min_clip_frames, *folding, room, self.ctc_subsampling, self.reader)

@@ -86,7 +86,7 @@ class CodePoints:
 
 @cache
 def _warn_of(character: str) -> None:
-    say(f"{character!r} is not in the alphabet of the first training window, so it becomes <unk>. Set alphabet.")
+    say(f"{character!r} is not in the alphabet that the model learns, so the loss takes it as <unk>.")
 
 
 def _unpunctuated(symbol: str) -> str:

@@ -2,23 +2,27 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.audio.batches import Collator
 from lightning_llm.audio.features import FeatureName, Normalize
-from lightning_llm.audio.task import SpeechTask, tokenizer_from
+from lightning_llm.audio.reading import AudioReader
+from lightning_llm.audio.task import SpeechTask
+from lightning_llm.audio.transcripts import char_tokenizer
 from lightning_llm.datamodules.corpora import Inputs
 from lightning_llm.datamodules.loader import SlotLoader
+from lightning_llm.datamodules.migrations.asr import FirstPartReader
 from lightning_llm.datamodules.planned import PlannedDataModule
 from lightning_llm.datamodules.tables import Sample
 from lightning_llm.engine.dataset import Batch, Collate
 from lightning_llm.engine.encoding import Encoder
 from lightning_llm.engine.packing import Packer
 from lightning_llm.engine.stream import Unit
+from lightning_llm.engine.tally import Tallies
 from lightning_llm.runtime.slot import Slot
 from lightning_llm.text.tokenizer import tokenizer_digest
 
@@ -38,7 +42,7 @@ class ASRDataModule(PlannedDataModule):
         batch_frames: The budget of one micro-batch: (longest frames + longest text) x clips.
         min_clip_frames: A clip with fewer frames is left out.
         max_clip_frames: A clip with more frames is left out.
-        alphabet: The characters of `chars`, as one string. Default: those of the first window of `train`.
+        alphabet: The characters of `chars`, as one string. Default: those of all the transcripts of `train`.
         lowercase: Fold transcripts to lower case.
         strip_punctuation: Remove punctuation from transcripts, but for apostrophes inside words.
         add_bos: Put the tokenizer's BOS before each text.
@@ -53,6 +57,7 @@ class ASRDataModule(PlannedDataModule):
     """
 
     _unit = "frames"
+    _version = 2
 
     def __init__(
         self,
@@ -87,12 +92,32 @@ class ASRDataModule(PlannedDataModule):
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        """`chars` without an `alphabet` prepares the first window of `train`, to find its characters."""
+        """`chars` without an `alphabet` reads the transcripts of `train`, to find their characters."""
         return self._task.known_tokenizer or self._read_tokenizer
 
     @cached_property
     def _read_tokenizer(self) -> PreTrainedTokenizerBase:
-        return tokenizer_from(self._stream().corpus)
+        return cast(PreTrainedTokenizerBase, self._together(partial(self._task.tokenizer_from, self._stream().corpus)))
+
+    def _keep_alphabet(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """A checkpoint's, in place of one that is read from the data: its weights know no other."""
+        if self._task.known_tokenizer is None:
+            self._read_tokenizer = char_tokenizer(symbol for symbol in tokenizer.get_vocab() if len(symbol) == 1)
+            vars(self).pop("_collators", None)
+
+    def _tallies_of(self, split: str) -> Tallies:
+        """By source. Clips that are held out of `train` have passed its filters, so none of them is left out."""
+        return self._evaluations[split].tallies if split in self._evaluations else {}
+
+    def _follow(self, version: int) -> None:
+        if version != self._version:
+            reader = FirstPartReader if version == 1 else AudioReader
+            self._given, self._met = (
+                replace(self._given, reader=reader),
+                self._met and replace(self._met, reader=reader),
+            )
+            self._forget("_collators")
+        super()._follow(version)
 
     def _meet(self, module: object) -> None:
         """Settles, once, what depends on the model. Any module may say so with these two attributes."""

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
+import numpy as np
+
 from lightning_llm.engine.corpus import Corpus
 from lightning_llm.engine.cursor import WindowStart
 from lightning_llm.engine.packing import Packer
@@ -24,6 +26,8 @@ class SourceWindows:
         self._together = together
         self._is_small = sum(shard.size for corpus in corpora.values() for shard in corpus.shards) <= window_size
         self._kept: list[Labelled] = []
+        self.tallies: dict[str, Tally] = {}
+        """Of the windows that have been opened, those with no record too."""
 
     def __iter__(self) -> Iterator[Labelled]:
         if not self._is_small:
@@ -38,20 +42,20 @@ class SourceWindows:
         return max(corpus.room_needed() for corpus in self._corpora.values())
 
     def _open(self) -> Iterator[Labelled]:
-        tallies: dict[str, Tally] = {}
+        self.tallies = {}
         for label, corpus in self._corpora.items():
             start = WindowStart()
             while start.epoch == 0:
                 opened = self._together(partial(corpus.open, start))
-                start, tallies = opened.following, tallies | opened.tallies
-                yield label, opened.window, tallies
+                start, self.tallies = opened.following, self.tallies | opened.tallies
+                yield label, opened.window, self.tallies
 
 
 def held_out_windows(corpus: Corpus, together: Together) -> Iterator[Labelled]:
     held_out = together(lambda: corpus.held_out)
     tallies: dict[str, Tally] = {}
     for label, rows in held_out.rows.items():
-        window = Window([Selection(held_out.shard, rows)])
+        window = Window([Selection.of(held_out.shard, rows, corpus.preparer.encoder, np.zeros_like(rows))])
         tallies = tallies | {label: Tally(len(window), int(window.lengths.sum()))}
         yield label, window, tallies
 

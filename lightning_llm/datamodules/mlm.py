@@ -10,6 +10,7 @@ from transformers import AddedToken, PreTrainedTokenizerBase
 
 from lightning_llm.datamodules.base import TaskDataModule
 from lightning_llm.datamodules.corpora import Inputs
+from lightning_llm.datamodules.migrations.mlm import ChunksFirst
 from lightning_llm.engine.dataset import IGNORE, Batch
 from lightning_llm.engine.encoding import Encoder
 from lightning_llm.engine.hashing import derive_seed
@@ -30,9 +31,11 @@ class MLMDataModule(TaskDataModule):
         whole_word_mask: Choose whole words instead of single tokens.
         mask_token: For a tokenizer that has none: add this one, such as `<mask>`.
         normalize: NFC, ASCII letters and digits, full-width katakana and single spaces. Off, lines are only stripped.
-        dedup: Train on only one copy of equal chunks, and of equal records within a shard.
+        dedup: Train on only one copy of equal documents.
         use_tokie: Tokenise with tokie where it gives the ids of `tokenizers`. Off, always use `tokenizers`.
     """
+
+    _version = 2
 
     def __init__(
         self,
@@ -69,13 +72,13 @@ class MLMDataModule(TaskDataModule):
         return Masking(self.tokenizer, self.mlm_probability, self.whole_word_mask)
 
     def _encoder(self) -> Encoder:
-        return self._chunks(dedup=self._options.dedup)
+        return ChunksFirst(self._chunks(), self._options.dedup) if self._version == 1 else self._chunks()
 
     def _encoder_for_evaluation(self) -> Encoder:
-        return self._chunks(dedup=False)
+        return self._chunks()
 
-    def _chunks(self, *, dedup: bool) -> Encoder:
-        options = {"normalize": self.normalize, "dedup": dedup, "use_tokie": self._use_tokie}
+    def _chunks(self) -> ChunkEncoder:
+        options = {"normalize": self.normalize, "use_tokie": self._use_tokie}
         return ChunkEncoder(self.tokenizer, self._masking, self.max_length, **options)
 
     def _collate(self, units: list[Unit], seed: int) -> Batch:

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
+from lightning_llm.console import say
 from lightning_llm.datamodules.corpora import CorpusDataModule, Inputs
 from lightning_llm.datamodules.loader import SlotLoader
 from lightning_llm.datamodules.position import Position
 from lightning_llm.engine.cursor import Cursor
 from lightning_llm.engine.tally import Tally, announce, total
-from lightning_llm.errors import UserError, require_positive
+from lightning_llm.errors import UserError, require_positive, require_readable_version
 from lightning_llm.runtime import loop
-from lightning_llm.runtime.section import FORMAT_VERSION, require_known_version, require_same_settings
+from lightning_llm.runtime.section import require_same_settings
 from lightning_llm.runtime.slot import Slot, slot_of
 
 
@@ -26,6 +27,9 @@ class PlannedDataModule(CorpusDataModule):
         batches_per_step: Micro-batches in one optimiser step, over all devices. It sets the Trainer's accumulation.
             Default: devices x `accumulate_grad_batches`; a resumed run keeps its own.
     """
+
+    _version = 1
+    """Of the state. A task raises it when the same files give other records, and a resumed run keeps its own."""
 
     def __init__(self, train: Inputs | None = None, *, batches_per_step: int | None = None, **kwargs: Any) -> None:
         super().__init__(train, **kwargs)
@@ -45,6 +49,7 @@ class PlannedDataModule(CorpusDataModule):
         if self.trainer is not None and self.trainer.global_step == 0:
             self._position, self._restored = Position(), False
             self._set_step_size(self._chosen_batches_per_step, keep_accumulation=True)
+            self._follow(type(self)._version)
             self._start_over({})
         # Remote sources wait for the checkpoint, which may have pinned them. Local mistakes show before a model loads.
         if self._splits.are_local:
@@ -76,7 +81,7 @@ class PlannedDataModule(CorpusDataModule):
         if self._training is None:
             return {}
         return {
-            "version": FORMAT_VERSION,
+            "version": self._version,
             "cursor": self._cursor().to_plain(),
             "settings": self._plan_settings() | {"batches_per_step": self._step_size()},
             "pins": self._splits.pins,
@@ -84,7 +89,12 @@ class PlannedDataModule(CorpusDataModule):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        require_known_version(state_dict)
+        require_readable_version("This checkpoint", state_dict["version"], type(self)._version)
+        if state_dict["version"] < type(self)._version:
+            say(
+                "This run began with an earlier version of lightning_llm, and goes on choosing its records as that did."
+            )
+        self._follow(state_dict["version"])
         if state_dict["pins"]:
             self._start_over(state_dict["pins"])
         if self.trainer is not None and self.trainer.state.fn != "fit":
@@ -97,6 +107,12 @@ class PlannedDataModule(CorpusDataModule):
         corpus = self._stream().corpus
         corpus.state_folder = corpus.state_folder.with_name(Path(state_dict["state_folder"]).name)
         self._position, self._restored = Position(Cursor.from_plain(state_dict["cursor"])), True
+
+    def _follow(self, version: int) -> None:
+        if version != self._version:
+            self._version = version
+            self._forget()
+            self._start_over(self._splits.pins)
 
     def _plan_settings(self) -> dict[str, Any]:
         return super()._plan_settings() | {"limit_train_batches, in steps,": self._steps_an_epoch()}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import pyarrow as pa
 
-from lightning_llm.engine.encoding import Encoder, Example, Fatal, JoinsRecords, Outcome, RefersToFiles, TakesTags
+from lightning_llm.engine.encoding import Encoder, EncodesShards, Example, Fatal, Outcome, RefersToFiles, TakesTags
 from lightning_llm.engine.files import DataFile, LocalFile
 from lightning_llm.engine.formats import Malformed, Reader, ReadOptions, Record, open_reader, place
 from lightning_llm.engine.formats.tags import TaggedReader
@@ -72,7 +72,7 @@ def _encode(
 ) -> None:
     places: list[tuple[int, int]] = []
     folders = [folder_of(file) for file in shard.files] if isinstance(encoder, RefersToFiles) else []
-    joins = isinstance(encoder, JoinsRecords)
+    joins = isinstance(encoder, EncodesShards)
 
     def values() -> Iterator[Any]:
         for file, (_, position, value) in records:
@@ -97,8 +97,8 @@ def _encode(
 
 
 def _outcomes(encoder: Encoder, batches: Iterable[list[Any]], source: Source) -> Iterable[tuple[int, Outcome]]:
-    if isinstance(encoder, JoinsRecords):
-        return encoder.join(batches, source)
+    if isinstance(encoder, EncodesShards):
+        return encoder.encode_shard(batches, source)
     return enumerate(outcome for batch in batches for outcome in encoder.encode(batch, source))
 
 

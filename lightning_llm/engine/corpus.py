@@ -9,11 +9,12 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from lightning_llm.console import say
+from lightning_llm.engine.building import folder_of
 from lightning_llm.engine.cache import Cache
 from lightning_llm.engine.capacity import cache_needed
 from lightning_llm.engine.cursor import WindowStart
 from lightning_llm.engine.dedup import Ledger, LedgerIncomplete
-from lightning_llm.engine.encoding import Encoder
+from lightning_llm.engine.encoding import Encoder, JoinsRecords, RefersToFiles
 from lightning_llm.engine.epochs import EachOnce, Epochs
 from lightning_llm.engine.hashing import digest
 from lightning_llm.engine.holdout import HeldOut
@@ -92,7 +93,7 @@ class Corpus:
         mixed = any(is_mixed(entry.source) for entry in listing)
         seed = options.seed if options.shuffle else None
         self.epochs: Epochs = (Mix if mixed else EachOnce)(self.shards, options.window_size, seed)
-        self._is_one_window = not mixed and sum(shard.size for shard in self.shards) <= options.window_size
+        self.is_one_window = not mixed and sum(shard.size for shard in self.shards) <= options.window_size
         self._room_checked = False
         self.room_for_others = 0
         """What validation data takes of the cache while this corpus is in use."""
@@ -125,17 +126,23 @@ class Corpus:
 
     def is_worth_prefetching(self) -> bool:
         stored = min(self.options.window_size, sum(shard.size for shard in self.shards))
-        return not self._is_one_window and (stored > _WORTH_A_PROCESS or any(is_remote(s.source) for s in self.shards))
+        return not self.is_one_window and (stored > _WORTH_A_PROCESS or any(is_remote(s.source) for s in self.shards))
 
     @cached_property
     def held_out(self) -> HeldOut | None:
         if self.options.val_size is None:
             return None
-        path = self.state_folder / "held_out.arrow"
+        encoder = self.preparer.encoder
+        # Records that name other files do so by their whole path, which ends when the data moves.
+        folders = {
+            folder_of(file) for shard in self.shards for file in shard.files if isinstance(encoder, RefersToFiles)
+        }
+        path = self.state_folder / f"held_out{'-' + digest(sorted(folders))[:16] if any(folders) else ''}.arrow"
         if (held_out := HeldOut.load(path)) is None:
             with self._explaining_room():
-                held_out = HeldOut.choose(self._candidates(), self.options.val_size, self.options.seed)
-            if not self._is_one_window:
+                room = encoder.room if isinstance(encoder, JoinsRecords) else None
+                held_out = HeldOut.choose(self._candidates(), self.options.val_size, self.options.seed, room)
+            if not self.is_one_window:
                 held_out.save(path)
         return held_out
 
@@ -148,7 +155,7 @@ class Corpus:
         tallies = add_up(start.tallies, counted)
         total(tallies).require_few_malformed(self.options.max_bad_fraction)
         entries = 0
-        if ledger is not None and not self._is_one_window:
+        if ledger is not None and not self.is_one_window:
             ledger.save()
             entries = ledger.count
         if done < 1:
@@ -173,7 +180,7 @@ class Corpus:
             yield
         except NoRoom as error:
             needed = error.needed
-        if needed or (not self._room_checked and not self._is_one_window):
+        if needed or (not self._room_checked and not self.is_one_window):
             self._room_checked = True
             needed = max(needed, self.room_needed())
             with self.preparer.cache.writing():

@@ -32,7 +32,8 @@ class Cursor:
     """Of the window's examples, to tell whether `step_in_window` still means the same."""
 
     def to_plain(self) -> dict[str, Any]:
-        return asdict(self)
+        """Without `missed`, which only evaluation reads."""
+        return asdict(self, dict_factory=lambda fields: {name: value for name, value in fields if name != "missed"})
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Cursor":

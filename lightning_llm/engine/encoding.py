@@ -2,12 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
 from lightning_llm.engine.formats import Malformed
+from lightning_llm.engine.hashing import Ints
 from lightning_llm.engine.sources import Source
+
+if TYPE_CHECKING:
+    from lightning_llm.engine.prepared import PreparedShard
 
 Columns = Mapping[str, NDArray[Any]]
 
@@ -30,6 +35,8 @@ class Dropped(NamedTuple):
 
     reason: str
     detail: str = ""
+    missed: Mapping[str, int] = MappingProxyType({})
+    """What it would have added to a metric, such as its words, where leaving it out would flatter that."""
 
 
 class Fatal(NamedTuple):
@@ -60,13 +67,40 @@ class EncodesRecords(_Reads, Protocol):
 
 
 @runtime_checkable
-class JoinsRecords(_Reads, Protocol):
-    def join(self, batches: Iterable[Sequence[Any]], source: Source) -> Iterable[tuple[int, Outcome]]:
+class EncodesShards(_Reads, Protocol):
+    def encode_shard(self, batches: Iterable[Sequence[Any]], source: Source) -> Iterable[tuple[int, Outcome]]:
         """Any number of outcomes from all of a shard's values, each with the number of the value that it begins in."""
 
 
-Encoder = EncodesRecords | JoinsRecords
+Encoder = EncodesRecords | EncodesShards
 """Turns records into examples. It is pickled for the process that prepares the next window."""
+
+
+class Rows(Protocol):
+    """What a window takes its records from: a prepared shard, or the chunks that its documents are joined into."""
+
+    lengths: Ints
+    targets: Ints
+
+    def columns(self, row: int) -> Columns: ...
+
+    def origin(self, row: int) -> tuple[str, int]:
+        """The file and the position that a row came from."""
+
+    def digest(self) -> str:
+        """Of the content, whichever files held it."""
+
+
+@runtime_checkable
+class JoinsRecords(Protocol):
+    """An encoder whose examples are documents. Once copies and held-out ones are gone, they are joined into chunks."""
+
+    @property
+    def room(self) -> int:
+        """How many of their tokens make a chunk."""
+
+    def join(self, shard: "PreparedShard", rows: Ints, skipped: Ints) -> Rows:
+        """The chunks of these documents, each without its first `skipped` tokens."""
 
 
 @runtime_checkable

@@ -9,7 +9,7 @@ from lightning_llm.engine.cursor import WindowStart
 from lightning_llm.engine.selection import Selector
 from lightning_llm.engine.shards import Shard, epoch_order, window_edges
 from lightning_llm.engine.tally import Tally
-from lightning_llm.engine.window import Selection, Window
+from lightning_llm.engine.window import Window
 
 Stretch = tuple[Sequence[Shard], int, int]
 """Shards in an epoch's order, and the start and stop of some of them."""
@@ -42,11 +42,11 @@ class EachOnce:
         first, stop = window_edges(order, self.window_size)[start.window : start.window + 2]
         kept = selector.keep(order, first, stop)
         tallies = [
-            (shard.label, left_out + Tally(len(rows), int(ready.lengths[rows].sum())))
-            for shard, (ready, rows, left_out) in zip(order[first:stop], kept, strict=True)
+            (shard.label, left_out + Tally(len(selection.rows), int(selection.lengths.sum())))
+            for shard, (selection, left_out, _) in zip(order[first:stop], kept, strict=True)
         ]
         sizes = list(accumulate(shard.size for shard in order))
-        return Taken(Window([Selection(ready, rows) for ready, rows, _ in kept]), tallies, sizes[stop - 1] / sizes[-1])
+        return Taken(Window([each.selection for each in kept]), tallies, sizes[stop - 1] / sizes[-1])
 
     def openings(self) -> Iterator[list[Stretch]]:
         order = epoch_order(self.shards, self.seed, 0)

@@ -41,9 +41,9 @@ class _Lane:
     def per_byte(self) -> tuple[float, float]:
         """Records and tokens for each stored byte, judged by the shard in hand."""
         shard, kept = self._head()
-        if not len(kept.shard):
+        if not kept.records:
             return 1 / shard.size, 1.0
-        return len(kept.shard) / shard.size, float(kept.shard.lengths.sum()) / shard.size
+        return kept.records / shard.size, float(kept.selection.shard.lengths.sum()) / shard.size
 
     def unseen_tokens(self) -> float:
         """An estimate for the rest of the first pass, which is exact within its last shard."""
@@ -51,7 +51,7 @@ class _Lane:
             return 0
         _, kept = self._head()
         later = sum(shard.size for shard in self._order[1][self.visit + 1 :])
-        return float(kept.shard.lengths[kept.rows[self.row :]].sum()) + later * self.per_byte()[1]
+        return float(kept.selection.lengths[self.row :].sum()) + later * self.per_byte()[1]
 
     def read(self, *, records: float = math.inf, tokens: float = math.inf, repeat: bool) -> None:
         """Go on until the epoch has this many records, or is as near as it can get to this many tokens."""
@@ -62,7 +62,7 @@ class _Lane:
             if self.seen_once and self.records == 0:
                 raise UserError(f"No record of {self.source} is left to meet its weight or quota with.")
             shard, kept = self._head()
-            lengths = kept.shard.lengths[kept.rows[self.row :]]
+            lengths = kept.selection.lengths[self.row :]
             nearest = int(np.searchsorted(np.cumsum(lengths) - lengths / 2, tokens - self.tokens))
             count = int(min(nearest, records - self.records))
             self._advance(shard, kept, count)
@@ -72,7 +72,7 @@ class _Lane:
     def close_quota(self) -> None:
         if not self.seen_once and self.row:
             shard, kept = self._head()
-            self.tallies.append((shard.label, Tally(dropped={"over quota": len(kept.rows) - self.row})))
+            self.tallies.append((shard.label, Tally(dropped={"over quota": len(kept.selection.rows) - self.row})))
 
     def _open_ahead(self, size: float) -> None:
         """Shards that will be read are opened together: ranks share the work, and the ledger is read once."""
@@ -80,16 +80,17 @@ class _Lane:
         self._selector.keep(self._order[1], self.visit, self.visit + 1 + int(np.searchsorted(later, size, "right")))
 
     def _advance(self, shard: Shard, kept: Kept, count: int) -> None:
-        rows = kept.rows[self.row : self.row + count]
-        tokens = int(kept.shard.lengths[rows].sum())
+        rows = kept.selection.rows
+        taken = kept.selection._replace(rows=rows[self.row : self.row + count])
+        tokens = int(taken.lengths.sum())
         if self.seen_once:
             self.tallies.append((shard.label, Tally(repeated_records=count, repeated_tokens=tokens)))
         else:
-            entered = self.row == 0 and (count > 0 or len(kept.rows) == 0)
+            entered = self.row == 0 and (count > 0 or len(rows) == 0)
             self.tallies.append((shard.label, Tally(count, tokens) + (kept.left_out if entered else Tally())))
-        self.selections += [Selection(kept.shard, rows)] if count else []
+        self.selections += [taken] if count else []
         self.records, self.tokens, self.row = self.records + count, self.tokens + tokens, self.row + count
-        if self.row == len(kept.rows):
+        if self.row == len(rows):
             self.visit, self.row = self.visit + 1, 0
 
     def _head(self) -> tuple[Shard, Kept]:
@@ -99,8 +100,9 @@ class _Lane:
             self._order = lap, epoch_order(self._shards, self._seed, self._epoch, lap, self._shards[0].number)
         shard = self._order[1][index]
         (kept,) = self._selector.keep(self._order[1], index, index + 1)
-        shuffle = permutation(len(kept.rows), self._seed, "rows", self._epoch, lap, shard.number)
-        return shard, kept._replace(rows=kept.rows[shuffle])
+        rows = kept.selection.rows
+        shuffled = rows[permutation(len(rows), self._seed, "rows", self._epoch, lap, shard.number)]
+        return shard, kept._replace(selection=kept.selection._replace(rows=shuffled))
 
 
 @dataclass(frozen=True)

@@ -18,19 +18,14 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The records end to end in `order`, and the units cut from that line: whole records, or blocks.
-
-    A unit is never divided between micro-batches. Micro-batch i holds units `edges[i]` to `edges[i + 1]`.
-    """
+class Line:
+    """The records end to end in `order`, and the units cut from that line: whole records, or blocks."""
 
     order: Ints
     offsets: Ints
     """Where each record of `order` starts on the line, and where the last one ends."""
     starts: Ints
     stops: Ints
-    targets: Ints
-    edges: Ints
 
     def spans(self, unit: int) -> list[Span]:
         start, stop = int(self.starts[unit]), int(self.stops[unit])
@@ -40,6 +35,14 @@ class Layout:
             Span(record, max(start - begin, 0), min(stop, end) - begin)
             for record, begin, end in zip(self.order[first - 1 : last].tolist(), offsets, offsets[1:], strict=False)
         ]
+
+
+@dataclass(frozen=True)
+class Layout(Line):
+    """A unit is never divided between micro-batches. Micro-batch i holds units `edges[i]` to `edges[i + 1]`."""
+
+    targets: Ints
+    edges: Ints
 
 
 class Packer(Protocol):

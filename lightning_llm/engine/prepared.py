@@ -22,6 +22,7 @@ from lightning_llm.engine.hashing import Ints
 from lightning_llm.engine.tally import EXAMPLES_OF_A_REASON, Tally
 
 _INDEX = ("_length", "_targets", "_file", "_position")
+_COUNTS = ("dropped", "malformed", "changed", "missed")
 _HASH = np.dtype([("high", "<u8"), ("low", "<u4"), ("unused", "<u4")])
 _CHECKSUM_SIZE = 16
 
@@ -34,7 +35,7 @@ class ShardBuilder:
         self._columns: dict[str, list[NDArray[Any]]] = {}
         self._index: list[tuple[int, int, int, int]] = []
         self._hashes = bytearray()
-        self._counts: dict[str, Counter[str]] = {kind: Counter() for kind in ("dropped", "malformed", "changed")}
+        self._counts: dict[str, Counter[str]] = {kind: Counter() for kind in _COUNTS}
         self._examples: list[tuple[str, int, int, str]] = []
 
     def keep(self, example: Example, file: int, position: int) -> None:
@@ -53,6 +54,8 @@ class ShardBuilder:
         self._count("dropped", outcome.reason, outcome.detail, file, position)
         if isinstance(outcome, Malformed):
             self._counts["malformed"][outcome.reason] += 1
+        else:
+            self._counts["missed"].update(outcome.missed)
 
     def table(self) -> pa.RecordBatch:
         index = np.array(self._index, dtype=np.int64).reshape(-1, len(_INDEX))
@@ -98,6 +101,10 @@ class PreparedShard:
     def columns(self, row: int) -> Columns:
         """Views into the mapped file."""
         return {name: values[offsets[row] : offsets[row + 1]] for name, (offsets, values) in self._columns.items()}
+
+    def flat(self, name: str) -> tuple[Ints, NDArray[Any]]:
+        """Where each row starts and the last one ends, and a column's rows end to end."""
+        return self._columns[name]
 
     def origin(self, row: int) -> tuple[str, int]:
         """The file and the position that a row came from."""

@@ -1,11 +1,13 @@
 """What is left of a shard for training, once duplicates and held-out records are gone."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from lightning_llm.engine.dedup import Ledger, ShardChanged, Visit
+from lightning_llm.engine.encoding import JoinsRecords
 from lightning_llm.engine.hashing import Ints
 from lightning_llm.engine.holdout import HeldOut
 from lightning_llm.engine.leases import Hold
@@ -13,13 +15,15 @@ from lightning_llm.engine.prepare import Preparer
 from lightning_llm.engine.prepared import PreparedShard
 from lightning_llm.engine.shards import Shard, rest_of_file
 from lightning_llm.engine.tally import Tally
+from lightning_llm.engine.window import Selection
 from lightning_llm.errors import UserError
 
 
 class Kept(NamedTuple):
-    shard: PreparedShard
-    rows: Ints
+    selection: Selection
     left_out: Tally
+    records: int
+    """How many the shard would give if none were left out."""
 
 
 class Selector:
@@ -44,10 +48,19 @@ class Selector:
             prepared = self.open(order, start, stop)
             held_out = self._held_out()
             for shard, ready, distinct in zip(shards, prepared, self._distinct(shards, prepared), strict=True):
-                rows = distinct if held_out is None else held_out.without(ready, distinct)
-                dropped = {"duplicate": len(ready) - len(distinct), "held out": len(distinct) - len(rows)}
-                self._kept[shard.number] = Kept(ready, rows, ready.remarks() + Tally(dropped=dropped))
+                self._kept[shard.number] = self._keep(ready, distinct, held_out)
         return [self._kept[shard.number] for shard in shards]
+
+    def _keep(self, shard: PreparedShard, distinct: Ints, held_out: HeldOut | None) -> Kept:
+        encoder = self._preparer.encoder
+        rows, skipped = (distinct, np.zeros_like(distinct)) if held_out is None else held_out.without(shard, distinct)
+        selection = Selection.of(shard, rows, encoder, skipped)
+        dropped = {"duplicate": len(shard) - len(distinct), "held out": len(distinct) - len(rows)}
+        records = len(shard)
+        if isinstance(encoder, JoinsRecords):
+            dropped["nothing to predict"] = len(selection.records.lengths) - len(selection.rows)
+            records = math.ceil(shard.lengths.sum() / encoder.room)
+        return Kept(selection, shard.remarks() + Tally(dropped=dropped), records)
 
     def _distinct(self, shards: Sequence[Shard], ready: list[PreparedShard]) -> list[Ints]:
         if self._ledger is None:

@@ -29,6 +29,8 @@ class Tally:
     """What a weight or a quota made a source give on top of its first pass."""
     records_before_joining: int = 0
     """Where records are joined and cut into chunks, which the other counts are then of: how many the files held."""
+    missed: dict[str, int] = field(default_factory=dict)
+    """What the dropped records would have added to a metric, such as their words."""
 
     @property
     def records_read(self) -> int:
@@ -49,11 +51,14 @@ class Tally:
             self.repeated_records + other.repeated_records,
             self.repeated_tokens + other.repeated_tokens,
             self.records_before_joining + other.records_before_joining,
+            dict(Counter(self.missed) + Counter(other.missed)),
         )
 
     def as_report(self) -> dict[str, Any]:
         report = {"records_read": self.records_read, **asdict(self)}
-        return {name: value for name, value in report.items() if value or name != "records_before_joining"}
+        return {
+            name: value for name, value in report.items() if value or name not in ("records_before_joining", "missed")
+        }
 
     def require_few_malformed(self, max_bad_fraction: float) -> None:
         count, records = sum(self.malformed.values()), self.records_before_joining or self.records_read

@@ -5,17 +5,34 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_llm.engine.encoding import Columns
+from lightning_llm.engine.encoding import Columns, Encoder, JoinsRecords, Rows
 from lightning_llm.engine.formats import place
 from lightning_llm.engine.hashing import Ints, digest
 from lightning_llm.engine.prepared import PreparedShard
 
 
 class Selection(NamedTuple):
-    """The rows that a window takes from one shard."""
+    """The rows that a window takes from one shard, or from the chunks that its documents are `joined` into."""
 
     shard: PreparedShard
     rows: Ints
+    joined: Rows | None = None
+
+    @classmethod
+    def of(cls, shard: PreparedShard, rows: Ints, encoder: Encoder, skipped: Ints) -> "Selection":
+        if not isinstance(encoder, JoinsRecords):
+            return cls(shard, rows)
+        chunks = encoder.join(shard, rows, skipped)
+        return cls(shard, np.flatnonzero(chunks.targets), chunks)
+
+    @property
+    def records(self) -> Rows:
+        """What `rows` are the rows of."""
+        return self.shard if self.joined is None else self.joined
+
+    @property
+    def lengths(self) -> Ints:
+        return self.records.lengths[self.rows]
 
 
 class Window:
@@ -23,20 +40,21 @@ class Window:
 
     def __init__(self, selections: Sequence[Selection]) -> None:
         nothing = np.empty(0, np.int64)
-        self.lengths: Ints = np.concatenate([nothing, *(shard.lengths[rows] for shard, rows in selections)])
-        self.targets: Ints = np.concatenate([nothing, *(shard.targets[rows] for shard, rows in selections)])
-        self.digest = digest([(shard.digest(), len(rows)) for shard, rows in selections])
+        self.lengths: Ints = np.concatenate([nothing, *(each.lengths for each in selections)])
+        self.targets: Ints = np.concatenate([nothing, *(each.records.targets[each.rows] for each in selections)])
+        self.digest = digest([(each.records.digest(), len(each.rows)) for each in selections])
         self.holds: Sequence[object] = ()
         """Whatever must stay in the cache for as long as this window is in use."""
-        self.shards = [shard for shard, _ in selections]
-        self._rows = np.concatenate([nothing, *(rows for _, rows in selections)])
-        self._owners = np.repeat(np.arange(len(selections), dtype=np.int32), [len(rows) for _, rows in selections])
+        self.shards = [each.shard for each in selections]
+        self._records = [each.records for each in selections]
+        self._rows = np.concatenate([nothing, *(each.rows for each in selections)])
+        self._owners = np.repeat(np.arange(len(selections), dtype=np.int32), [len(each.rows) for each in selections])
 
     @classmethod
     def interleaved(cls, lanes: Sequence[Sequence[Selection]]) -> "Window":
         """Each lane's records in their order, spread evenly among those of the others."""
         window = cls([selection for lane in lanes for selection in lane])
-        counts = [sum(len(rows) for _, rows in lane) for lane in lanes]
+        counts = [sum(len(each.rows) for each in lane) for lane in lanes]
         order = np.argsort(
             np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts]), kind="stable"
         )
@@ -48,8 +66,8 @@ class Window:
         return len(self._rows)
 
     def columns(self, record: int) -> Columns:
-        return self.shards[int(self._owners[record])].columns(int(self._rows[record]))
+        return self._records[int(self._owners[record])].columns(int(self._rows[record]))
 
     def place(self, record: int) -> str:
         """The file and line of a record."""
-        return place(*self.shards[self._owners[record]].origin(int(self._rows[record])))
+        return place(*self._records[self._owners[record]].origin(int(self._rows[record])))

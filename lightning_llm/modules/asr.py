@@ -14,6 +14,7 @@ from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.reading import AudioReader, Clip, Unusable
 from lightning_llm.datamodules.asr import ASRDataModule
 from lightning_llm.engine.local import expand_home
+from lightning_llm.engine.tally import Tally
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.conformer import ConformerConfig
 from lightning_llm.modeling.recogniser import KIND, Recogniser, measure
@@ -112,7 +113,11 @@ class ASRModule(SteppingModule):
         if not ((slot := slot_of(batch)) and slot.job.is_filler):
             self._keep_samples(batch, heard)
         real = [number for number, said in enumerate(batch["transcripts"]) if said]
-        return {**sums, **error_counts([batch["transcripts"][n] for n in real], [heard[n] for n in real])}
+        return {
+            **sums,
+            "clips": len(real),
+            **error_counts([batch["transcripts"][n] for n in real], [heard[n] for n in real]),
+        }
 
     def configure_model(self) -> None:
         if self._trainer is None:
@@ -133,6 +138,14 @@ class ASRModule(SteppingModule):
 
     on_test_epoch_start = on_validation_epoch_start
 
+    def on_validation_epoch_end(self) -> None:
+        self._count_missed("val", self.trainer.val_dataloaders)
+        super().on_validation_epoch_end()
+
+    def on_test_epoch_end(self) -> None:
+        self._count_missed("test", self.trainer.test_dataloaders)
+        super().on_test_epoch_end()
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._description = self._description or self.model.description()
         checkpoint[SECTION] = {"version": FORMAT_VERSION, "kind": KIND, "description": self._description}
@@ -143,6 +156,10 @@ class ASRModule(SteppingModule):
         if section.get("kind") != KIND:
             raise UserError("This checkpoint is not of a speech model. Start a new run in another default_root_dir.")
         saved = Recogniser.described(section["description"], self._own_encoder[0])
+        if isinstance(data := self._trainer and self._data(), ASRDataModule):
+            data._keep_alphabet(saved.tokenizer)
+            if self._is_built() and tokenizer_digest(data.tokenizer) != tokenizer_digest(self.model.tokenizer):
+                self.model = Recogniser(self.model.conformer or self.model.encoder, data.tokenizer, data._frontend)
         if self._trainer is not None and self.trainer.state.fn == "fit":
             require_same_settings(_settings(saved), _settings(self.model), opaque=("tokenizer",))
             super().on_load_checkpoint(checkpoint)
@@ -154,8 +171,26 @@ class ASRModule(SteppingModule):
         if totals["unaligned_clips"]:
             metrics["unaligned_clips"] = totals["unaligned_clips"]
         if "words" in totals:
-            metrics |= {rate: totals[errors] / max(totals[count], 1) for rate, (errors, count) in _RATES.items()}
+            # An evaluation that is cut short answers for as large a share of the clips that were left out.
+            share = totals["clips"] / max(totals["kept_clips"], 1)
+            for rate, (errors, count) in _RATES.items():
+                missed = share * totals[f"missed_{count}"]
+                metrics[rate] = (totals[errors] + missed) / max(totals[count] + missed, 1)
+            metrics |= {"missed_clips": totals["missed_clips"]} if totals["missed_clips"] else {}
         return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+    def _count_missed(self, split: str, loaders: Any) -> None:
+        """Each word of a clip that the VAD or a limit left out is an error, or leaving it out would lower the rate."""
+        tallies = dict(data._tallies_of(split)) if isinstance(data := self._data(), ASRDataModule) else {}
+        if isinstance(loaders, Mapping):
+            loaders = list(loaders.values())
+        for number, loader in enumerate(loaders if isinstance(loaders, list | tuple) else [loaders]):
+            if isinstance(dataset := getattr(loader, "dataset", loader), ASRDataset):
+                tallies[str(number)] = dataset._tally
+        for source, sums in self._evaluation_sums.items():
+            tally = tallies.get(source, Tally()) if self.trainer.is_global_zero else Tally()
+            missed = {f"missed_{name}": tally.missed.get(name, 0) for name in ("clips", "words", "characters")}
+            sums.add(missed | {"kept_clips": tally.records_kept})
 
     def _keep_samples(self, batch: Any, heard: list[str]) -> None:
         clips = zip(batch["audio_paths"], batch["transcripts"], heard, strict=True)

@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +10,10 @@ import xxhash
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from lightning_llm.engine.encoding import Dropped, Example, Outcome
-from lightning_llm.engine.hashing import digest
+from lightning_llm.engine.encoding import Columns, Dropped, Example, Outcome
+from lightning_llm.engine.hashing import Ints, digest
+from lightning_llm.engine.packing import Line
+from lightning_llm.engine.prepared import PreparedShard
 from lightning_llm.engine.sources import Source
 from lightning_llm.errors import UserError
 from lightning_llm.text.bulk import BulkTokenizer, without_controls
@@ -33,7 +34,7 @@ _WORD = re.compile(f"(?:[^\\W_{_HAN}][{_COMBINING}]*)+|\\S")
 
 
 class ChunkEncoder:
-    """Joins all the text of a shard, so only its last chunk is short. No token is lost between chunks."""
+    """Prepares whole documents, so that a copy shows wherever it lies, and joins those that a run keeps."""
 
     separator = None
 
@@ -44,66 +45,55 @@ class ChunkEncoder:
         max_length: int,
         *,
         normalize: bool,
-        dedup: bool,
         use_tokie: bool,
     ) -> None:
         # Imported here so that the process that prepares the next window starts without transformers.
         from lightning_llm.text.tokenizer import tokenizer_digest
 
         self._type = np.uint16 if max(tokenizer.get_vocab().values()) < 2**16 else np.uint32
-        self._opening, self._closing = (np.array(ids, self._type) for ids in frame_of(tokenizer))
-        self._room = max_length - len(self._opening) - len(self._closing)
-        if self._room < 1:
+        self._frame = [np.array(ids, self._type) for ids in frame_of(tokenizer)]
+        self.room = max_length - sum(map(len, self._frame))
+        if self.room < 1:
             raise UserError(f"max_length is {max_length}, which leaves no room between the special tokens. Raise it.")
         if masking.whole_words and not tokenizer.is_fast:
             raise UserError("whole_word_mask needs a fast tokenizer, which tells where each token lies in the text.")
-        self._masking, self._normalize, self._dedup = masking, normalize, dedup
+        self.masking, self._normalize = masking, normalize
         self._bulk = BulkTokenizer(tokenizer, use_tokie)
         self._spec = without_controls(tokenizer.backend_tokenizer.to_str()) if masking.whole_words else ""
-        settings = max_length, normalize, dedup, masking.probability, masking.whole_words
-        self.key = digest("chunks", tokenizer_digest(tokenizer), settings)
+        self.key = digest("documents to join", tokenizer_digest(tokenizer), normalize, masking.whole_words)
 
     def fields(self, source: Source) -> tuple[str, ...]:
         return text_fields(source)
 
-    def join(self, batches: Iterable[Sequence[Any]], source: Source) -> Iterator[tuple[int, Outcome]]:
-        line = _Line()
-        for number, text in self._tokenised(batches, source):
-            if isinstance(text, np.ndarray):
-                line.add(number, text)
-                while len(line) >= self._room:
-                    yield self._chunk(*line.take(self._room))
-            else:
-                yield number, text
-        if len(line):
-            yield self._chunk(*line.take(len(line)))
-
-    def _tokenised(self, batches: Iterable[Sequence[Any]], source: Source) -> Iterator[tuple[int, Any]]:
-        """By the record's number: its tokens as rows of id and word start, or why it has none."""
-        seen: set[bytes] = set()
+    def encode_shard(self, batches: Iterable[Sequence[Any]], source: Source) -> Iterator[tuple[int, Outcome]]:
+        """Each document but the first begins with the space that joins it to the one before."""
         count, space = 0, ""
         for batch in batches:
             texts: dict[int, str] = {}
             for number, value in enumerate(batch, count):
-                if isinstance(text := self._text(value, source, seen), str):
+                if isinstance(text := self._text(value, source), str):
                     texts[number], space = space + text, " "
                 else:
                     yield number, text
             count += len(batch)
-            yield from zip(texts, self._encode(list(texts.values())), strict=True)
+            for (number, text), tokens in zip(texts.items(), self._encode(list(texts.values())), strict=True):
+                yield number, self._document(text.removeprefix(" "), tokens)
 
-    def _text(self, value: Any, source: Source, seen: set[bytes]) -> Any:
+    def join(self, shard: PreparedShard, rows: Ints, skipped: Ints) -> "Chunks":
+        return Chunks(shard, rows, skipped, self.room, self._frame, self.masking)
+
+    def _text(self, value: Any, source: Source) -> Any:
         if not isinstance(text := find_text(value, source), str):
             return text
         text = normalize(text) if self._normalize else " ".join(filter(None, map(str.strip, text.split("\n"))))
-        if not text:
+        return text or Dropped("empty")
+
+    def _document(self, text: str, tokens: NDArray[Any]) -> Outcome:
+        if len(tokens) == 0:
             return Dropped("empty")
-        # Copies would fall into chunks at other places, where the engine could no longer tell them.
-        if self._dedup:
-            if (content := xxhash.xxh3_128_digest(text.encode(errors="surrogatepass"))) in seen:
-                return Dropped("duplicate")
-            seen.add(content)
-        return text
+        identity = np.frombuffer(xxhash.xxh3_128_digest(text.encode(errors="surrogatepass")), np.uint8)
+        words = {"word_starts": tokens[:, 1].astype(np.uint8)} if self.masking.whole_words else {}
+        return Example({"input_ids": tokens[:, 0], **words, "identity": identity}, len(tokens), 0)
 
     def _encode(self, texts: list[str]) -> list[NDArray[Any]]:
         if not self._spec:
@@ -118,41 +108,58 @@ class ChunkEncoder:
         starts = _word_starts(piece.text, piece.encoding.offsets)[piece.overlap :]
         return np.stack([piece.ids(), starts], axis=1).astype(self._type)
 
-    def _chunk(self, number: int, tokens: NDArray[Any]) -> tuple[int, Outcome]:
-        ids = np.concatenate([self._opening, tokens[:, 0], self._closing])
-        if not (targets := self._masking.count(ids)):
-            return number, Dropped("no token to mask")
-        columns = {"input_ids": ids}
-        if self._masking.whole_words:
-            columns["word_starts"] = np.pad(tokens[:, 1], (len(self._opening), len(self._closing))).astype(np.uint8)
-            columns["identity"] = np.frombuffer(xxhash.xxh3_128_digest(ids.data), np.uint8)
-        return number, Example(columns, len(ids), targets)
 
+class Chunks:
+    """Documents end to end, cut every `room` tokens and framed. Only the last is short. No token is copied ahead."""
 
-class _Line:
-    """Tokens that wait for a chunk, with the number of the record that each stretch came from."""
+    def __init__(
+        self,
+        shard: PreparedShard,
+        rows: Ints,
+        skipped: Ints,
+        room: int,
+        frame: Sequence[NDArray[Any]],
+        masking: Masking,
+    ) -> None:
+        self._shard, self._rows, self._skipped, self._frame = shard, rows, skipped, frame
+        offsets = np.concatenate([[0], np.cumsum(shard.lengths[rows] - skipped)])
+        starts = np.arange(0, offsets[-1], room)
+        stops = np.minimum(starts + room, offsets[-1])
+        self._line = Line(np.arange(len(rows)), offsets, starts, stops)
+        self.lengths: Ints = stops - starts + sum(map(len, frame))
+        special = np.bincount(self._special_places(masking) // room, minlength=len(starts))
+        self.targets: Ints = masking.counts(stops - starts - special)
 
-    def __init__(self) -> None:
-        self._stretches: deque[tuple[int, NDArray[Any]]] = deque()
-        self._length = 0
+    def columns(self, row: int) -> Columns:
+        opening, closing = self._frame
+        pieces = [self._piece(*span) for span in self._line.spans(row)]
+        columns = {"input_ids": np.concatenate([opening, *(piece["input_ids"] for piece in pieces), closing])}
+        if "word_starts" in pieces[0]:
+            starts = np.concatenate([piece["word_starts"] for piece in pieces])
+            columns["word_starts"] = np.pad(starts, (len(opening), len(closing)))
+        return columns
 
-    def __len__(self) -> int:
-        return self._length
+    def origin(self, row: int) -> tuple[str, int]:
+        return self._shard.origin(int(self._rows[self._line.spans(row)[0].record]))
 
-    def add(self, number: int, tokens: NDArray[Any]) -> None:
-        self._stretches.append((number, tokens))
-        self._length += len(tokens)
+    def digest(self) -> str:
+        parts = self._shard.hashes.high[self._rows], self._line.offsets, self._line.stops
+        return xxhash.xxh3_64_hexdigest(b"".join(part.tobytes() for part in parts))
 
-    def take(self, count: int) -> tuple[int, NDArray[Any]]:
-        first, parts = self._stretches[0][0], []
-        self._length -= count
-        while count:
-            number, tokens = self._stretches.popleft()
-            if len(tokens) > count:
-                self._stretches.appendleft((number, tokens[count:]))
-            parts.append(tokens[:count])
-            count -= len(parts[-1])
-        return first, np.concatenate(parts)
+    def _piece(self, document: int, start: int, stop: int) -> Columns:
+        columns, skipped = self._shard.columns(int(self._rows[document])), int(self._skipped[document])
+        return {name: values[skipped + start : skipped + stop] for name, values in columns.items()}
+
+    def _special_places(self, masking: Masking) -> Ints:
+        """On the line. They are few: mostly the unknown token."""
+        if len(self._rows) == 0:
+            return self._rows
+        starts, ids = self._shard.flat("input_ids")
+        places = np.flatnonzero(~masking.is_ordinary[ids])
+        firsts = starts[self._rows] + self._skipped
+        documents = firsts.searchsorted(places, side="right") - 1
+        on_line = self._line.offsets[documents] + places - firsts[documents]
+        return np.asarray(on_line[(documents >= 0) & (on_line < self._line.offsets[documents + 1])])
 
 
 def _word_starts(text: str, offsets: Sequence[tuple[int, int]]) -> NDArray[np.bool_]:

@@ -1,9 +1,8 @@
 """Choosing the tokens that a masked language model must predict, and hiding them."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lightning_llm.engine.encoding import Columns
 from lightning_llm.engine.hashing import Ints, derive_seed, permutation, scramble
@@ -24,15 +23,14 @@ class Masking:
         self._mask = int(tokenizer.mask_token_id)
         ids = list(tokenizer.get_vocab().values())
         flagged = [number for number, token in tokenizer.added_tokens_decoder.items() if token.special]
-        self._is_ordinary = np.zeros(max(ids) + 1, dtype=bool)
-        self._is_ordinary[ids] = True
-        self._is_ordinary[[*tokenizer.all_special_ids, *flagged]] = False
-        self._ordinary = np.flatnonzero(self._is_ordinary)
+        self.is_ordinary = np.zeros(max(ids) + 1, dtype=bool)
+        self.is_ordinary[ids] = True
+        self.is_ordinary[[*tokenizer.all_special_ids, *flagged]] = False
+        self._ordinary = np.flatnonzero(self.is_ordinary)
 
-    def count(self, ids: NDArray[Any]) -> int:
-        """At least one, if there is any ordinary token."""
-        ordinary = int(self._is_ordinary[ids].sum())
-        return min(max(round(self.probability * ordinary), 1), ordinary)
+    def counts(self, ordinary: Ints) -> Ints:
+        """The targets of chunks with so many ordinary tokens: at least one, if there is any."""
+        return np.asarray(np.rint(self.probability * ordinary).clip(1, ordinary), np.int64)
 
     def apply(self, chunk: Columns, seed: int) -> tuple[Ints, Ints]:
         """The chunk as the model sees it, and the places that it must predict.
@@ -40,7 +38,8 @@ class Masking:
         Of those, 80% become the mask token, 10% a random ordinary token, and 10% stay.
         """
         ids = chunk["input_ids"].astype(np.int64)
-        places, count = np.flatnonzero(self._is_ordinary[ids]), self.count(ids)
+        places = np.flatnonzero(self.is_ordinary[ids])
+        count = int(self.counts(np.array(len(places))))
         if self.whole_words:
             chosen = _whole_words(places, np.cumsum(chunk["word_starts"], dtype=np.int64)[places], count, seed)
         else:

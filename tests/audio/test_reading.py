@@ -13,6 +13,7 @@ from lightning_llm.demos.speech import speak
 from tests.audio.clips import RATE, encoded, silence
 
 SPEECH = speak("open the door and stop", 0).astype(np.float32)
+TAG = b"ID3\x04\0\0\0\0\x10\0" + bytes(2048)
 
 
 def read(audio, *stretch, max_seconds=60):
@@ -20,7 +21,12 @@ def read(audio, *stretch, max_seconds=60):
         return reader.read(Clip(audio, *stretch), max_seconds)
 
 
-@pytest.mark.parametrize("claim", [0, 0xFFFFFFFF, 10**9])
+def without_header(mp3):
+    return mp3[mp3.index(mp3[:2], 40) :]
+
+
+# sox and arecord write the fourth and the fifth. A recorder that is killed leaves the last.
+@pytest.mark.parametrize("claim", [0, 0xFFFFFFFF, 10**9, 0x7FFFF000, 0x80000000, 8000])
 def test_a_streamed_wav_is_read_whole_whatever_its_header_claims(claim):
     wav = encoded(SPEECH)
     np.testing.assert_allclose(read(wav[:40] + claim.to_bytes(4, "little") + wav[44:]), SPEECH, atol=1e-4)
@@ -35,7 +41,7 @@ def test_an_mp3_that_does_not_state_its_length_is_read_whole():
     # Loud noise first makes the first frame the largest, from which the length is guessed too short.
     samples = np.concatenate([np.random.default_rng(0).normal(0, 0.2, 4000), silence(3), SPEECH])
     mp3 = encoded(samples, format="MP3")
-    bare = mp3[mp3.index(mp3[:2], 40) :]
+    bare = without_header(mp3)
     assert b"Xing" in mp3
     assert b"Xing" not in bare
     assert 0 <= len(read(bare)) - len(samples) < 3 * 576
@@ -50,6 +56,59 @@ def test_a_stretch_is_that_part_of_the_whole_whatever_was_read_before(container)
             part = reader.read(Clip(audio, offset, 0.5), 60)
             np.testing.assert_array_equal(part, read(audio, offset, 0.5))
             np.testing.assert_allclose(part, whole[int(offset * RATE) :][: RATE // 2], atol=1e-4)
+
+
+@pytest.mark.parametrize("container", ["WAV", "WAVEX", "RF64", "W64", "AIFF", "AU", "NIST", "OGG", "MP3"])
+@pytest.mark.parametrize("share", [0.7, 0.99])
+def test_a_file_that_is_cut_short_is_refused(tmp_path, container, share):
+    audio = encoded(SPEECH, format=container)
+    assert len(read(audio)) == len(SPEECH)
+    (tmp_path / "cut").write_bytes(cut := audio[: int(len(audio) * share)])
+    for each in (cut, str(tmp_path / "cut")):
+        with pytest.raises(Unusable, match="cut audio"):
+            read(each)
+
+
+@pytest.mark.parametrize(("container", "mark"), [("OGG", b"OggS"), ("MP3", b"\xff\xf3"), ("FLAC", b"\xff\xf8\xc5")])
+def test_a_file_that_is_cut_between_two_frames_or_pages_is_refused(container, mark):
+    audio = encoded(np.tile(SPEECH, 3), format=container)
+    with pytest.raises(Unusable, match="cut audio"):
+        read(audio[: audio.index(mark, len(audio) // 2)])
+
+
+@pytest.mark.parametrize("container", ["WAV", "OGG", "MP3"])
+def test_a_stretch_of_a_cut_file_is_refused_only_if_the_cut_reaches_it(container):
+    audio = encoded(np.tile(SPEECH, 5), format=container)
+    cut = audio[: len(audio) // 2]
+    np.testing.assert_array_equal(read(cut, 0.5, 1.0), read(audio, 0.5, 1.0))
+    for offset in (2, 4):
+        with pytest.raises(Unusable, match="cut audio"):
+            read(cut, offset * len(SPEECH) / RATE, len(SPEECH) / RATE)
+
+
+@pytest.mark.parametrize("tail", [b"LIST" + (2000).to_bytes(4, "little") + b"x" * 2000, bytes(4096), TAG], ids=len)
+def test_what_follows_the_samples_of_a_wav_is_not_heard(tail):
+    np.testing.assert_allclose(read(encoded(SPEECH) + tail), SPEECH, atol=1e-4)
+
+
+def mp3s():
+    """With a header and without, at two rates, in mono and stereo, and with tags."""
+    stereo = encoded(np.stack([SPEECH, SPEECH], axis=1), 44_100, format="MP3")
+    plain = encoded(SPEECH, format="MP3")
+    return [TAG + plain + b"TAG" + bytes(125), stereo, without_header(plain), TAG + plain, without_header(plain)]
+
+
+@pytest.mark.parametrize("container", ["MP3", "OGG", "FLAC", "WAV"])
+def test_files_that_were_joined_with_cat_are_read_to_the_end(tmp_path, container):
+    files = mp3s() if container == "MP3" else [encoded(SPEECH * n, RATE * n, container) for n in (1, 1, 2)]
+    (joined := tmp_path / "joined").write_bytes(b"".join(files))
+    expected = np.concatenate(list(map(read, files)))
+    np.testing.assert_array_equal(read(str(joined)), expected)
+    for offset in (len(SPEECH) / RATE - 0.25, len(SPEECH) / RATE + 0.25):
+        part = read(str(joined), offset, 0.5)
+        assert np.abs(part - expected[round(offset * RATE) :][: RATE // 2])[200:-200].max() < 0.02
+    with pytest.raises(Unusable, match="too long"):
+        read(str(joined), max_seconds=len(expected) / RATE - 0.1)
 
 
 def test_audio_past_the_limit_is_refused_without_being_held():
@@ -84,7 +143,7 @@ def test_damaged_audio_gives_finite_samples_or_a_reason(audio, at, damage, size)
         outcome = fault.reason
     else:
         outcome = "finite" if len(samples) and np.isfinite(samples).all() else "bad samples"
-    assert outcome in ("finite", "corrupt audio", "empty audio", "too long")
+    assert outcome in ("finite", "corrupt audio", "cut audio", "empty audio", "too long")
 
 
 def bursts(*seconds):

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from string import ascii_letters
 
 import pytest
 from transformers import AutoTokenizer, BertTokenizer
@@ -15,6 +16,7 @@ PIECES = [*SPECIAL, "the", "cat", "sat", "on", "a", "mat", "and", "cafe", "ran",
 VOCABULARY = {piece: number for number, piece in enumerate([*PIECES, *"0123456789", *(f"##{n}" for n in range(10))])}
 CLS, SEP, MASK = 2, 3, 4
 TEXTS = documents(400)
+CHUNKS_OF_A_FILE = 6
 
 
 @pytest.fixture
@@ -101,7 +103,7 @@ def test_training_masks_are_new_each_epoch_and_follow_the_seed(folder):
 def test_validation_masks_never_change(folder, settings):
     loader = data(folder, **settings).val_dataloader()
     assert chunks(loader) == chunks(loader) == chunks(data(folder, batch_tokens=42, **settings).val_dataloader())
-    assert len(chunks(loader)) == 9
+    assert 9 <= len(chunks(loader)) < 9 + CHUNKS_OF_A_FILE
 
 
 @pytest.mark.parametrize("tokenizer", [BertTokenizer(VOCABULARY), "bytes"])
@@ -141,7 +143,7 @@ def test_a_quota_of_five_times_a_source_repeats_it_and_shares_no_chunk_with_vali
     held_out = {original for _, original, _ in chunks(ours.val_dataloader())}
     assert trained.total() == 20 + 5 * size
     assert max(trained.values()) > 5, "some of the small source must be held out"
-    assert len(held_out) == 25
+    assert 25 <= len(held_out) < 25 + CHUNKS_OF_A_FILE
     assert not held_out & trained.keys()
 
 
@@ -152,6 +154,49 @@ def test_a_copy_of_a_file_adds_no_chunk(folder):
     assert (after["tokens"], after["dropped"]) == (before["tokens"], {"duplicate": 1})
 
 
+def letters_of(loader):
+    return Counter(chr(token) for _, original, _ in chunks(loader) for token in original if token != ord(" "))
+
+
+def spelled(train, **settings):
+    return data(train, tokenizer="bytes", mask_token="<mask>", max_length=16, **settings)
+
+
+@pytest.mark.parametrize("dedup", [True, False])
+@pytest.mark.parametrize("window_size", [700, "1MB"])
+@pytest.mark.parametrize("whole_word_mask", [False, True])
+def test_copies_in_other_shards_and_sources_are_trained_once_and_never_leak(
+    tmp_path, dedup, window_size, whole_word_mask
+):
+    """Each document repeats a letter of its own, so a token tells where it came from."""
+    texts = [letter * (20 + number) for number, letter in enumerate(ascii_letters)]
+    first = write_jsonl(tmp_path / "a.jsonl", texts)
+    second = Source(write_jsonl(tmp_path / "b.jsonl", texts[::-1]), name="b")
+    ours = spelled([first, second], val_size=12, dedup=dedup, window_size=window_size, whole_word_mask=whole_word_mask)
+    trained, held_out = letters_of(ours.train_dataloader()), letters_of(ours.val_dataloader())
+    assert held_out
+    assert held_out == {text[0]: len(text) for text in texts if text[0] in held_out}
+    assert trained == {text[0]: len(text) * (1 if dedup else 2) for text in texts if text[0] not in held_out}
+
+
+@pytest.mark.parametrize("dedup", [True, False])
+def test_a_source_that_is_one_long_document_gives_only_its_start_and_so_do_its_copies(tmp_path, dedup):
+    sources = []
+    for name, text in {"a": "a" * 64 + "b" * 500, "c": "c" * 32 + "d" * 250, "copy": "a" * 64 + "b" * 500}.items():
+        sources.append(Source(write_jsonl(tmp_path / f"{name}.jsonl", [text]), name=name))
+    ours = spelled(sources, val_size=6, dedup=dedup, shuffle=False)
+    assert letters_of(ours.val_dataloader()) == {"a": 64, "c": 32}
+    assert letters_of(ours.train_dataloader()) == {"b": 500 if dedup else 1000, "d": 250}
+
+
+def test_the_plan_counts_the_masks_of_chunks_with_unknown_tokens_and_drops_those_with_none(tmp_path):
+    texts = [f"{text} {'zebra ' * (number % 5 * 9)}" for number, text in enumerate(TEXTS[:60])]
+    ours = data(write_jsonl(tmp_path / "a.jsonl", texts * 2), max_length=12, val_size=5)
+    for batch in [*ours.train_dataloader(), *ours.val_dataloader()]:
+        assert batch["slot"].job.targets == (batch["labels"] != -100).sum() > 0
+    assert ours.report()["dropped"]["nothing to predict"] > 0
+
+
 @pytest.mark.parametrize(
     ("content", "settings", "message"),
     [
@@ -159,6 +204,7 @@ def test_a_copy_of_a_file_adds_no_chunk(folder):
         (b" \n", {}, r"No record of .*texts"),
         ("猫と犬が走る。".encode("shift_jis") * 9, {}, r"texts/a\.txt.*encoding"),
         (b"cat", {"tokenizer": "bytes"}, 'tokenizer "bytes" has no mask token'),
+        (b"cat sat", {"val_size": 1}, "val_size is 1, but train has only 1"),
         (b"cat", {"max_length": 2}, "max_length is 2"),
         (b"cat", {"mlm_probability": 0}, "mlm_probability is 0"),
     ],

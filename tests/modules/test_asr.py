@@ -1,10 +1,13 @@
 import copy
 import json
 import shutil
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from lightning import Callback
+from pandas import DataFrame
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -221,3 +224,70 @@ def test_after_prepare_a_run_measures_no_clip_again(manifest, tmp_path, monkeypa
         ["fit", *config, "--trainer.max_steps=1", f"--trainer.default_root_dir={tmp_path}", "--trainer.accelerator=cpu"]
     )
     assert (tmp_path / "model" / "model.safetensors").is_file()
+
+
+@pytest.fixture
+def hard(corpus, tmp_path):
+    """Three clips, then one that is too long, one that is too short, one with no speech, and one that is cut."""
+    hum = np.random.default_rng(0).normal(0, 0.0001, 16_000)
+    sounds = {"long": speak("stop go " * 9, 0), "short": speak("go", 0)[4000:4800], "hum": hum, "cut": speak("go", 0)}
+    for name, samples in sounds.items():
+        write_audio(tmp_path / f"{name}.wav", samples)
+    (tmp_path / "cut.wav").write_bytes((tmp_path / "cut.wav").read_bytes()[:-4000])
+    easy = [{"audio": str(corpus[0].parent / each["audio_path"]), "text": each["transcription"]} for each in corpus[1]]
+    return [*easy[:3], *({"audio": f"{name}.wav", "text": "go up " * n + "no"} for n, name in enumerate(sounds))]
+
+
+@pytest.mark.parametrize("way", ["val", "test", "own loader", "several windows"])
+def test_the_words_of_clips_that_the_vad_or_a_limit_leaves_out_are_errors(run, hard, tmp_path, way):
+    from torchmetrics.functional.text import char_error_rate, word_error_rate
+
+    module, manifest = ASRModule(run[0]), write_jsonl(tmp_path / "m.jsonl", hard)
+    options = {"vad": True, "max_clip_frames": 300, "normalize": "per_bin"}
+    options |= {"window_size": 100} if way == "several windows" else {}
+    if way == "own loader":
+        data = {"dataloaders": DataLoader(ASRDataset(manifest, module.tokenizer, **options), batch_size=None)}
+    else:
+        data = {"datamodule": ASRDataModule(val=manifest, test=manifest, **options)}
+    (metrics,) = getattr(trainer(tmp_path), "test" if way == "test" else "validate")(module, **data, verbose=False)
+    metrics = {name.partition("/")[2]: value for name, value in metrics.items()}
+    heard = [*module.transcribe([record["audio"] for record in hard[:3]]), "", "", ""]
+    said = [record["text"] for record in hard[:6]]
+    assert metrics["wer"] == pytest.approx(float(word_error_rate(heard, said)))
+    assert metrics["cer"] == pytest.approx(float(char_error_rate(heard, said)))
+    assert metrics["missed_clips"] == 3
+
+
+def test_a_cut_file_is_left_out_of_training_and_named(hard, tmp_path):
+    report = ASRDataModule(write_jsonl(tmp_path / "m.jsonl", [hard[0], hard[-1]])).report()
+    assert report["dropped"] == {"cut audio": 1}
+    assert "m.jsonl:2: cut audio" in report["examples"]["cut audio"][0]
+    assert "cut.wav" in report["examples"]["cut audio"][0]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_the_alphabet_has_the_characters_of_every_window_and_costs_no_decoding(corpus, tmp_path, monkeypatch, suffix):
+    texts = ["go", "no", "go no", "Zoë!"]
+    for number, text in enumerate(texts):
+        record = {"Audio Path": [str(corpus[0].parent / corpus[1][number]["audio_path"])], "Transcript": [text]}
+        write = {"jsonl": partial(DataFrame.to_json, orient="records", lines=True)}.get(suffix)
+        (write or getattr(DataFrame, f"to_{suffix}"))(DataFrame(record), tmp_path / f"{number}.{suffix}")
+    size = (tmp_path / f"0.{suffix}").stat().st_size
+    data = ASRDataModule(tmp_path, shuffle=False, window_size=size, lowercase=True, strip_punctuation=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(ClipEncoder, "encode", lambda *_: pytest.fail("audio was decoded"))
+        assert {symbol for symbol in data.tokenizer.get_vocab() if len(symbol) == 1} == set("gonzë ")
+    assert [data.tokenizer.decode(batch["txt"][0]) for batch in data.train_dataloader()] == [*texts[:3], "zoë"]
+
+
+def test_a_run_of_several_windows_validates_after_its_clips_have_moved(tmp_path):
+    def fit(folder, steps):
+        data = ASRDataModule(tmp_path / folder, val_size=2, window_size=400, batch_frames=300)
+        fitting = trainer(tmp_path / "run", max_steps=steps, callbacks=[RunFolder()])
+        fitting.fit(ASRModule(model_config=TINY), datamodule=data)
+        return {json.loads(line)["audio"] for line in (tmp_path / "run/samples.jsonl").read_text().splitlines()}
+
+    write_clips(tmp_path / "here", 12)
+    before = fit("here", 1)
+    (tmp_path / "here").rename(tmp_path / "there")
+    assert fit("there", 2) - before == {path.replace("/here/", "/there/") for path in before}

@@ -1,0 +1,60 @@
+"""The characters of a corpus's transcripts, for the `chars` tokenizer."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_llm.audio import manifests
+from lightning_llm.audio.transcripts import Labeller, fold
+from lightning_llm.console import say
+from lightning_llm.engine.atomic import atomic
+from lightning_llm.engine.corpus import Corpus
+from lightning_llm.engine.encoding import Example, Outcome
+from lightning_llm.engine.hashing import digest
+from lightning_llm.engine.prepare import Preparer
+from lightning_llm.engine.prepared import PreparedShard
+from lightning_llm.engine.sources import Source, is_remote
+
+
+class _Characters:
+    """Makes one example of a whole shard, its distinct code points, and touches no audio."""
+
+    separator = None
+
+    def __init__(self, folding: dict[str, bool]) -> None:
+        self._folding = folding
+        self.key = digest("characters", folding)
+
+    def fields(self, source: Source) -> tuple[str, ...]:
+        return manifests.transcript_fields(source)
+
+    def encode_shard(self, batches: Iterable[Sequence[Any]], source: Source) -> Iterator[tuple[int, Outcome]]:
+        found: set[str] = set()
+        for record in (record for batch in batches for record in batch):
+            found.update(fold(manifests.transcript_in(record, source), **self._folding))
+        if found:
+            (points,) = Labeller(None, add_bos=False, add_eos=False).encode(["".join(sorted(found))])
+            yield 0, Example({"labels": points}, 1, 0)
+
+
+def alphabet_of(corpus: Corpus, *, lowercase: bool, strip_punctuation: bool) -> str:
+    """Of a corpus whose labels are code points. It is kept with the run, so that a resume reads nothing again."""
+    if corpus.is_one_window:
+        return _distinct(next(corpus.epoch()).window.shards)
+    note = corpus.state_folder / "alphabet.txt"
+    if not note.is_file():
+        if any(is_remote(shard.source) for shard in corpus.shards):
+            say("Fetching all of train once to find the characters of its transcripts. Set alphabet to skip that.")
+        encoder = _Characters({"lowercase": lowercase, "strip_punctuation": strip_punctuation})
+        preparer = Preparer(encoder, corpus.preparer.cache)
+        groups = (order[start:stop] for stretches in corpus.epochs.openings() for order, start, stop in stretches)
+        alphabet = _distinct(shard for group in groups for shard in preparer.open(group))
+        with atomic(note) as partial:
+            partial.write_text(alphabet, "utf-8")
+    return note.read_text("utf-8")
+
+
+def _distinct(shards: Iterable[PreparedShard]) -> str:
+    points = {point for shard in shards if len(shard) for point in np.unique(shard.flat("labels")[1]).tolist()}
+    return "".join(map(chr, sorted(points)))
