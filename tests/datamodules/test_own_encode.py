@@ -59,14 +59,14 @@ def first_id(tmp_path, monkeypatch):
 
     def first_id(case, number, comment=""):
         outside, value, inside = (part.replace("N", str(number)) for part in case)
-        (tmp_path / "own_task.py").write_text(TASK.format(outside=outside + comment, value=value, inside=inside))
+        (tmp_path / "edited_task.py").write_text(TASK.format(outside=outside + comment, value=value, inside=inside))
         (tmp_path / "beside.py").write_text(f"LIMIT = {number}\ndef helper(): return LIMIT")
         (tmp_path / "n").write_text(str(number))
         monkeypatch.setenv("LIMIT", str(number))
-        for name in ("own_task", "beside"):
+        for name in ("edited_task", "beside"):
             sys.modules.pop(name, None)
         invalidate_caches()
-        data = import_module("own_task").Task("a.jsonl", tokenizer="bytes")
+        data = import_module("edited_task").Task("a.jsonl", tokenizer="bytes")
         data.setup("fit")
         return next(iter(data.train_dataloader()))["input_ids"].item()
 
@@ -98,7 +98,7 @@ def test_another_process_uses_the_same_cache(first_id, tmp_path):
         "",
     )
     assert first_id(case, 1) == 11
-    program = "import own_task; own_task.Task('a.jsonl', tokenizer='bytes').report()"
+    program = "import edited_task; edited_task.Task('a.jsonl', tokenizer='bytes').report()"
     environment = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True, timeout=120)
     assert len(list(Path(os.environ["LIGHTNING_LLM_CACHE"]).rglob("*.arrow"))) == 1

@@ -282,7 +282,7 @@ def test_the_alphabet_has_the_characters_of_every_window_and_costs_no_decoding(c
 
 def test_a_run_of_several_windows_validates_after_its_clips_have_moved(tmp_path):
     def fit(folder, steps):
-        data = ASRDataModule(tmp_path / folder, val_size=2, window_size=400, batch_frames=300)
+        data = ASRDataModule(tmp_path / folder, tokenizer="bytes", val_size=2, window_size=400, batch_frames=300)
         fitting = trainer(tmp_path / "run", max_steps=steps, callbacks=[RunFolder()])
         fitting.fit(ASRModule(model_config=TINY), datamodule=data)
         return {json.loads(line)["audio"] for line in (tmp_path / "run/samples.jsonl").read_text().splitlines()}
