@@ -35,7 +35,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         description="Train language and speech models straight from raw files.",
         epilog="lightning-llm COMMAND --help lists a command's options.",
     )
-    parser.add_argument("--version", action="version", version=version("lightning-llm"))
+    # Only an installed package has a version, and `python -m lightning_llm` also runs from a bare checkout.
+    asks_version = any(argument.startswith("--v") for argument in arguments[:1])
+    parser.add_argument("--version", action="version", version=version("lightning-llm") if asks_version else "")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from torch.multiprocessing.spawn import ProcessRaisedException
 
 from lightning_llm.cli.config import Config
+from lightning_llm.cli.precision import choose_precision
 from lightning_llm.console import say
 from lightning_llm.engine.secrets import without_secrets
 from lightning_llm.errors import UserError
@@ -26,9 +27,9 @@ from lightning_llm.runtime.run_folder import RunFolder
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     config = Config(command, summary, arguments)
     built = config.build()
-    trainer = _trainer(config, built)
+    checkpoint = _checkpoint(built.ckpt_path, Path(built.trainer.default_root_dir or "."))
+    trainer = _trainer(config, built, checkpoint)
     require_matching_processes(trainer)
-    checkpoint = _checkpoint(built.ckpt_path, Path(trainer.default_root_dir))
     if command != "fit" and checkpoint is None and not Checkpoints(Path(trainer.default_root_dir)).by_step():
         say(f"{trainer.default_root_dir} holds no checkpoint, so this is the model before training.")
     try:
@@ -57,12 +58,13 @@ class _SaveConfig(Callback):
             write_text(Path(trainer.default_root_dir) / "config.yaml", self._text)
 
 
-def _trainer(config: Config, built: Any) -> Trainer:
+def _trainer(config: Config, built: Any, checkpoint: Path | None) -> Trainer:
     settings = dict(vars(built.trainer))
     given = settings.pop("callbacks") or []
     callbacks = given if isinstance(given, list) else [given]
     # Saved without ckpt_path, or the saved config would go back to that checkpoint at every start.
     saved = yaml.safe_load(config.parser.dump(config.config, skip_unset=False)) | {"ckpt_path": None}
+    settings["precision"] = saved["trainer"]["precision"] = choose_precision(settings, checkpoint)
     callbacks.append(_SaveConfig(yaml.safe_dump(without_secrets(saved), sort_keys=False, allow_unicode=True)))
     if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(StepProgressBar())

@@ -1,5 +1,6 @@
 """Data for reinforcement learning: prompts, and whatever the rewards need to judge an answer."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -7,12 +8,14 @@ import numpy as np
 
 from lightning_llm.datamodules.chat import ChatDataModule, pack_marked
 from lightning_llm.datamodules.corpora import Inputs
-from lightning_llm.engine.dataset import Batch
+from lightning_llm.datamodules.loader import SlotLoader
+from lightning_llm.engine.dataset import Batch, Collate
 from lightning_llm.engine.encoding import Encoder
 from lightning_llm.engine.hashing import Ints
 from lightning_llm.engine.packing import Layout, Packer, WholeRecords
 from lightning_llm.engine.stream import Stream, Unit
 from lightning_llm.errors import UserError
+from lightning_llm.runtime.slot import Slot
 from lightning_llm.text.chat import TruncationMode
 from lightning_llm.text.prompts import PromptEncoder
 
@@ -51,10 +54,19 @@ class GRPODataModule(ChatDataModule):
             raise UserError("truncation_mode keep_start would cut off the end of a question. Choose drop or keep_end.")
         self.system_prompt = system_prompt
         self._size = RolloutSize()
+        self._generation_batch_size = 1
 
     def _meet(self, module: object) -> None:
         super()._meet(module)
         self._size = getattr(module, "_rollout_size", self._size)
+        self._generation_batch_size = getattr(module, "_generation_batch_size", self._generation_batch_size)
+
+    def _loader(self, slots: Callable[[], Iterator[Slot]], collate: Collate) -> SlotLoader:
+        """The micro-batches that are sampled together. Their number must be the same on every rank."""
+        loader, most_completions = super()._loader(slots, collate), self.batch_tokens
+        most_completions //= max(self._rollouts().max_completion_length, 1)
+        loader.group_size = max(self._generation_batch_size // max(most_completions, self._size.num_generations), 1)
+        return loader
 
     def _rollouts(self) -> RolloutSize:
         self._meet_current()

@@ -19,6 +19,7 @@ class SlotLoader:
     """Yields the batch of each slot that `slots()` gives, with the slot under the key `slot`.
 
     It is no DataLoader itself, so Lightning adds no distributed sampler to what is already divided between ranks.
+    `group_size` batches of a step are made before the first is handed out, whose slot shows the others.
     """
 
     def __init__(self, slots: Callable[[], Iterator[Slot]], collate: Collate, workers: int, pin_memory: bool) -> None:
@@ -28,6 +29,7 @@ class SlotLoader:
         self._collate = collate
         self._workers = workers
         self._pin_memory = pin_memory
+        self.group_size = 1
 
     def __iter__(self) -> Iterator[Batch]:
         under_way: deque[Slot] = deque()
@@ -49,8 +51,19 @@ class SlotLoader:
             pin_memory=self._pin_memory,
             generator=torch.Generator(),
         )
+        group: list[Batch] = []
         for batch in loader:
-            yield batch | {"slot": under_way.popleft()}
+            group.append(batch | {"slot": (slot := under_way.popleft())})
+            if slot.ends_step or len(group) == self.group_size:
+                yield from _linked(group)
+                group = []
+        yield from _linked(group)
+
+
+def _linked(group: list[Batch]) -> list[Batch]:
+    for place, batch in enumerate(group):
+        batch["slot"].ahead = None if place else group[1:]
+    return group
 
 
 class _Collator(Dataset[Batch]):

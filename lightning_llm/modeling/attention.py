@@ -14,8 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from lightning_llm.modeling.mixers import Mixing
+from lightning_llm.modeling.precision import product_dtype
 from lightning_llm.modeling.segments import Segments
 
 IMPLEMENTATION = "lightning_llm_packed"
@@ -24,8 +27,8 @@ IMPLEMENTATION = "lightning_llm_packed"
 _SMALLEST_BLOCK = 256
 _HARMLESS_TENSORS = ("position_ids", "cache_position")
 
-# Query, key and value [T, heads, width], the segments, the scale and the window.
-Kernel = Callable[[Tensor, Tensor, Tensor, Segments, float, int | None], Tensor]
+# Query, key and value [T, heads, width].
+Kernel = Callable[[Tensor, Tensor, Tensor, Segments, "Scoring"], Tensor]
 
 
 class Unsupported(Exception):
@@ -39,17 +42,21 @@ class HeadShape(NamedTuple):
     key_heads: int
     width: int
     value_width: int
-    windowed: bool
+    window: int | None
+    capped: bool
+    has_sinks: bool
+    drops: bool
 
 
 @dataclass(eq=False)
 class PackedMask:
-    """Stands where a model expects its attention mask. `seen` collects the layers' shapes for the probe."""
+    """Stands where a model expects its attention mask. `seen` collects each layer's shape for the probe."""
 
     segments: Segments
     kernels: Mapping[tuple[HeadShape, torch.dtype], Kernel] = field(default_factory=dict)
+    mixing: Mixing | None = None
     window: int | None = None
-    seen: set[HeadShape] = field(default_factory=set)
+    seen: list[HeadShape] = field(default_factory=list)
 
 
 class Scoring(NamedTuple):
@@ -60,6 +67,11 @@ class Scoring(NamedTuple):
     dropout: float = 0.0
     softcap: float | None = None
     sinks: Tensor | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether SDPA can do it."""
+        return not self.softcap and self.sinks is None
 
 
 current_mask: ContextVar[PackedMask] = ContextVar("current_mask")
@@ -109,17 +121,15 @@ def packed_attention(
     for name, extra in extras.items():
         if isinstance(extra, Tensor) and name not in _HARMLESS_TENSORS:
             raise Unsupported(f"its attention takes {name}")
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    dtype = product_dtype(query.device, value.dtype)
     # squeeze, unlike indexing, has a backward pass without a copy.
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
-    shape = HeadShape(query.shape[1], key.shape[1], query.shape[2], value.shape[2], mask.window is not None)
+    sizes = query.shape[1], key.shape[1], query.shape[2], value.shape[2]
+    shape = HeadShape(*sizes, mask.window, bool(softcap), s_aux is not None, bool(dropout))
     scoring = Scoring(shape.width**-0.5 if scaling is None else scaling, mask.window, dropout, softcap, s_aux)
-    plain = not softcap and s_aux is None
-    if plain:
-        mask.seen.add(shape)
-    if plain and not dropout and (kernel := mask.kernels.get((shape, dtype))):
-        output = kernel(query, key, value, mask.segments, scoring.scale, mask.window)
+    mask.seen.append(shape)
+    if kernel := mask.kernels.get((shape, dtype)):
+        output = kernel(query, key, value, mask.segments, scoring)
     else:
         output = attend_by_segment(query, key, value, mask.segments, scoring)
     # torch.compile guards on the shape behind an ordinary view, and that shape follows the lengths.
@@ -169,7 +179,7 @@ def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, scoring: Scorin
 
 def _attend_both_ways(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
     """Bidirectional attention. Under a window, a block of queries needs only its own keys and those next to them."""
-    if scoring.softcap or scoring.sinks is not None or query.shape[1] != key.shape[1]:
+    if not scoring.is_plain or query.shape[1] != key.shape[1]:
         raise Unsupported("its bidirectional attention has a soft cap, sinks or shared keys")
     attend = partial(functional.scaled_dot_product_attention, dropout_p=scoring.dropout, scale=scoring.scale)
     length = query.shape[2]
@@ -187,35 +197,58 @@ def _attend_both_ways(query: Tensor, key: Tensor, value: Tensor, scoring: Scorin
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
     """Causal attention on [batch, heads, length, width], where the queries belong to the last keys."""
-    queries, keys = query.shape[2], key.shape[2]
-    by_hand = bool(scoring.softcap) or scoring.sinks is not None
-    visible = None
-    if by_hand or queries != keys or (scoring.window is not None and scoring.window < keys):
-        visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril_(keys - queries)
-        if scoring.window is not None:
-            visible.triu_(keys - queries - scoring.window + 1)
+    if not scoring.is_plain:
+        return _attend_by_hand(query, key, value, scoring)
+    is_square = query.shape[2] == key.shape[2] <= (scoring.window or key.shape[2])
+    visible = None if is_square else _visible(query, key, scoring.window)
     groups = query.shape[1] // key.shape[1]
     # On a GPU only the half-precision, unmasked kernel shares keys; the rest would store the whole score matrix.
     shares_keys = query.is_cpu or (visible is None and query.itemsize == 2 and key.shape[3] == value.shape[3] <= 256)
-    if groups > 1 and (by_hand or not shares_keys):
+    if groups > 1 and not shares_keys:
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
-    if by_hand and visible is not None:
-        return _weights(query, key, visible, scoring).to(value.dtype) @ value
     return functional.scaled_dot_product_attention(
         query, key, value, visible, scoring.dropout, visible is None, scale=scoring.scale, enable_gqa=groups > 1
     )
 
 
-def _weights(query: Tensor, key: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
-    """Attention weights written out, for the soft cap and the sinks that SDPA lacks."""
-    scores = query @ key.transpose(2, 3) * scoring.scale
+def _visible(query: Tensor, key: Tensor, window: int | None) -> Tensor:
+    queries, keys = query.shape[2], key.shape[2]
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril_(keys - queries)
+    return visible if window is None else visible.triu_(keys - queries - window + 1)
+
+
+def _attend_by_hand(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    """A block of queries at a time, whose scores the backward pass computes again. So memory is linear in length."""
+
+    def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return written_out(queries, keys, values, _visible(queries, keys, scoring.window), scoring)
+
+    if key.shape[2] <= _SMALLEST_BLOCK:
+        return attend(query, key, value)
+    outputs, start = [], key.shape[2] - query.shape[2]
+    for queries in query.split(_SMALLEST_BLOCK, 2):
+        near = slice(max(start - scoring.window + 1, 0) if scoring.window else 0, start := start + queries.shape[2])
+        states = queries, key[:, :, near], value[:, :, near]
+        outputs.append(checkpoint(attend, *states, use_reentrant=False, preserve_rng_state=bool(scoring.dropout)))
+    return torch.cat(outputs, 2)
+
+
+def written_out(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    """Attention on [batch, heads, length, width] with the soft cap and the sinks that SDPA lacks."""
+    scores = (by_key_head(query, key) @ key.mT * scoring.scale).view(*query.shape[:3], -1)
     if scoring.softcap:
         scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
-    scores = scores.masked_fill(~visible, -torch.inf)
+    scores = scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
     if scoring.sinks is not None:
         scores = torch.cat([scores, scoring.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], 3)
     weights = scores.softmax(3, dtype=torch.promote_types(scores.dtype, torch.float32))
-    return functional.dropout(weights[..., : key.shape[2]], scoring.dropout)
+    weights = functional.dropout(weights[..., : key.shape[2]], scoring.dropout).to(value.dtype)
+    return (by_key_head(weights, key) @ value).view(*query.shape[:3], -1)
+
+
+def by_key_head(states: Tensor, key: Tensor) -> Tensor:
+    """The heads that share a key head, as that head's further queries. This saves copying the keys for each."""
+    return states.reshape(len(states), key.shape[1], -1, states.shape[3])
 
 
 # Compiled code stops at attention, so that it never sees the lengths.

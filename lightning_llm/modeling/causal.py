@@ -12,6 +12,7 @@ from lightning_llm.modeling.head import Distilled, chunked_logits, fused_distill
 from lightning_llm.modeling.packed import PackedModel
 from lightning_llm.modeling.segments import Row
 from lightning_llm.modeling.sweep import Teaching, chunks
+from lightning_llm.modeling.transfer import send
 
 
 class LogProbs(NamedTuple):
@@ -43,7 +44,7 @@ class CausalLM(PackedModel):
         """The same row, token by token. `shared` counts each sequence's leading tokens that need no computing.
 
         They equal those of the last sequence before it that shares none, and none of them predicts a label.
-        `slopes` [T] are as for `fused_log_probs`.
+        `slopes` [T], on the host, are as for `fused_log_probs`.
         """
         shared = shared if self.route.shares_prompts else ()
         states, targets, places, aux = self._pass(input_ids, position_ids, labels, lengths, shared)
@@ -51,9 +52,10 @@ class CausalLM(PackedModel):
             values = -functional.cross_entropy(states.float() / temperature, targets, reduction="none")
         else:
             head = self.model.get_output_embeddings()
-            known = None if slopes is None else slopes[places + 1]
+            known = None if slopes is None else send(slopes[places + 1], states.device)
             values = fused_log_probs(states, head, targets, self.route.transform.at(temperature), slopes=known)
-        return LogProbs(values.new_zeros(input_ids.shape[1]).index_copy(0, places + 1, values), aux)
+        of_tokens = values.new_zeros(input_ids.shape[1]).index_copy(0, send(places + 1, values.device), values)
+        return LogProbs(of_tokens, aux)
 
     @torch.no_grad()
     def predictions(self, row: Row, chunk: int | None = None) -> Callable[[slice], Tensor]:
@@ -78,7 +80,7 @@ class CausalLM(PackedModel):
         states, targets, places, aux = self._pass(*row)
         if self.route.packed:
             return states, targets, aux
-        order = places.argsort()
+        order = send(places.argsort(), states.device)
         return states[order], targets[order], aux
 
 

@@ -1,6 +1,7 @@
 """Drawing the next token from logits."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_llm.errors import UserError
+from lightning_llm.modeling.transfer import send
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,10 @@ class Dice:
     tokens and then within the winner, which takes 2 sqrt(vocabulary) random numbers instead of one a token.
     """
 
-    def __init__(self, rows: int, seed: int) -> None:
-        self._rows = rows
-        self._generator = torch.Generator().manual_seed(seed)
+    def __init__(self, counts: Sequence[int], seeds: Sequence[int]) -> None:
+        """The first seed serves the first `counts[0]` rows, and so on."""
+        self._counts = list(counts)
+        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
 
     def draw(self, weights: Tensor, rows: Tensor) -> Tensor:
         """A token for each of `rows`, from its `weights` [len(rows), vocabulary]."""
@@ -56,8 +59,10 @@ class Dice:
         if spare := -weights.shape[1] % size:
             weights = functional.pad(weights, (0, spare))
         blocks = weights.reshape(len(rows), -1, size)
-        noise = torch.empty(self._rows, blocks.shape[1] + size, dtype=torch.float32, device="cpu")
-        noise = noise.exponential_(generator=self._generator).clamp_min_(1e-30)[rows].to(weights.device)
+        noise = torch.empty(sum(self._counts), blocks.shape[1] + size, dtype=torch.float32, device="cpu")
+        for part, generator in zip(noise.split(self._counts), self._generators, strict=True):
+            part.exponential_(generator=generator)
+        noise = send(noise[rows].clamp_min_(1e-30), weights.device)
         block = (blocks.sum(2) / noise[:, size:]).argmax(1)
         within = (blocks[torch.arange(len(blocks), device=block.device), block] / noise[:, :size]).argmax(1)
         return block * size + within

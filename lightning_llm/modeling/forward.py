@@ -1,9 +1,8 @@
 """Run a model's own forward pass on a packed row or on padded batches, changing the model only while it runs."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,11 +10,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.attention import IMPLEMENTATION, PackedMask, current_mask
+from lightning_llm.modeling.mixers import Separation, Unpadded, mixers_of
+from lightning_llm.modeling.precision import holds_experts, is_rotary, with_right_products, without_cudnn_attention
 from lightning_llm.modeling.state import overridden
 
-# A padded batch holds at most this many places for each real token.
-_MOST_PADDING = 1.25
+_Forwards = dict[nn.Module, Callable[..., Any]]
 
 
 class Runner:
@@ -24,13 +25,15 @@ class Runner:
     Nothing stays on the model, so it saves, copies and generates as if we had never touched it.
     """
 
-    def __init__(self, model: nn.Module, dropout: bool = True) -> None:
+    def __init__(self, model: PreTrainedModel, dropout: bool = True) -> None:
         self.model = model
         self._dropout = dropout
         self._modules = list(model.modules())
         found = (getattr(module, "config", None) for module in self._modules)
         self._configs = list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
-        self._compiled: dict[nn.Module, Callable[..., Any]] = {}
+        self._imprecise = [module for module in self._modules if holds_experts(module) or is_rotary(module)]
+        self._compiled: _Forwards = {}
+        self.mixers = mixers_of(model.get_decoder())
 
     def __getstate__(self) -> dict[str, Any]:
         """Compiled functions are bound to this model, so a copy runs uncompiled rather than train the original."""
@@ -39,21 +42,21 @@ class Runner:
     def compile(self) -> bool:
         """Compile the blocks inside each layer, and say whether there are any.
 
-        They lie within a checkpoint, and all layers share their code. Experts stay as they are, because their shapes
-        depend on the data; so do single torch operations, which have nothing to fuse.
+        They lie within a checkpoint, and all layers share their code. Experts and mixers stay as they are, because
+        their shapes depend on the data; so do single torch operations, which have nothing to fuse.
         """
         for layer in self._modules:
             if isinstance(layer, GradientCheckpointingLayer):
                 for block in layer.children():
                     routed = any("expert" in name for name, _ in block.named_modules())
-                    if not routed and not type(block).__module__.startswith("torch."):
+                    if not routed and block not in self.mixers and not type(block).__module__.startswith("torch."):
                         self._compiled[block] = torch.compile(block.forward, dynamic=True)
         return bool(self._compiled)
 
     def __call__(self, inputs: dict[str, Any], mask: PackedMask | None = None) -> Any:
         """The model's output: with packed attention if `mask` is given, else with its own."""
         if mask is None:
-            with self._switched(None):
+            with self._switched(None, self._forwards()):
                 return self.model(**inputs, use_cache=False, return_dict=True)
         # With a padding mask transformers does not search the positions for sequences, which waits for the GPU.
         everything = torch.ones_like(inputs["input_ids"])
@@ -62,27 +65,48 @@ class Runner:
             everything = torch.zeros_like(everything).index_add_(
                 1, places := mask.segments.key_places, everything[:, places]
             )
+        forwards = self._forwards()
+        if mask.mixing is not None:
+            separation = Separation(mask.segments, mask.mixing, lockstep.is_sharded(self.model))
+            forwards |= {mixer: partial(separation, mixer.forward) for mixer in self.mixers}
+            everything = everything.as_subclass(Unpadded)
         token = current_mask.set(mask)
         try:
-            with self._switched(IMPLEMENTATION):
+            with self._switched(IMPLEMENTATION, forwards):
                 return self.model(**inputs, attention_mask=everything, use_cache=False, return_dict=True)
         finally:
             current_mask.reset(token)
 
-    def attending(self, implementation: str | None) -> AbstractContextManager[None]:
+    @contextmanager
+    def attending(self, implementation: str | None) -> Iterator[None]:
         """Use another attention implementation within the block; None keeps the model's."""
         configs = self._configs if implementation else []
-        return overridden((config, "_attn_implementation_internal", implementation) for config in configs)
+        settings = [(config, "_attn_implementation_internal", implementation) for config in configs]
+        with without_cudnn_attention(), overridden(settings):
+            yield
 
     @contextmanager
-    def _switched(self, implementation: str | None) -> Iterator[None]:
+    def decoding(self, implementation: str | None) -> Iterator[None]:
+        """For calls of the model itself, whose shapes compiled blocks are not made for."""
+        forwards = [(module, "forward", forward) for module, forward in self._precise().items()]
+        with self.attending(implementation), overridden(forwards):
+            yield
+
+    def _precise(self) -> _Forwards:
+        return {module: partial(with_right_products, module.forward) for module in self._imprecise}
+
+    def _forwards(self) -> _Forwards:
+        return self._precise() | self._compiled
+
+    @contextmanager
+    def _switched(self, implementation: str | None, forwards: _Forwards) -> Iterator[None]:
         name = "_gradient_checkpointing_func"
         checkpoints = [
-            (module, name, partial(self._checkpoint, vars(module)[name], module, implementation))
+            (module, name, partial(self._checkpoint, vars(module)[name], module, implementation, forwards))
             for module in self._modules
             if name in vars(module)
         ]
-        blocks = [(block, "forward", compiled) for block, compiled in self._compiled.items()]
+        blocks = [(block, "forward", forward) for block, forward in forwards.items()]
         # A layer is only checkpointed in training mode, so it loses that mode inside its checkpoint.
         outside = (m for m in self._modules if not (isinstance(m, GradientCheckpointingLayer) and name in vars(m)))
         with self.attending(implementation), overridden([*checkpoints, *blocks, *self._modes(outside)]):
@@ -97,41 +121,20 @@ class Runner:
         checkpoint: Callable[..., Any],
         layer: nn.Module,
         implementation: str | None,
+        forwards: _Forwards,
         function: Callable[..., Any],
         /,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
         """The backward pass runs a checkpointed layer again after our call has ended, so it switches for itself."""
-        blocks = [(block, "forward", self._compiled[block]) for block in layer.children() if block in self._compiled]
+        blocks = [(block, "forward", forwards[block]) for block in layer.modules() if block in forwards]
 
         def switched(*args: Any, **kwargs: Any) -> Any:
             with self.attending(implementation), overridden([*blocks, *self._modes(layer.modules())]):
                 return function(*args, **kwargs)
 
         return checkpoint(switched, *args, **kwargs)
-
-
-def padded_batches(
-    lengths: Sequence[int], device: torch.device, most_padding: float = _MOST_PADDING
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Group the sequences of a row by length. Yields indices into the row and which of them are real, both [B, L].
-
-    Padding goes on the right, where no causal layer can see it, and repeats the sequence's last token.
-    """
-    spans = sorted(zip(lengths, accumulate(lengths, initial=0), strict=False), reverse=True)
-    groups: list[list[tuple[int, int]]] = []
-    tokens = 0
-    for length, start in spans:
-        if not groups or groups[-1][0][0] * (len(groups[-1]) + 1) > most_padding * (tokens + length):
-            groups.append([])
-            tokens = 0
-        groups[-1].append((length, start))
-        tokens += length
-    for group in groups:
-        sizes, starts = torch.tensor(group, device=device).T[:, :, None]
-        places = torch.arange(group[0][0], device=device)
-        yield starts + torch.minimum(places, sizes - 1), places < sizes
 
 
 @contextmanager

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_llm.modeling.precision import product_dtype
 from lightning_llm.modeling.sweep import LogitTransform, Sweep, TaughtSweep, Teaching, TiledSweep
+from lightning_llm.modeling.sweep_compiled import CompiledSweep, compiled_kernel
 
 
 class Distilled(NamedTuple):
@@ -30,7 +32,7 @@ def fused_cross_entropy(
     """Summed cross-entropy of `hidden` [N, width] against `targets` [N], and the argmax hits if asked for."""
     inputs = (hidden, head.weight, head.bias)
     wanted = _wanted(inputs)
-    sweep = TiledSweep(hidden.detach().to(_product_dtype(hidden, head)), head, transform, wanted, chunk, count_correct)
+    sweep = _fastest(hidden.detach().to(_product_dtype(hidden, head)), head, transform, wanted, chunk, count_correct)
     total = -sweep.run(targets).sum()
     if any(wanted):
         total = _KnownGradient.apply(total, sweep.gradients, sweep.factor, *inputs)
@@ -50,7 +52,7 @@ def fused_log_probs(
     `slopes` [N] promises that the loss's gradient at the result is a multiple of them, which saves the second sweep.
     """
     inputs = (hidden, head.weight, head.bias)
-    begin = partial(TiledSweep, head=head, transform=transform, chunk=chunk)
+    begin = partial(_fastest, head=head, transform=transform, chunk=chunk)
     dtype, wanted = _product_dtype(hidden, head), _wanted(inputs)
     if slopes is None or not any(wanted):
         log_probs: Tensor = _LogProbs.apply(begin, dtype, wanted, targets, *inputs)
@@ -96,13 +98,19 @@ def chunked_logits(
     return logits
 
 
+def _fastest(hidden: Tensor, *arguments: Any, **options: Any) -> Sweep:
+    if hidden.is_cpu:
+        return TiledSweep(hidden, *arguments, **options)
+    is_compiled = hidden.is_cuda and hidden.itemsize == 2 and compiled_kernel(hidden.device)
+    return (CompiledSweep if is_compiled else Sweep)(hidden, *arguments, **options)
+
+
 def _largest(weights: Tensor) -> Tensor:
     return torch.cat([weights.abs(), weights.new_full((1,), 1e-30)]).max()
 
 
 def _product_dtype(hidden: Tensor, head: nn.Linear) -> torch.dtype:
-    device = hidden.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+    return product_dtype(hidden.device, head.weight.dtype)
 
 
 def _wanted(inputs: tuple[Tensor | None, ...]) -> list[bool]:

@@ -53,7 +53,7 @@ class ImageTextLM(CausalLM):
         if self._shown is None:
             return super()._pass(ids, positions, labels, lengths, *args, **kwargs)
         predicted = Segments(lengths, ids.device).next_labels(labels)
-        places = torch.arange(ids.shape[1], device=ids.device).split(list(lengths))
+        places = torch.arange(ids.shape[1]).split(list(lengths))
         sequences = list(zip(places, self._shown.of_sequences or [{}] * len(places), strict=True))
         pictured = [(own, {"input_ids": ids[:, own], **inputs}) for own, inputs in sequences if inputs]
         # ZeRO needs a gradient for the same weights, in the same order, from every rank. So every micro-batch has a
@@ -62,9 +62,10 @@ class ImageTextLM(CausalLM):
         parts = []
         for own, inputs in pictured:
             part = self._with_images(inputs, predicted[own])
+            self.cost.add(Segments([len(own)], ids.device), len(part.places))
             parts.append((part._replace(places=own[part.places]), len(own) / ids.shape[1]))
         for _ in range(passes - len(pictured)):
-            spare = {name: value.to(ids.device) for name, value in self._shown.spare.items()}
+            spare = self._shown.spare
             parts.append((self._with_images(spare, torch.full_like(spare["input_ids"][0], IGNORE)), 0.0))
         parts += self._text_part(ids, positions, labels, [own for own, inputs in sequences if not inputs])
         return self._with_whole_tower(joined(parts))

@@ -149,6 +149,8 @@ def _from_pretrained(auto_class: Any, model: str | os.PathLike[str], options: di
         raise UserError(f"{place} holds no config.json, so it is not a transformers model.{inner}")
     # Left unset, transformers stops to ask on the terminal, on every rank.
     options = {"trust_remote_code": False} | options
+    # On a machine with a GPU it would also fetch code from the Hub for the layers, again at each change of mode.
+    options = {"use_kernels": False} | options
     try:
         config = AutoConfig.from_pretrained(name, **{key: options[key] for key in HUB_OPTIONS if key in options})
         _require_kind(auto_class, config, place)

@@ -19,16 +19,20 @@ from transformers import PreTrainedModel
 
 from lightning_llm.modeling import kernels
 from lightning_llm.modeling.attention import HeadShape, Kernel, PackedMask, Unsupported
-from lightning_llm.modeling.forward import Runner, at_rows, feeding, looking_up, narrowing, padded_batches
+from lightning_llm.modeling.flops import Attending
+from lightning_llm.modeling.forward import Runner, at_rows, feeding, looking_up, narrowing
 from lightning_llm.modeling.head import fused_cross_entropy
 from lightning_llm.modeling.lockstep import on_whole
-from lightning_llm.modeling.segments import Segments, share_prompts
+from lightning_llm.modeling.mixers import Mixing, mixes
+from lightning_llm.modeling.segments import Segments, padded_batches, share_prompts
 from lightning_llm.modeling.state import evaluating, quiet, seeded
 from lightning_llm.modeling.sweep import LogitTransform
 
 _LENGTHS = (5, 5, 3)
 _SHARED = (0, 3, 1)
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_MIXING_LAYERS = {"linear_attention", "conv", "mamba", "hybrid"}
+_LEAK = "its layers would mix packed sequences"
 _SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 _CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
@@ -45,6 +49,9 @@ class Route:
     selects_rows: bool = False
     narrows: bool = False
     first_position: int = 0
+    mixing: Mixing | None = None
+    shapes: list[HeadShape] = field(default_factory=list)
+    attention: list[Attending] = field(default_factory=list)
     transform: LogitTransform | None = None
     kernels: dict[tuple[HeadShape, torch.dtype], Kernel] = field(default_factory=dict)
     branch_kernels: dict[tuple[HeadShape, torch.dtype], Kernel] = field(default_factory=dict)
@@ -55,25 +62,25 @@ def probe(model: PreTrainedModel, sharing: bool = False, causal: bool = True) ->
     """Choose the route, leaving random state, modes and gradients as they were."""
     with torch.inference_mode(False), torch.autocast(model.device.type, enabled=False), quiet():
         # A check that fails half-way through a sharded model would leave its ranks waiting for each other.
-        route, shapes = on_whole(model, partial(_examine, sharing=sharing, causal=causal))
+        route = on_whole(model, partial(_examine, sharing=sharing, causal=causal))
         if route.packed:
             with torch.enable_grad():
-                _choose_kernels(route, shapes, model.device, causal)
+                _choose_kernels(route, model.device, causal)
     return route
 
 
-def _examine(model: PreTrainedModel, sharing: bool, causal: bool) -> tuple[Route, set[HeadShape]]:
+def _examine(model: PreTrainedModel, sharing: bool, causal: bool) -> Route:
     with torch.no_grad(), torch.autocast(model.device.type, enabled=False), seeded(0, model.device), evaluating(model):
         checks = _Probe(model, Runner(model, dropout=not sharing), causal)
         checks.choose_layout()
         checks.choose_head()
         if sharing and checks.route.packed:
             checks.choose_sharing()
-    return checks.route, checks.mask.seen
+    return checks.route
 
 
-def _choose_kernels(route: Route, shapes: set[HeadShape], device: torch.device, causal: bool) -> None:
-    offered = kernels.offered_kernels(device)
+def _choose_kernels(route: Route, device: torch.device, causal: bool) -> None:
+    offered, shapes = kernels.offered_kernels(device), route.shapes
     route.kernels = kernels.trusted_kernels(shapes, offered, device, causal=causal)
     if offered and shapes and not route.kernels:
         route.notes.append("attention runs on each sequence in turn, as no variable-length kernel works here")
@@ -112,11 +119,17 @@ class _Probe:
 
     def choose_layout(self) -> None:
         route = self.route
+        if self.causal and self.runner.mixers:
+            route.mixing = self.mask.mixing = "batches" if failure_of(self._check_boundaries) else "boundaries"
         reason = failure_of(self._check_packed)
         if reason is not None and not self.causal and failure_of(self._check_packed_after_padding) is None:
             reason = None
         route.packed = reason is None
-        if not route.packed:
+        if route.packed:
+            route.attention = [Attending(s.heads * (s.width + s.value_width), s.window) for s in route.shapes]
+        else:
+            if getattr(self.config, "num_attention_heads", None):
+                route.attention = [Attending(2 * self.config.hidden_size, None)] * self.config.num_hidden_layers
             route.takes_positions = failure_of(self._check_positions) is None
             route.padded = failure_of(self._check_padded) is None
             route.notes.append(f"sequences run {'in padded batches' if route.padded else 'one by one'}, as {reason}")
@@ -158,10 +171,11 @@ class _Probe:
     def _check_structure(self) -> None:
         """Refuse what no tiny batch shows: a recurrence behind zero weights, or an effect of long rows."""
         others = set(getattr(self.config, "layer_types", None) or ()) - _PLAIN_LAYERS
-        if others:
+        kept_apart = {part for mixer in self.runner.mixers for part in mixer.modules()} if self.causal else set()
+        if others := others - _MIXING_LAYERS if kept_apart else others:
             raise Unsupported(f"its {', '.join(sorted(others))} layers would mix packed sequences")
-        mixing = any(isinstance(module, nn.Conv1d | nn.RNNBase) for module in self.model.get_decoder().modules())
-        if mixing or getattr(self.model, "_is_stateful", False):
+        mixing = any(mixes(module) and module not in kept_apart for module in self.model.get_decoder().modules())
+        if mixing or (getattr(self.model, "_is_stateful", False) and not kept_apart):
             raise Unsupported("its recurrent or convolutional layers would mix packed sequences")
         if getattr(self.config, "attn_temperature_tuning", False):
             raise Unsupported("its attention temperature depends on a token's place in the row")
@@ -183,16 +197,25 @@ class _Probe:
         inputs = {"input_ids": self.ids, "position_ids": self.positions + first_position}
         with self._tracing() as sources_of, looking_up(self.model) as found:
             try:
+                self.mask.seen.clear()
                 logits = self.runner(inputs, self.mask).logits[0]
             except (TypeError, AttributeError, KeyError) as error:
                 raise Unsupported("its attention cannot be replaced through transformers' interface") from error
             before, _, after = sources_of(logits.split(list(_LENGTHS))[1])[0].split(list(_LENGTHS))
         if before.any() or after.any():
-            raise Unsupported("its layers would mix packed sequences")
+            raise Unsupported(_LEAK)
+        self.route.shapes = list(self.mask.seen)
         # Eager attention is the definition: SDPA drops a soft cap, and flash attention refuses float32.
         with self.runner.attending("eager"), looking_up(self.model) as expected:
             self._require_close(logits.detach(), self._alone(), "a packed row changes its output")
         _require_same_rows(found, expected)
+
+    def _check_boundaries(self) -> None:
+        """Whether the mixers heed the boundaries that they are told. That shows only if they leak when told none."""
+        if failure_of(self._check_packed) != _LEAK:
+            raise Unsupported("no leak would show")
+        self.mask.mixing = "boundaries"
+        self._check_packed()
 
     def _check_packed_after_padding(self) -> None:
         """RoBERTa's family counts positions from just after the padding id."""
@@ -200,6 +223,8 @@ class _Probe:
         self.route.first_position = self.config.pad_token_id + 1
 
     def _check_sharing(self) -> None:
+        if self.route.mixing is not None:
+            raise Unsupported("its recurrent or convolutional layers need each sequence whole")
         segments, kept = share_prompts(_LENGTHS, _SHARED, self.model.device)
         whole = {"input_ids": self.ids[:, kept][:, segments.key_places], "position_ids": self.positions}
         options = {"output_router_logits": True} if self.route.balanced else {}
@@ -220,7 +245,7 @@ class _Probe:
         _require_same_rows(found, expected)
 
     def _check_padded(self) -> None:
-        ((index, real),) = padded_batches(_LENGTHS, self.model.device, most_padding=torch.inf)
+        index, real = (part.to(self.model.device) for part in next(padded_batches(_LENGTHS, most_padding=torch.inf)))
         inputs = {"input_ids": self.ids[0, index], "attention_mask": real.long()}
         if self.route.takes_positions:
             inputs["position_ids"] = self.positions[0, index]

@@ -1,6 +1,6 @@
 """Where the sequences of a packed row lie, and how a padded batch becomes such a row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
@@ -10,9 +10,13 @@ from torch import Tensor
 
 from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.errors import UserError
+from lightning_llm.modeling.transfer import on_host, send
+
+# A padded batch holds at most this many places for each real token.
+_MOST_PADDING = 1.25
 
 Row = tuple[Tensor, Tensor, Tensor, list[int]]
-"""Sequences end to end: `input_ids`, `position_ids` and `labels` of shape [1, T], and their lengths."""
+"""Sequences end to end: `input_ids`, `position_ids` and `labels` of shape [1, T] on the host, and their lengths."""
 
 
 class ByShape(NamedTuple):
@@ -49,7 +53,7 @@ class Segments:
     @cached_property
     def offsets(self) -> Tensor:
         """Each segment's start and the row's end, as variable-length kernels take them."""
-        return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=self.device)
+        return send(torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32), self.device)
 
     @cached_property
     def trunks(self) -> list[int]:
@@ -65,19 +69,23 @@ class Segments:
     @cached_property
     def key_places(self) -> Tensor:
         """Where in the row each token of `keys` comes from."""
+        return send(torch.cat(self._keys_of_each), self.device)
+
+    @cached_property
+    def _keys_of_each(self) -> list[Tensor]:
         own = torch.arange(sum(self.lengths)).split(self.lengths)
-        parts = [(own[trunk][:size], places) for places, trunk, size in zip(own, self.trunks, self.shared, strict=True)]
-        return torch.cat([places for part in parts for places in part]).to(self.device)
+        spans = zip(own, self.trunks, self.shared, strict=True)
+        return [torch.cat([own[trunk][:size], places]) for places, trunk, size in spans]
 
     @cached_property
     def by_shape(self) -> ByShape:
         """Segments with equally many queries and keys brought together, so that each lot is one batch."""
         shapes = list(zip(self.lengths, self.keys.lengths, strict=True))
         order = sorted(range(len(shapes)), key=shapes.__getitem__)
-        queries, keys = torch.arange(sum(self.lengths)).split(self.lengths), self.key_places.split(self.keys.lengths)
-        places = torch.cat([queries[number] for number in order]).to(self.device)
+        of_each = torch.arange(sum(self.lengths)).split(self.lengths), self._keys_of_each
+        queries, keys = (torch.cat([places[number] for number in order]) for places in of_each)
         lots = [(len(list(lot)), *shape) for shape, lot in groupby(shapes[number] for number in order)]
-        return ByShape(places, torch.cat([keys[number] for number in order]), places.argsort(), lots)
+        return ByShape(send(queries, self.device), send(keys, self.device), send(queries.argsort(), self.device), lots)
 
     def chunked(self, size: int) -> "Segments":
         """Every segment cut into pieces of `size`, counted from its own start."""
@@ -85,15 +93,35 @@ class Segments:
         return Segments(pieces, self.device)
 
     def next_labels(self, labels: Tensor) -> Tensor:
-        """What each position predicts, shape [T]. The last position of a segment predicts nothing."""
-        return labels.flatten().roll(-1).long().index_fill_(0, self.offsets[1:].long() - 1, IGNORE)
+        """What each position predicts, shape [T], on the host. The last position of a segment predicts nothing."""
+        return labels.flatten().roll(-1).long().index_fill_(0, torch.tensor(self.lengths).cumsum(0) - 1, IGNORE)
 
 
 def share_prompts(lengths: Sequence[int], shared: Sequence[int], device: torch.device) -> tuple[Segments, Tensor]:
     """The segments of a row of whole sequences without their `shared` leading tokens, and the places that stay."""
     whole = torch.arange(sum(lengths)).split(list(lengths))
     kept = [places[size:] for places, size in zip(whole, shared, strict=True)]
-    return Segments(list(map(len, kept)), device, shared), torch.cat(kept).to(device)
+    return Segments(list(map(len, kept)), device, shared), torch.cat(kept)
+
+
+def padded_batches(lengths: Sequence[int], most_padding: float = _MOST_PADDING) -> Iterator[tuple[Tensor, Tensor]]:
+    """Group the sequences of a row by length. Yields indices into the row and which of them are real, both [B, L].
+
+    Padding goes on the right, where no causal layer can see it, and repeats the sequence's last token.
+    """
+    spans = sorted(zip(lengths, accumulate(lengths, initial=0), strict=False), reverse=True)
+    groups: list[list[tuple[int, int]]] = []
+    tokens = 0
+    for length, start in spans:
+        if not groups or groups[-1][0][0] * (len(groups[-1]) + 1) > most_padding * (tokens + length):
+            groups.append([])
+            tokens = 0
+        groups[-1].append((length, start))
+        tokens += length
+    for group in groups:
+        sizes, starts = torch.tensor(group).T[:, :, None]
+        places = torch.arange(group[0][0])
+        yield starts + torch.minimum(places, sizes - 1), places < sizes
 
 
 def pack_padded(
@@ -108,10 +136,14 @@ def pack_padded(
     rise. A batch of nothing but padding becomes a filler of two tokens without a label.
     """
     _check_shapes(input_ids, attention_mask=attention_mask, labels=labels, position_ids=position_ids)
+    input_ids = on_host(input_ids)
+    attention_mask, labels, position_ids = (
+        None if tensor is None else on_host(tensor) for tensor in (attention_mask, labels, position_ids)
+    )
     real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0
     if not real.any():
-        filler = torch.zeros(1, 2, dtype=torch.long, device=input_ids.device)
-        return filler, torch.arange(2, device=filler.device)[None], torch.full_like(filler, IGNORE), [2]
+        filler = torch.zeros(1, 2, dtype=torch.long)
+        return filler, torch.arange(2)[None], torch.full_like(filler, IGNORE), [2]
     place_in_row = real.cumsum(1) - 1
     positions = (place_in_row if position_ids is None else position_ids.expand_as(input_ids))[real].long()
     starts = place_in_row[real] == 0

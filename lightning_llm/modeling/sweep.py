@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -84,15 +85,23 @@ class Sweep:
         self.factor = transform.scale / self.boost
         self.chunks = chunks(hidden, chunk, self.cpu_chunk)
         self.logits = hidden.new_empty(len(hidden[self.chunks[0]]) if self.chunks else 0, len(self.weight))
-        narrow = hidden.dtype != wide
-        self.scores = torch.empty_like(self.logits, dtype=wide) if narrow else self.logits
-        self.slopes = torch.empty_like(self.scores) if transform.cap and self.learns else None
-        self.product = torch.empty_like(self.weight) if narrow and wanted[1] else None
+        self.product = torch.empty_like(self.weight) if hidden.dtype != wide and wanted[1] else None
         self.log_probs = zeros(len(hidden))
         self.correct = hidden.new_zeros((), dtype=torch.long) if count else None
         self.hidden_gradient = zeros(*hidden.shape) if wanted[0] else None
         self.weight_gradient = zeros(*self.weight.shape) if wanted[1] else None
         self.bias_gradient = zeros(len(self.weight)) if wanted[2] else None
+
+    @cached_property
+    def scores(self) -> Tensor:
+        """The buffer for a chunk's logits in float32 or more."""
+        wide = self.log_probs.dtype
+        return self.logits if self.logits.dtype == wide else torch.empty_like(self.logits, dtype=wide)
+
+    @cached_property
+    def slopes(self) -> Tensor | None:
+        """The buffer for a soft cap's derivative."""
+        return torch.empty_like(self.scores) if self.transform.cap and self.learns else None
 
     @property
     def gradients(self) -> list[Tensor | None]:
@@ -121,8 +130,9 @@ class Sweep:
             errors.mul_(self.boost if weights is None else weights * self.boost)
         if self.bias_gradient is not None:
             self.bias_gradient += errors.sum(0)
-        if self.scores is not self.logits:
-            errors = self.logits[: len(errors)].copy_(errors)
+        self._add_products(rows, errors if self.scores is self.logits else self.logits[: len(errors)].copy_(errors))
+
+    def _add_products(self, rows: slice, errors: Tensor) -> None:
         if self.hidden_gradient is not None:
             self.hidden_gradient[rows] = errors @ self.weight
         if self.weight_gradient is not None:
@@ -134,21 +144,22 @@ class Sweep:
 
     def score(self, rows: slice) -> Tensor:
         """The model's final logits of a chunk, in the wide buffer."""
-        hidden = self.hidden[rows]
-        scores = self.logits[: len(hidden)]
-        if self.bias is None:
-            torch.mm(hidden, self.weight.T, out=scores)
-        else:
-            torch.addmm(self.bias, hidden, self.weight.T, out=scores)
+        scores = self._product(rows)
         if self.scores is not self.logits:
-            scores = self.scores[: len(hidden)].copy_(scores)
+            scores = self.scores[: len(scores)].copy_(scores)
         scale, cap = self.transform
         if not cap:
             return scores if scale == 1 else scores.mul_(scale)
         scores.mul_(scale / cap).tanh_()
         if self.slopes is not None:
-            torch.addcmul(scores.new_ones(()), scores, scores, value=-1, out=self.slopes[: len(hidden)])
+            torch.addcmul(scores.new_ones(()), scores, scores, value=-1, out=self.slopes[: len(scores)])
         return scores.mul_(cap)
+
+    def _product(self, rows: slice) -> Tensor:
+        hidden = self.hidden[rows]
+        if self.bias is None:
+            return torch.mm(hidden, self.weight.T, out=self.logits[: len(hidden)])
+        return torch.addmm(self.bias, hidden, self.weight.T, out=self.logits[: len(hidden)])
 
     def _add_weight_gradient(self, gradient: Tensor, errors: Tensor, hidden: Tensor) -> None:
         if self.product is None:
@@ -162,7 +173,7 @@ class Sweep:
 
 
 class TiledSweep(Sweep):
-    """On a CPU it takes the vocabulary in tiles that stay in the cache, and passes over the logits once.
+    """For a CPU. It takes the vocabulary in tiles that stay in the cache, and passes over the logits once.
 
     They are shifted by the target's logit, which unlike the largest is known beforehand. The division by their sum
     moves to the hidden states, which are far fewer numbers.
@@ -172,7 +183,7 @@ class TiledSweep(Sweep):
     cpu_chunk = 2 * _CPU_CHUNK
 
     def _add(self, rows: slice, targets: Tensor, weights: Tensor | None) -> None:
-        if not self.hidden.is_cpu or self.scores is not self.logits or self.transform.cap:
+        if self.scores is not self.logits or self.transform.cap:
             return super()._add(rows, targets, weights)
         hidden, size = self.hidden[rows], min(_TILE * torch.get_num_threads(), len(self.weight))
         powers = self.logits[: len(hidden)].view(len(self.weight), len(hidden))

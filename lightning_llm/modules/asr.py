@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
@@ -125,7 +126,9 @@ class ASRModule(SteppingModule):
         data = self._data()
         # Without training data, the tokenizer has to come from a checkpoint, which Lightning loads after this.
         if not self._is_built() and (isinstance(data, ASRDataset) or (data is not None and data._has_tokenizer())):
-            self.model = Recogniser(self._encoder(), data.tokenizer, data._frontend)
+            # Lightning makes the GPU the default device here, and its generator would draw other weights.
+            with torch.device("cpu"):
+                self.model = Recogniser(self._encoder(), data.tokenizer, data._frontend)
         if self.trainer.state.fn == "fit":
             self._built().train()
             self._adopt_data()

@@ -206,7 +206,9 @@ class TaskModule(SteppingModule):
         self._on_built()
 
     def _build_for_trainer(self, seed: int) -> None:
-        self._build(seed)
+        # Lightning makes the GPU the default device here, and its generator would draw other weights.
+        with torch.device("cpu"):
+            self._build(seed)
         if self.trainer.state.fn == "fit":
             self.model.train()
             if self._gradient_checkpointing:

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from lightning_llm.console import say
 from lightning_llm.datamodules.dpo import DPODataModule
 from lightning_llm.datamodules.mlm import MLMDataModule
 from lightning_llm.errors import require_positive
@@ -16,6 +15,7 @@ from lightning_llm.modeling.generation import complete, reply
 from lightning_llm.modeling.lora import base_of
 from lightning_llm.modeling.vocabulary import add_stop_tokens
 from lightning_llm.modules.base import TaskModule
+from lightning_llm.modules.paths import probed_path
 from lightning_llm.text.template import ChatTemplate
 
 Sums = dict[str, Tensor | float]
@@ -74,11 +74,8 @@ class CausalModule(TaskModule):
         return complete(model, self.tokenizer, prompt, **self._sampling)
 
     def _fast_path(self, scoring: bool = False) -> CausalLM:
-        """Probed at the first batch, when the model is on its device and has its final weights."""
         if self._causal is None:
-            self._causal = self._path_class(base_of(self.model), self._torch_compile, scoring)
-            if self._causal.fallback:
-                say(self._causal.fallback)
+            self._causal = probed_path(self, self._path_class, scoring)
         return self._causal
 
     def _with_balancing(self, sums: Sums, aux: Tensor | None) -> Sums:

@@ -1,7 +1,7 @@
 """Direct preference optimisation and its relatives."""
 
 from collections.abc import Mapping, Sequence
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.errors import UserError
 from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.segments import Row, row_of
+from lightning_llm.modeling.transfer import send
 from lightning_llm.modules.causal import Sums, default_rate
 from lightning_llm.modules.reference import ReferenceModule
 from lightning_llm.objectives.preference import LossType, PreferenceLoss
@@ -66,6 +67,7 @@ class DPOModule(ReferenceModule):
             self._use_reference(ref_model)
         self._known: _Scores = {}
         self._unshared: _Scores = {}
+        self._unread: list[tuple[list[int], Tensor]] = []
 
     def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
         if "shared" not in batch:
@@ -75,33 +77,49 @@ class DPOModule(ReferenceModule):
         # The reference goes first, so that its buffers never add to the policy's activations.
         reference = self._reference_scores(row, shared) if self._loss.needs_reference else None
         policy = self._fast_path(scoring=True).log_probs(*row, shared)
-        of_pairs = self._loss(_by_side(policy.of_tokens, lengths), reference, _by_side(labels[0] != IGNORE, lengths))
+        answers = send(_by_side(labels[0] != IGNORE, lengths), policy.of_tokens.device)
+        of_pairs = self._loss(_by_side(policy.of_tokens, lengths), reference, answers)
         sums: Sums = {name: values.sum() for name, values in of_pairs.items()}
         return self._with_balancing(sums | {"targets": len(lengths) // 2}, policy.aux)
 
     def on_train_epoch_end(self) -> None:
         """A pair may fall to any rank in the next epoch, so the ranks pool what the reference said."""
+        self._read_scores()
         for scores in of_all_ranks(self._unshared, self.trainer.world_size):
             self._known |= scores
         self._unshared = {}
 
+    def on_validation_epoch_end(self) -> None:
+        self._read_scores()
+        super().on_validation_epoch_end()
+
     def _redraw(self, seed: int) -> None:
-        self._known, self._unshared = {}, {}
+        self._known, self._unshared, self._unread = {}, {}, []
         super()._redraw(seed)
 
     def _reference_scores(self, row: Row, shared: Sequence[int]) -> Tensor:
         """[pairs, 2]. The reference runs only on pairs that it has not seen."""
         reference, keys = self._built_reference(), _pair_keys(row)
         is_new = [key not in self._known for key in keys]
-        if lockstep.most(reference.model, int(any(is_new))):
+        known = [self._known.get(key, [0.0, 0.0]) for key in keys]
+        scores = send(torch.tensor(known, dtype=torch.float32), self.device)
+        if any(is_new) or lockstep.is_sharded(reference.model):
             # A rank that knows all its pairs still takes part in a sharded model's pass.
             wanted = [new for new in (is_new if any(is_new) else [True, *is_new[1:]]) for _ in range(2)]
             part = _select(row, wanted)
-            log_probs = reference.log_probs(part, list(compress(shared, wanted)), self._trainer)
-            scores = dict(zip(compress(keys, wanted[::2]), _by_side(log_probs, part[3]).tolist(), strict=True))
-            self._known |= scores
-            self._unshared |= scores
-        return torch.tensor([self._known[key] for key in keys], dtype=torch.float32, device=row[0].device)
+            found = _by_side(reference.log_probs(part, list(compress(shared, wanted)), self), part[3]).float()
+            self._unread.append((list(compress(keys, wanted[::2])), found))
+            scores.index_copy_(0, send(torch.tensor(wanted[::2]).nonzero().flatten(), self.device), found)
+        return scores
+
+    def _read_scores(self) -> None:
+        """They wait on the device until no step is under way, which a read would stall."""
+        if self._unread:
+            keys, scores = zip(*self._unread, strict=True)
+            read = dict(zip(chain(*keys), torch.cat(scores).tolist(), strict=True))
+            self._known |= read
+            self._unshared |= read
+            self._unread = []
 
 
 def _by_side(of_tokens: Tensor, lengths: list[int]) -> Tensor:
@@ -112,10 +130,10 @@ def _by_side(of_tokens: Tensor, lengths: list[int]) -> Tensor:
 def _pair_keys(row: Row) -> list[int]:
     *tensors, lengths = row
     sizes = [chosen + rejected for chosen, rejected in zip(lengths[::2], lengths[1::2], strict=True)]
-    return [xxhash.xxh3_128_intdigest(pair.numpy().tobytes()) for pair in torch.cat(tensors).cpu().split(sizes, 1)]
+    return [xxhash.xxh3_128_intdigest(pair.numpy().tobytes()) for pair in torch.cat(tensors).split(sizes, 1)]
 
 
 def _select(row: Row, wanted: list[bool]) -> Row:
     ids, positions, labels, lengths = row
-    kept = torch.tensor(wanted).repeat_interleave(torch.tensor(lengths)).to(ids.device)
+    kept = torch.tensor(wanted).repeat_interleave(torch.tensor(lengths))
     return ids[:, kept], positions[:, kept], labels[:, kept], list(compress(lengths, wanted))

@@ -1,7 +1,7 @@
 """Reinforcement learning from reward functions: GRPO, and GSPO."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
@@ -18,8 +18,9 @@ from lightning_llm.errors import UserError, require_positive
 from lightning_llm.modeling.drawing import Sampling
 from lightning_llm.modeling.loading import position_limit
 from lightning_llm.modeling.lora import base_of
-from lightning_llm.modeling.sampler import Sampler
+from lightning_llm.modeling.sampler import Prompts, Sampler
 from lightning_llm.modeling.segments import row_of
+from lightning_llm.modeling.transfer import send
 from lightning_llm.modeling.vocabulary import stop_tokens, vocabulary_size
 from lightning_llm.modules.causal import Sums, default_rate
 from lightning_llm.modules.reference import ReferenceModule
@@ -46,6 +47,8 @@ class GRPOModule(ReferenceModule):
         num_generations: Completions for each prompt.
         max_completion_length: The longest completion, in tokens.
         num_iterations: Optimiser steps on each rollout.
+        generation_batch_size: How many completions a device samples at once, from as many of a step's micro-batches
+            as that takes, and at least from one. More are faster, and need more memory for their cache.
         temperature: Of sampling, and of the log-probabilities in the loss.
         top_p: Sample only from the likeliest tokens that together have this probability.
         top_k: Sample only from this many of the likeliest tokens. 0 is off.
@@ -74,6 +77,7 @@ class GRPOModule(ReferenceModule):
         num_generations: int = 8,
         max_completion_length: int = 256,
         num_iterations: int = 1,
+        generation_batch_size: int = 128,
         temperature: float = 1.0,
         top_p: float = 1.0,
         top_k: int = 0,
@@ -92,6 +96,7 @@ class GRPOModule(ReferenceModule):
         learning_rate = default_rate(learning_rate, kwargs, full=1e-6, lora=1e-5)
         rewards = Rewards(reward_funcs, reward_weights)
         require_positive(max_completion_length=max_completion_length, num_iterations=num_iterations)
+        require_positive(generation_batch_size=generation_batch_size)
         if num_generations < 2:
             raise UserError(f"num_generations is {num_generations}, but a group needs at least 2 answers to compare.")
         if ref_model is not None and not beta:
@@ -103,6 +108,8 @@ class GRPOModule(ReferenceModule):
         reward_funcs = reward_funcs if is_plain(reward_funcs) else None
         super().__init__(model, learning_rate=learning_rate, **kwargs)
         self._rollout_size = RolloutSize(num_generations, max_completion_length, num_iterations)
+        self._generation_batch_size = generation_batch_size
+        self._sampled: dict[Hashable, list[list[int]]] = {}
         self._rollout_sampling, self._loss = sampling, loss
         self._rewards, self._mask_truncated = rewards, mask_truncated_completions
         if beta:
@@ -127,8 +134,7 @@ class GRPOModule(ReferenceModule):
     def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
         if (slot := slot_of(batch)) is None or "records" not in batch:
             raise UserError("GRPOModule needs batches of prompts. Give it a GRPODataModule.")
-        ids, _, _, lengths = row_of(batch)
-        prompts, records = ids[0].split(lengths), [orjson.loads(record) for record in batch["records"]]
+        prompts, records = _prompts_of(batch), [orjson.loads(record) for record in batch["records"]]
         is_fresh = slot.step is None or slot.step.repeat == 0
         if is_fresh:
             rollout = self._roll_out(prompts, records, slot)
@@ -137,7 +143,7 @@ class GRPOModule(ReferenceModule):
         rewards = self._rewards.total(rollout.scores)
         advantages, spreads = self._loss.compare(rewards.view(len(prompts), -1))
         sums = self._rollout_sums(rollout, rewards, spreads)
-        sums["tokens"] = sum(lengths) + sum(map(len, rollout.completions))
+        sums["tokens"] = sum(map(len, prompts)) + sum(map(len, rollout.completions))
         if slot.step is None:
             return sums | mean_of("loss", -rewards)
         if slot.job.slot == 0:
@@ -178,10 +184,15 @@ class GRPOModule(ReferenceModule):
 
     def _roll_out(self, prompts: Sequence[Tensor], records: list[dict[str, Any]], slot: Slot) -> Rollout:
         sampler, size = self._probed_sampler(), self._rollout_size
-        if slot.job.is_filler:
-            sampler.sample(prompts, 1, 1, 0)
+        own = [] if slot.job.is_filler else [Prompts(prompts, slot.job.seed)]
+        if slot.ahead is not None or (own and _key(*own) not in self._sampled):
+            later = [(batch, batch["slot"].job) for batch in slot.ahead or ()]
+            wanted = own + [Prompts(_prompts_of(batch), job.seed) for batch, job in later if not job.is_filler]
+            sampled = sampler.sample(wanted, size.num_generations, size.max_completion_length)
+            self._sampled = dict(zip(map(_key, wanted), sampled, strict=True))
+        if not own:
             return self._idle_rollout(len(prompts))
-        completions = sampler.sample(prompts, size.num_generations, size.max_completion_length, slot.job.seed)
+        completions = self._sampled.pop(_key(*own))
         stopped = [ids[-1] in sampler.stops for ids in completions]
         texts = [self._transcribe(ids[:-1] if ended else ids) for ids, ended in zip(completions, stopped, strict=True)]
         records = [record for record in records for _ in range(size.num_generations)]
@@ -221,23 +232,26 @@ class GRPOModule(ReferenceModule):
         # Without a KL or a balancing loss, a completion with no advantage has no gradient, and is not computed.
         chosen = ((lengths > 0) & ((advantages != 0) | bool(self._loss.beta or causal.route.balanced))).nonzero()[:, 0]
         row, shared = shared_row(prompts, rollout.completions, chosen.tolist())
-        is_label, advantages = row[2][0] != IGNORE, advantages[chosen].to(self.device)
-        mask = (torch.arange(int(lengths.max())) < lengths[chosen, None]).to(self.device)
+        is_label, advantages = row[2][0] != IGNORE, advantages[chosen]
+        mask = torch.arange(int(lengths.max())) < lengths[chosen, None]
+        in_row, in_mask = (send(flags.flatten().nonzero().flatten(), self.device) for flags in (is_label, mask))
 
         def padded(values: Tensor) -> Tensor:
-            return torch.zeros_like(mask, dtype=values.dtype).masked_scatter(mask, values.to(mask.device))
+            values = send(values, self.device)
+            return values.new_zeros(mask.numel()).index_copy(0, in_mask, values).view(mask.shape)
 
         if is_fresh and self._loss.beta:
-            reference = self._built_reference().log_probs(row, shared, self._trainer, temperature)
-            rollout.reference = reference[is_label].cpu()
+            rollout.reference = self._built_reference().log_probs(row, shared, self, temperature)[in_row]
         slopes = self._loss.first_slopes(advantages, mask) if is_fresh else None
         if slopes is not None:
             slopes = slopes.new_zeros(is_label.shape).masked_scatter(is_label, slopes[mask])
         of_tokens, aux = causal.log_probs(*row, shared, temperature, slopes)
+        policy = of_tokens.index_select(0, in_row)
         if rollout.old is None:
-            rollout.old = of_tokens[is_label].detach().cpu()
+            rollout.old = policy.detach()
         anchor = None if rollout.reference is None else padded(rollout.reference)
-        terms = self._loss(padded(of_tokens[is_label]), padded(rollout.old), anchor, advantages, mask)
+        on_device = send(advantages, self.device), send(mask, self.device)
+        terms = self._loss(padded(policy), padded(rollout.old), anchor, *on_device)
         tokens = int(lengths.sum())
         ratios = len(lengths) if self._loss.importance_sampling_level == "sequence" else tokens
         sums: Sums = {"loss": terms.loss, "targets": self._loss.targets(lengths)}
@@ -277,3 +291,14 @@ class GRPOModule(ReferenceModule):
             }
             for ids, reward, advantage in group
         ]
+
+
+def _prompts_of(batch: Any) -> Sequence[Tensor]:
+    ids, _, _, lengths = row_of(batch)
+    prompts: Sequence[Tensor] = ids[0].split(lengths)
+    return prompts
+
+
+def _key(prompts: Prompts) -> Hashable:
+    """A hook may change a batch after its completions were sampled ahead, and it must not get those."""
+    return prompts.seed, *(ids.numpy().tobytes() for ids in prompts.ids)

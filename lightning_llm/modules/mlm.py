@@ -11,10 +11,10 @@ from lightning_llm.console import say
 from lightning_llm.datamodules.chat import ChatDataModule
 from lightning_llm.datamodules.pretrain import PretrainDataModule
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.lora import base_of
 from lightning_llm.modeling.masked import MaskedLM
 from lightning_llm.modeling.segments import row_of, token_types_of
 from lightning_llm.modules.base import TaskModule
+from lightning_llm.modules.paths import probed_path
 
 
 class MLMModule(TaskModule):
@@ -36,10 +36,7 @@ class MLMModule(TaskModule):
         if "labels" not in batch:
             raise UserError("A batch has no labels. Mask it first, such as with DataCollatorForLanguageModeling.")
         if self._masked is None:
-            # Probed at the first batch, when the model is on its device and has its final weights.
-            self._masked = MaskedLM(base_of(self.model), self._torch_compile)
-            if self._masked.fallback:
-                say(self._masked.fallback)
+            self._masked = probed_path(self, MaskedLM)
         total, targets, _, correct = self._masked.loss(*row, count_correct=True, token_type_ids=token_types_of(batch))
         assert correct is not None
         return {"loss": total, "masked_accuracy": correct, "targets": targets, "tokens": row[0].numel()}

@@ -65,7 +65,7 @@ class NextTokenModule(ReferenceModule):
     def _distillation_sums(self, row: Row, accuracy: bool) -> Sums:
         student = self._fast_path()
         # The teacher goes first, so that its buffers never add to the student's activations.
-        teaching = Teaching(self._built_reference().predictions(row, self._trainer), *self._distillation)
+        teaching = Teaching(self._built_reference().predictions(row, self), *self._distillation)
         (total, nll, kl, correct), targets, aux = student.distil(row, teaching, accuracy)
         sums: Sums = {"loss": total, "nll_loss": nll, "kl": kl, "targets": targets, "tokens": row[0].numel()}
         if correct is not None:

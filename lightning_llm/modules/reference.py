@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from lightning import Trainer
+from lightning import LightningModule
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -34,16 +34,16 @@ class Reference:
         self.fingerprint = fingerprint(list(model.parameters()))
         self._causal: CausalLM | None = None
 
-    def log_probs(self, row: Row, shared: Sequence[int], trainer: Trainer | None, temperature: float = 1.0) -> Tensor:
+    def log_probs(self, row: Row, shared: Sequence[int], policy: LightningModule, temperature: float = 1.0) -> Tensor:
         """Of each label at its place in the row."""
-        causal = self._beside_policy(row[0].device, trainer)
+        causal = self._beside_policy(policy)
         with torch.no_grad():
             return causal.log_probs(*row, shared, temperature).of_tokens
 
-    def predictions(self, row: Row, trainer: Trainer | None) -> Callable[[slice], Tensor]:
+    def predictions(self, row: Row, policy: LightningModule) -> Callable[[slice], Tensor]:
         """Its logits for the row's labels, a chunk at a time."""
         is_first = self._causal is None
-        causal = self._beside_policy(row[0].device, trainer)
+        causal = self._beside_policy(policy)
         if is_first and causal.route.transform is None:
             say(f"The teacher's logits are made whole, not in chunks. {causal.fallback}")
         return causal.predictions(row)
@@ -52,8 +52,9 @@ class Reference:
         """As a module's, for the strategy that shards both."""
         self._causal = None
 
-    def _beside_policy(self, device: torch.device, trainer: Trainer | None) -> CausalLM:
+    def _beside_policy(self, policy: LightningModule) -> CausalLM:
         """In the policy's precision and on its device. Whoever shards a model has seen to both."""
+        device, trainer = policy.device, policy._trainer
         if not lockstep.is_sharded(self.model) and (self._causal is None or self.model.device != device):
             # Validation may come first, and weights that are moved in its inference mode could never train.
             with torch.inference_mode(False), exact_frequencies(self.model):

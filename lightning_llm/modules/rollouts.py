@@ -13,11 +13,12 @@ from lightning_llm.errors import UserError
 from lightning_llm.modeling.segments import Row
 from lightning_llm.runtime.section import require_same_settings
 from lightning_llm.runtime.slot import Slot
+from lightning_llm.runtime.together import of_all_ranks
 
 
 @dataclass
 class Rollout:
-    """Each prompt's completions in turn. All of it is on the CPU, and fit for a checkpoint."""
+    """Each prompt's completions in turn. Once stored, all of it is on the CPU, and fit for a checkpoint."""
 
     completions: list[list[int]]
     stopped: list[bool]
@@ -33,18 +34,26 @@ def shared_row(prompts: Sequence[Tensor], completions: Sequence[list[int]], chos
 
     With none chosen it is a row without labels, since every rank must run the model.
     """
-    copies, device = len(completions) // len(prompts), prompts[0].device
+    copies = len(completions) // len(prompts)
     ids, labels, shared = [], [], []
     for place, number in enumerate(chosen):
-        prompt, completion = prompts[number // copies], torch.tensor(completions[number], device=device)
+        prompt, completion = prompts[number // copies], torch.tensor(completions[number])
         ids.append(torch.cat([prompt, completion]))
         labels.append(torch.cat([torch.full_like(prompt, IGNORE), completion]))
         # Each keeps the prompt's last token, which predicts its first.
         shared.append(len(prompt) - 1 if place and chosen[place - 1] // copies == number // copies else 0)
     if not chosen:
         ids, labels, shared = [prompts[0][:2]], [torch.full_like(prompts[0][:2], IGNORE)], [0]
-    positions = torch.cat([torch.arange(len(sequence), device=device) for sequence in ids])
+    positions = torch.cat([torch.arange(len(sequence)) for sequence in ids])
     return (torch.cat(ids)[None], positions[None], torch.cat(labels)[None], list(map(len, ids))), shared
+
+
+def _bring_to_host(rollouts: list[Rollout]) -> None:
+    """Their log-probabilities, in one read."""
+    held = [(each, name) for each in rollouts for name in ("old", "reference") if getattr(each, name) is not None]
+    if tensors := [getattr(each, name) for each, name in held]:
+        for (each, name), part in zip(held, torch.cat(tensors).cpu().split(list(map(len, tensors))), strict=True):
+            setattr(each, name, part.clone())
 
 
 class RolloutStore:
@@ -66,9 +75,8 @@ class RolloutStore:
         if not slot.job.is_filler:
             self._own[slot.job.seed] = rollout
         if slot.ends_step:
-            gathered = [self._own] * trainer.world_size
-            if trainer.world_size > 1:
-                torch.distributed.all_gather_object(gathered, self._own)
+            _bring_to_host(list(self._own.values()))
+            gathered = of_all_ranks(self._own, trainer.world_size)
             self._of_step = {seed: rollout for own in gathered for seed, rollout in own.items()}
             self._own, self._first_step = {}, trainer.global_step
 

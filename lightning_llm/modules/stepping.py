@@ -2,31 +2,40 @@
 
 import math
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 from lightning import Callback, LightningModule
+from lightning_utilities import apply_to_collection
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_llm.errors import UserError
+from lightning_llm.modeling.flops import counting, peak_flops
 from lightning_llm.modeling.state import exact_frequencies
+from lightning_llm.modeling.transfer import send_ahead
 from lightning_llm.modules.optimizers import OptimizerRecipe, place_counters
 from lightning_llm.modules.skipping import Skips
-from lightning_llm.modules.sums import Sums, per_target
+from lightning_llm.modules.sums import Sums, per_target, summed_over_ranks
 from lightning_llm.objectives.schedules import Schedule, ScheduleName
 from lightning_llm.runtime import loop
+from lightning_llm.runtime.hardware import advise_on_precision, peak_memory
 from lightning_llm.runtime.heap import KeepFreedMemory
 from lightning_llm.runtime.section import SECTION, is_plain, require_same_settings
 from lightning_llm.runtime.slot import Slot, slot_of
 from lightning_llm.runtime.strategies import adopt, gradient_of
 from lightning_llm.runtime.strategies.reading import as_one_file
 from lightning_llm.runtime.trust import WaryModule
+from lightning_llm.runtime.unused import UnusedWeights
 
 # Stands in for a step's number of targets until it is known. A likely size keeps float16 gradients in range.
 _GUESSED_TARGETS = 4096
+# Read with a step's sums, under names that no task would give one of its own.
+_NORM, _FLOPS = " gradient norm", " flops"
 
 
 class SteppingModule(WaryModule):
@@ -60,6 +69,7 @@ class SteppingModule(WaryModule):
         self._step_slots: list[Slot] = []
         self._evaluation_sums: dict[str, Sums] = defaultdict(Sums)
         self._skips = Skips()
+        self._unused: UnusedWeights | None = None
         self._saved_optimizer: str | None = None
         self._optimizer_name: str | None = None
 
@@ -75,6 +85,8 @@ class SteppingModule(WaryModule):
     def configure_callbacks(self) -> list[Callback]:
         """The one hook that Lightning calls before the strategy sets up."""
         adopt(self.trainer)
+        # A DataModule's own hook wins over ours, and either is right.
+        warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device`")
         # Lightning would announce that a second one replaces the first.
         has_one = any(isinstance(each, KeepFreedMemory) for each in self.trainer.callbacks)  # type: ignore[attr-defined]
         return [] if has_one else [KeepFreedMemory()]
@@ -82,6 +94,11 @@ class SteppingModule(WaryModule):
     def to(self, *args: Any, **kwargs: Any) -> Self:
         with exact_frequencies(self):
             return super().to(*args, **kwargs)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """The copies run while the device still works on the batch before. Lightning moves whatever is no tensor."""
+        batch = apply_to_collection(batch, Tensor, send_ahead, device, allow_frozen=True)
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def configure_optimizers(self) -> Optimizer:
         # Fused AdamW unscales float16 gradients inside its step, too late to clip them.
@@ -100,6 +117,10 @@ class SteppingModule(WaryModule):
         for group, settings in zip(self.trainer.optimizers[0].param_groups, self._group_settings, strict=True):
             group.update(settings)
         place_counters(self.trainer.optimizers[0])
+        advise_on_precision(self.trainer)
+        self._stop_watching_weights()
+        if isinstance(self.trainer.strategy.model, DistributedDataParallel):
+            self._unused = UnusedWeights(self)
         self._step_sums, self._step_slots = Sums(), []
         self._step_began = time.perf_counter()
 
@@ -107,27 +128,34 @@ class SteppingModule(WaryModule):
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             # Lightning drops the last step's gradients only after this forward pass, at the peak of memory.
             self.zero_grad()
-        sums, slot = self._sums_of(batch), slot_of(batch)
-        self._step_sums.add(sums)
+        with counting() as count:
+            sums, slot = self._sums_of(batch), slot_of(batch)
+        self._step_sums.add(sums | {_FLOPS: 0 if slot and slot.job.is_filler else count.flops})
         self._step_slots += [slot] if slot else []
         self._skips.note(slot, sums["loss"])
         # Lightning divides the loss by the accumulation, and DDP averages over ranks, so both are undone.
         undo = self.trainer.world_size * self.trainer.accumulate_grad_batches
-        return torch.as_tensor(sums["loss"]) * (undo / self._assumed_targets())
+        loss = torch.as_tensor(sums["loss"]) * (undo / self._assumed_targets())
+        return self._unused.reaching_all(loss) if self._unused else loss
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        totals = self._step_sums.over_ranks(self.trainer)
         self._gradient = gradient_of(self.trainer)
+        totals, memory = self._read_step()
+        flops, seconds = totals.pop(_FLOPS), time.perf_counter() - self._step_began
+        self._step_began += seconds
         correction = self._assumed_targets() / max(totals["targets"], 1)
-        self._gradient_norm = float(self._gradient.norm()) * correction
+        self._gradient_norm = totals.pop(_NORM) * correction
         if correction != 1:
             self._gradient.scale(correction)
         metrics = self._metrics(totals, "train") | {
             "train/learning_rate": self._set_learning_rate(optimizer),
             "train/grad_norm": self._gradient_norm,
-            "train/tokens_per_second": totals.get("tokens", 0) / (time.perf_counter() - self._step_began),
+            "train/tokens_per_second": totals.get("tokens", 0) / seconds,
         }
-        self._step_began = time.perf_counter()
+        if flops and (peak := peak_flops(self.trainer.strategy.root_device)):
+            metrics["train/mfu"] = flops / (seconds * peak * self.trainer.world_size)
+        if memory:
+            metrics["train/peak_memory_gb"] = memory / 1e9
         if self._skips.decide(self.trainer, math.isfinite(metrics["train/loss"] + self._gradient_norm)):
             self._gradient.drop()
         self._step_sums, self._step_slots = Sums(), []
@@ -168,6 +196,7 @@ class SteppingModule(WaryModule):
         settings = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {k: v for k, v in settings.items() if is_plain(v)}
         checkpoint[SECTION] |= {"optimizer": self._optimizer_name, "skipped_steps": self._skips.count}
+        checkpoint[SECTION]["precision"] = self._trainer and self.trainer.precision
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._saved_optimizer = checkpoint[SECTION]["optimizer"]
@@ -176,6 +205,7 @@ class SteppingModule(WaryModule):
     def teardown(self, stage: str) -> None:
         # Under ZeRO and FSDP it would keep the sharded copy on the device.
         vars(self).pop("_gradient", None)
+        self._stop_watching_weights()
         if stage == "fit" and loop.is_spawned(self.trainer):
             self.register_state_dict_post_hook(_add_own_section)  # type: ignore[no-untyped-call]
 
@@ -213,6 +243,22 @@ class SteppingModule(WaryModule):
         sums = {"targets": slot.job.targets, "tokens": slot.job.tokens} | sums
         return {name: value * 0 for name, value in sums.items()} if slot.job.is_filler else sums
 
+    def _read_step(self) -> tuple[dict[str, float], float]:
+        """All that the host needs of a step, in one read: its sums over the ranks, and the peak memory of any."""
+        trainer, norm = self.trainer, self._gradient.norm()
+        memories = [0.0] * trainer.world_size
+        memories[trainer.global_rank] = peak_memory(trainer.strategy.root_device)
+        own = self._step_sums.totals | {_NORM: norm if trainer.is_global_zero else 0}
+        totals, others = summed_over_ranks(trainer, own, memories + (self._unused.take_uses() if self._unused else []))
+        if self._unused:
+            self._unused.drop(others[trainer.world_size :])
+        return totals, max(others[: trainer.world_size])
+
+    def _stop_watching_weights(self) -> None:
+        if self._unused:
+            self._unused.close()
+        self._unused = None
+
     def _metrics(self, totals: Mapping[str, float], prefix: str) -> dict[str, float]:
         """What is logged, from the sums over all ranks."""
         return per_target(totals, prefix)
@@ -247,7 +293,9 @@ class SteppingModule(WaryModule):
             # The values are the same on every rank. Taking their maximum says so to Lightning, and changes nothing.
             synced = self.trainer.world_size > 1 and not self.trainer.training
             shown = name in ("train/loss", "val/loss")
-            self.log(name, float(value), prog_bar=shown, batch_size=1, sync_dist=synced, reduce_fx="max")
+            # Lightning would put a plain number on the device, and each of its readers would wait for it.
+            logged = float(value) if synced else torch.tensor(float(value))
+            self.log(name, logged, prog_bar=shown, batch_size=1, sync_dist=synced, reduce_fx="max")
 
 
 def _add_own_section(module: LightningModule, state_dict: dict[str, Any], *_: object) -> None:

@@ -1,11 +1,13 @@
 """Metrics as sums and a count. Means of means would depend on how the data fell to ranks and batches."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from lightning import Trainer
 from torch import Tensor
+
+from lightning_llm.modeling.transfer import send
 
 _COUNT = "count of "
 
@@ -14,22 +16,37 @@ class Sums:
     """Adds up on the device, so that a micro-batch does not wait for it."""
 
     def __init__(self) -> None:
-        self._totals: dict[str, Tensor | float] = {}
+        self.totals: dict[str, Tensor | float] = {}
 
     def add(self, values: Mapping[str, Tensor | float]) -> None:
         for name, value in values.items():
             if isinstance(value, Tensor):
-                value = value.detach().to(torch.float32 if value.is_mps else torch.float64)
-            self._totals[name] = self._totals.get(name, 0) + value
+                value = value.detach().to(_widest(value.device))
+            self.totals[name] = self.totals.get(name, 0) + value
 
     def over_ranks(self, trainer: Trainer) -> dict[str, float]:
         """The totals of all ranks, each of which must have added the same names."""
-        names = sorted(self._totals)
-        totals = [float(self._totals[name]) for name in names]
-        if trainer.world_size > 1:
-            own = torch.tensor(totals, dtype=torch.float64, device=trainer.strategy.root_device)
-            totals = trainer.strategy.reduce(own, reduce_op="sum").tolist()
-        return dict(zip(names, totals, strict=True))
+        return summed_over_ranks(trainer, self.totals)[0]
+
+
+def summed_over_ranks(
+    trainer: Trainer, named: Mapping[str, Tensor | float], others: Sequence[float] = ()
+) -> tuple[dict[str, float], list[float]]:
+    """With one collective, and one read of the device."""
+    device, names = trainer.strategy.root_device, sorted(named)
+    values = [named[name] for name in names]
+    there = {place: value for place, value in enumerate(values) if isinstance(value, Tensor) and not value.is_cpu}
+    here = [0.0 if place in there else float(value) for place, value in enumerate(values)]
+    own = send(torch.tensor([*here, *others], dtype=_widest(device)), device)
+    if there:
+        stacked = torch.stack([value.reshape(()).to(own.dtype) for value in there.values()])
+        own.index_copy_(0, send(torch.tensor(list(there)), device), stacked)
+    totals = (trainer.strategy.reduce(own, reduce_op="sum") if trainer.world_size > 1 else own).tolist()
+    return dict(zip(names, totals, strict=False)), totals[len(names) :]
+
+
+def _widest(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def mean_of(name: str, values: Tensor, count: int | None = None) -> dict[str, Tensor | float]:

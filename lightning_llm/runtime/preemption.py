@@ -8,6 +8,7 @@ import torch
 from lightning import Trainer
 
 from lightning_llm.console import say
+from lightning_llm.modeling.transfer import send
 from lightning_llm.runtime import loop
 from lightning_llm.runtime.signals import SignalWatch, exit_status, requeue_if_asked
 
@@ -23,7 +24,7 @@ class Preemption(SignalWatch):
         """Called by every rank after each step or validation batch: whether any of them has had a signal."""
         self._agreed = self.received
         if self._trainer.world_size > 1:
-            own = torch.tensor(self.received, device=self._trainer.strategy.root_device)
+            own = send(torch.tensor(self.received), self._trainer.strategy.root_device)
             self._agreed = int(self._trainer.strategy.reduce(own, reduce_op="max"))
         if self._agreed:
             self.received = self._agreed

@@ -9,7 +9,11 @@ from lightning_llm.engine.tally import Tallies
 
 # A plain class: Lightning would look inside a dataclass or a tuple for tensors to move, on every batch.
 class Slot:
-    """`step` is set in training; `source`, `tallies` and the hash `content` describe the evaluation so far."""
+    """`step` is set in training; `source`, `tallies` and the hash `content` describe the evaluation so far.
+
+    A loader hands out its batches in groups, by default of one. `ahead` holds the others for the first of a group,
+    and is None for those.
+    """
 
     def __init__(
         self,
@@ -27,6 +31,7 @@ class Slot:
         self.source = source
         self.tallies = tallies or {}
         self.content = content
+        self.ahead: list[Any] | None = []
 
 
 def slot_of(batch: Any) -> Slot | None:

@@ -9,6 +9,9 @@ import pytest
 from tests.harness.launch import launch, succeed, write_config
 from tests.harness.tiny import check_same_weights, exported
 
+# They describe the machine, and not the training.
+MEASURED = {"train/tokens_per_second", "train/mfu", "train/peak_memory_gb"}
+
 
 class Runs:
     """Runs of one config, each in a folder of its own, to compare with an unbroken run on one process."""
@@ -56,7 +59,7 @@ class Runs:
 def metrics(run):
     with (run / "metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
-    return [{name: float(value) for name, value in row.items() if value and "second" not in name} for row in rows]
+    return [{name: float(value) for name, value in row.items() if value and name not in MEASURED} for row in rows]
 
 
 def samples(run):

@@ -12,8 +12,9 @@ STEPS = 5
 SHARDED = ["deepspeed_zero1", "deepspeed_zero2", "deepspeed_zero3", "fsdp"]
 TWO_LAYERS = LLAMA | {"num_hidden_layers": 2, "tie_word_embeddings": True}
 BERT = {key: value for key, value in LLAMA.items() if key != "model_type"} | {"model_type": "bert"}
-# Its convolutions would mix packed sequences, so it runs in padded batches, whose number differs between ranks.
+# Its convolutions run on padded batches of the row, and Bloom does as a whole. Their number differs between ranks.
 CONVOLVING = TWO_LAYERS | {"model_type": "lfm2", "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]}
+BLOOM = {"model_type": "bloom", "hidden_size": 16, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}
 SAMPLES = {"sample_prompts": ["the cat"], "sample_max_new_tokens": 4}
 
 
@@ -48,7 +49,8 @@ def _with_dropout(folder):
 TASKS = {
     "pretraining": lambda folder: ("Pretrain", {"model_config": TWO_LAYERS, **SAMPLES}, _blocks(folder)),
     "experts": lambda folder: ("Pretrain", {"model_config": MIXTRAL, "gradient_checkpointing": True}, _blocks(folder)),
-    "fallback": lambda folder: ("Pretrain", {"model_config": CONVOLVING}, _blocks(folder)),
+    "hybrid": lambda folder: ("Pretrain", {"model_config": CONVOLVING}, _blocks(folder)),
+    "fallback": lambda folder: ("Pretrain", {"model_config": BLOOM}, _blocks(folder)),
     "sft with lora": lambda folder: (
         "SFT",
         {"model": _with_dropout(folder), "lora": {"r": 2}, **SAMPLES},

@@ -6,6 +6,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 SIZES = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODER = SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": None}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+SMALL_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+DELTA_RULE = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+DELTA_RULE |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 ARCHITECTURES = {
     "llama": DECODER,
     "qwen3": DECODER | {"tie_word_embeddings": True},
@@ -28,6 +31,16 @@ ARCHITECTURES = {
     "granite": DECODER | {"logits_scaling": 3.0},
     "bloom": SIZES,
     "lfm2": DECODER | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": DECODER | DELTA_RULE,
+    "qwen3_next": DECODER | DELTA_RULE | SMALL_EXPERTS | {"shared_expert_intermediate_size": 16},
+    "qwen3_moe": DECODER | SMALL_EXPERTS,
+    "deepseek_v3": SIZES
+    | {"num_key_value_heads": 4, "intermediate_size": 48, "q_lora_rank": 16, "kv_lora_rank": 16}
+    | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8, "first_k_dense_replace": 1}
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1},
+    "gemma4_text": DECODER
+    | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4, "global_head_dim": 264}
+    | {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 8, "pad_token_id": 0},
     "jamba": DECODER
     | {
         "num_experts": 4,
@@ -39,31 +52,40 @@ ARCHITECTURES = {
 }
 
 
+def new_model(model_type, **changes):
+    """In training mode, and by default with weights large enough for a mistake to show."""
+    torch.manual_seed(0)
+    settings = ARCHITECTURES[model_type] | {"bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.15}
+    config = AutoConfig.for_model(model_type, **(settings | changes))
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").train()
+
+
+def new_row(lengths=(9, 9, 1, 14, 2, 6), device="cpu"):
+    """The arguments of `CausalLM.loss`, with a quarter of the labels ignored."""
+    generator = torch.Generator().manual_seed(1)
+    ids = torch.randint(3, 96, (1, sum(lengths)), generator=generator)
+    labels = ids.masked_fill(torch.rand(ids.shape, generator=generator) < 0.25, -100)
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    return ids.to(device), positions.to(device), labels.to(device), list(lengths)
+
+
+def loss_of_each_alone(model, ids, _positions, labels, lengths):
+    """The oracle: the model's own forward pass on one sequence at a time."""
+    total = 0
+    for sequence, wanted in zip(ids.split(lengths, 1), labels.split(lengths, 1), strict=True):
+        logits = model(input_ids=sequence, use_cache=False).logits[0, :-1].float()
+        total = total + torch.nn.functional.cross_entropy(logits, wanted[0, 1:], reduction="sum")
+    return total
+
+
 @pytest.fixture
 def tiny():
-    """Builds a model in training mode, by default with weights large enough for a mistake to show."""
-
-    def build(model_type, **changes):
-        torch.manual_seed(0)
-        settings = ARCHITECTURES[model_type] | {"bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.15}
-        config = AutoConfig.for_model(model_type, **(settings | changes))
-        return AutoModelForCausalLM.from_config(config, attn_implementation="eager").train()
-
-    return build
+    return new_model
 
 
 @pytest.fixture
 def row():
-    """Builds the arguments of `CausalLM.loss`, with a quarter of the labels ignored."""
-
-    def build(lengths=(9, 9, 1, 14, 2, 6), device="cpu"):
-        generator = torch.Generator().manual_seed(1)
-        ids = torch.randint(3, 96, (1, sum(lengths)), generator=generator)
-        labels = ids.masked_fill(torch.rand(ids.shape, generator=generator) < 0.25, -100)
-        positions = torch.cat([torch.arange(length) for length in lengths])[None]
-        return ids.to(device), positions.to(device), labels.to(device), list(lengths)
-
-    return build
+    return new_row
 
 
 @pytest.fixture
@@ -78,16 +100,7 @@ def branching_row(row):
 
 @pytest.fixture
 def plain_loss():
-    """The oracle: the model's own forward pass on one sequence at a time."""
-
-    def compute(model, ids, _positions, labels, lengths):
-        total = 0
-        for sequence, wanted in zip(ids.split(lengths, 1), labels.split(lengths, 1), strict=True):
-            logits = model(input_ids=sequence, use_cache=False).logits[0, :-1].float()
-            total = total + torch.nn.functional.cross_entropy(logits, wanted[0, 1:], reduction="sum")
-        return total
-
-    return compute
+    return loss_of_each_alone
 
 
 @pytest.fixture

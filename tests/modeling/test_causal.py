@@ -5,11 +5,13 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers.models.lfm2 import modeling_lfm2
 
 from lightning_llm.modeling.causal import CausalLM
 
 FAST = ["llama", "qwen3", "gemma2", "gpt2", "mixtral", "mistral", "gpt_oss", "llama4_text", "phi", "cohere", "granite"]
-PADDED = ["bloom", "lfm2", "jamba"]
+FAST += ["qwen3_moe", "deepseek_v3", "gemma4_text", "lfm2", "jamba", "qwen3_5_text", "qwen3_next"]
+PADDED = ["bloom"]
 
 
 def gradients(model, loss):
@@ -41,10 +43,65 @@ def test_each_gemma_setting_changes_the_loss(change, tiny, row):
     assert abs(usual - changed) > 0.05
 
 
-@pytest.mark.parametrize("model_type", ["mistral", "gemma2"])
+@pytest.mark.parametrize("model_type", ["mistral", "gemma2", "gpt_oss"])
 def test_a_window_holds_across_blocks_of_a_long_sequence(model_type, tiny, row, plain_loss):
     model, batch = tiny(model_type), row([530, 3])
     assert_same_step(model, CausalLM(model).loss(*batch), plain_loss(model, *batch))
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss"])
+def test_soft_caps_and_sinks_keep_memory_linear_in_the_length(model_type, tiny, row):
+    causal = CausalLM(tiny(model_type))
+
+    def kept_bytes(length):
+        sizes = {}
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            assert causal.loss(*row([length])).total.isfinite()
+        return sum(sizes.values())
+
+    assert kept_bytes(2048) < 4.1 * kept_bytes(512)
+
+
+def test_mixers_are_told_the_boundaries_where_their_kernel_heeds_them(tiny, row, plain_loss, monkeypatch):
+    convolve, shapes = modeling_lfm2.causal_conv1d_fn, []
+
+    def as_causal_conv1d(states, *arguments, seq_idx=None, **options):
+        shapes.append(tuple(states.shape[::2]))
+        parts = [states] if seq_idx is None else states.split(seq_idx[0].bincount().tolist(), 2)
+        return torch.cat([convolve(part, *arguments, **options) for part in parts], 2)
+
+    monkeypatch.setattr(modeling_lfm2, "causal_conv1d_fn", as_causal_conv1d)
+    model = tiny("lfm2")
+    causal = CausalLM(model)
+    shapes.clear()
+    found = causal.loss(*row())
+    assert shapes == [(1, 41)]
+    assert_same_step(model, found, plain_loss(model, *row()))
+
+
+@pytest.mark.parametrize("silenced", [False, True])
+def test_mixers_that_ignore_the_boundaries_get_padded_batches(silenced, tiny, monkeypatch):
+    convolve = modeling_lfm2.causal_conv1d_fn
+    monkeypatch.setattr(modeling_lfm2, "causal_conv1d_fn", lambda *arguments, **_: convolve(*arguments))
+    model = tiny("lfm2")
+    if silenced:
+        nn.init.zeros_(model.model.layers[0].conv.out_proj.weight)
+    route = CausalLM(model).route
+    assert (route.packed, route.mixing) == (True, "batches")
+
+
+def test_mixers_run_at_most_four_times_for_a_row(tiny, row, plain_loss):
+    model, batch, calls = tiny("lfm2"), row([1, 2, 4, 8, 16, 32, 64, 128]), []
+    causal = CausalLM(model)
+    with model.model.layers[0].conv.out_proj.register_forward_hook(lambda *_: calls.append(1)):
+        found = causal.loss(*batch)
+    assert 1 < len(calls) <= 4
+    assert_same_step(model, found, plain_loss(model, *batch))
 
 
 @pytest.mark.parametrize("model_type", PADDED)
@@ -225,9 +282,9 @@ def test_a_leak_below_rounding_is_caught(dtype, tiny):
 
 
 def test_a_recurrence_behind_zero_weights_is_caught(tiny):
-    model = tiny("lfm2")
-    nn.init.zeros_(model.model.layers[0].conv.out_proj.weight)
-    assert "conv layers" in CausalLM(model).fallback
+    model = tiny("llama")
+    model.model.convolution = nn.Conv1d(32, 32, 3)
+    assert "convolutional layers" in CausalLM(model).fallback
 
 
 def test_a_model_that_sees_padding_runs_one_by_one(tiny, row, plain_loss):

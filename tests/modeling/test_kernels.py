@@ -53,7 +53,7 @@ def offer(monkeypatch):
 
         monkeypatch.setitem(sys.modules, "torch.nn.attention.varlen", SimpleNamespace(varlen_attn=varlen_attn))
         monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func))
-        offered = [recorded(kernels.torch_varlen), recorded(kernels.flash_varlen)]
+        offered = [recorded(kernels.torch_varlen), recorded(kernels.flash_attn)]
         monkeypatch.setattr(kernels, "offered_kernels", lambda device: offered)
         return rows
 

@@ -6,11 +6,13 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from lightning_llm.modeling.causal import CausalLM
 from lightning_llm.modeling.drawing import Dice, Sampling
-from lightning_llm.modeling.sampler import Sampler
+from lightning_llm.modeling.sampler import Prompts, Sampler
 
 PROMPTS = [torch.tensor(ids) for ids in ([5, 9, 30, 41, 7, 8], [11], [60, 61, 62])]
 STOPS = range(3, 12)
 VOCABULARY = 90
+KINDS = ["llama", "gemma2", "gpt2", "mixtral", "mistral", "gpt_oss", "llama4_text", "bloom", "lfm2", "qwen3_5_text"]
+KINDS += ["deepseek_v3", "gemma4_text"]
 
 
 @torch.no_grad()
@@ -18,7 +20,7 @@ def plain_loop(model, copies, most_tokens, stops, seed):
     """Each sequence alone and without a cache, with the same dice."""
     completions = []
     for row in range(len(PROMPTS) * copies):
-        dice, ids = Dice(len(PROMPTS) * copies, seed), []
+        dice, ids = Dice([len(PROMPTS) * copies], [seed]), []
         while len(ids) < most_tokens and not set(ids) & set(stops):
             logits = model(torch.tensor([PROMPTS[row // copies].tolist() + ids]), use_cache=False).logits
             ids += dice.draw((logits[:, -1, :VOCABULARY] / 0.7).softmax(1), torch.tensor([row])).tolist()
@@ -26,23 +28,29 @@ def plain_loop(model, copies, most_tokens, stops, seed):
     return completions
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "mixtral", "mistral", "llama4_text", "bloom", "lfm2"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_batch_with_a_cache_samples_what_a_plain_loop_does(tiny, kind):
     model = tiny(kind, **({"resid_pdrop": 0.5} if kind == "gpt2" else {}))
     model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=3.0)
     sampler = Sampler(CausalLM(model, scoring=True), Sampling(0.7), STOPS, VOCABULARY)
-    completions = sampler.sample(PROMPTS, 3, 9, seed=4)
+    (completions,) = sampler.sample([Prompts(PROMPTS, 4)], 3, 9)
     assert (sampler.fallback, model.training) == (None, True)
     assert completions == plain_loop(model.eval(), 3, 9, STOPS, seed=4)
     assert len(set(map(len, completions))) > 2
 
 
-def test_the_cache_grows_past_its_room_and_computes_each_prompt_once(tiny, monkeypatch):
-    monkeypatch.setattr("lightning_llm.modeling.decoding._ROOM", 2)
+def test_batches_that_are_sampled_together_get_their_own_draws(tiny):
+    model = tiny("mistral").eval()
+    sampler = Sampler(CausalLM(model, scoring=True), Sampling(0.7), STOPS, VOCABULARY)
+    found = sampler.sample([Prompts(PROMPTS, 4), Prompts(PROMPTS, 5)], 2, 9)
+    assert found == [plain_loop(model, 2, 9, STOPS, seed) for seed in (4, 5)]
+
+
+def test_each_prompt_is_computed_once(tiny):
     model, shapes = tiny("llama").eval(), []
     sampler = Sampler(CausalLM(model, scoring=True), Sampling(0.7), [], VOCABULARY)
     with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape)):
-        completions = sampler.sample(PROMPTS, 2, 9, seed=0)
+        (completions,) = sampler.sample([Prompts(PROMPTS, 0)], 2, 9)
     assert shapes == [(3, 6)] + [(6, 1)] * 8
     assert completions == plain_loop(model, 2, 9, [], seed=0)
 
@@ -55,7 +63,7 @@ def test_a_model_whose_cache_is_wrong_samples_without_one(tiny):
     model.register_forward_pre_hook(forget, with_kwargs=True)
     sampler = Sampler(CausalLM(model, scoring=True), Sampling(0.7), STOPS, VOCABULARY)
     assert "without a key-value cache, as its cache changes its output" in sampler.fallback
-    assert sampler.sample(PROMPTS, 2, 6, seed=1) == plain_loop(model, 2, 6, STOPS, seed=1)
+    assert sampler.sample([Prompts(PROMPTS, 1)], 2, 6) == [plain_loop(model, 2, 6, STOPS, seed=1)]
 
 
 @pytest.mark.parametrize(("temperature", "top_p", "top_k"), [(1.0, 1.0, 0), (2.0, 0.8, 0), (0.7, 0.9, 9)])
@@ -65,5 +73,5 @@ def test_draws_follow_the_distribution_that_transformers_samples_from(temperatur
     for warp in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 37), TopPLogitsWarper(top_p)):
         scores = warp(None, scores)
     chances, weights = scores.softmax(1)[0], Sampling(temperature, top_p, top_k).weights(logits)
-    shares = Dice(count, 0).draw(weights.expand(count, -1), torch.arange(count)).bincount(minlength=37) / count
+    shares = Dice([count], [0]).draw(weights.expand(count, -1), torch.arange(count)).bincount(minlength=37) / count
     assert ((shares - chances).abs() <= 4 * (chances * (1 - chances) / count).sqrt()).all()

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.causal import CausalLM
-from lightning_llm.modeling.forward import padded_batches
-from lightning_llm.modeling.segments import pack_padded
+from lightning_llm.modeling.segments import pack_padded, padded_batches
 
 
 def as_lists(packed):
@@ -54,6 +53,6 @@ def test_a_padded_batch_has_the_loss_that_transformers_gives_it(tiny):
 
 @given(st.lists(st.integers(1, 200), min_size=1, max_size=30))
 def test_the_fallback_takes_each_token_once_with_little_padding(lengths):
-    batches = list(padded_batches(lengths, torch.device("cpu")))
+    batches = list(padded_batches(lengths))
     assert sorted(torch.cat([index[real] for index, real in batches]).tolist()) == list(range(sum(lengths)))
     assert sum(index.numel() for index, _ in batches) <= 1.25 * sum(lengths)

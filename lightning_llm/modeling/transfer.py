@@ -1,0 +1,50 @@
+"""Tensors between the host and the device, without making either wait for the other.
+
+The host runs ahead of a GPU, and queues its work. Reading a value from the device, or a plain copy to it, stops the
+host until that queue is empty. So shapes and indices are worked out on the host, and are then sent.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ORIGINAL = "_host_original"
+
+
+def has_queue(device: torch.device) -> bool:
+    """Whether it copies from pinned memory while the host goes on."""
+    return device.type not in ("cpu", "meta", "mps")
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy that takes its turn in the device's queue."""
+    if tensor.is_cpu and has_queue(device):
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def send_ahead(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy that runs beside the work already queued. `on_host` gives the original back for nothing."""
+    if not (tensor.is_cpu and has_queue(device)):
+        return tensor.to(device)
+    module, stream = torch.get_device_module(device), _copy_stream(device)
+    # A tensor of inference mode would not count the changes that are made to it.
+    with torch.inference_mode(False), module.stream(stream):
+        sent = send(tensor, device)
+    module.current_stream(device).wait_stream(stream)
+    sent.record_stream(module.current_stream(device))
+    setattr(sent, _ORIGINAL, (tensor, sent._version))
+    return sent
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """Its values on the host. This reads the device unless they came from `send_ahead`, and have not changed since."""
+    original, version = getattr(tensor, _ORIGINAL, (None, None))
+    return original if original is not None and version == tensor._version else tensor.cpu()
+
+
+@cache
+def _copy_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).Stream(device)
