@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: setup train test test-slow acceptance check bench constraints
+.PHONY: setup train test test-slow acceptance check bench gpu-check constraints
 
 setup: $(READY)
 
@@ -32,6 +32,10 @@ check: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing, since a machine with a GPU may have no network. Without .venv it takes PYTHON as it is.
+gpu-check:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 # Records what is installed as tested. torch pins its own GPU libraries, which differ by platform.
 constraints: $(READY)

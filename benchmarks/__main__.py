@@ -13,7 +13,8 @@ from benchmarks._models import MODELS
 
 
 def main() -> None:
-    known = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.name[0] != "_"]
+    modules = pkgutil.iter_modules([str(Path(__file__).parent)])
+    known = [module.name for module in modules if module.name[0] != "_" and not module.ispkg]
     parser = argparse.ArgumentParser("python -m benchmarks", formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"Of: {', '.join(known)}. Default: all.")
     parser.add_argument("--data", default=os.environ.get("LIGHTNING_LLM_TEST_DATA"), help="The folder of real data.")

@@ -14,11 +14,10 @@ from typing import Any
 
 from benchmarks import _training
 from benchmarks._harness import Options, Result, StepClock, compare, require_same
-from benchmarks._models import CHAT_TOKENIZER, new_model
+from benchmarks._models import new_model
 
 MAX_LENGTH = 1024
 LEARNING_RATE = 1e-5
-RECORDS_A_STEP = 8
 
 Records = list[dict[str, Any]]
 Train = Callable[[Records, int, Path], tuple[float, float]]
@@ -30,29 +29,40 @@ def spread_over(records: Records, count: int) -> Records:
 
 
 def run(title: str, trains: Mapping[str, Train], records: Records, tokens: int, flops: int, options: Options) -> None:
-    sides = {name: partial(_measure, train, records, tokens) for name, train in trains.items()}
+    sides = {name: partial(measure, train, records, tokens) for name, train in trains.items()}
     require_same("The loss after one step", compare(title, sides, options, flops=flops / tokens), 1e-3)
 
 
-def train_ours(task: str, options: Options, records: Records, epochs: int, folder: Path) -> tuple[float, float]:
+def train_ours(
+    task: str, options: Options, records: Records, epochs: int, folder: Path, **model_settings: Any
+) -> tuple[float, float]:
     import lightning_llm
 
     folder.mkdir()
     (path := folder / "records.json").write_text(json.dumps(records))
-    settings = {"tokenizer": CHAT_TOKENIZER, "max_length": MAX_LENGTH, "batch_tokens": MAX_LENGTH, "shuffle": False}
+    settings = {
+        "tokenizer": options.tokenizer,
+        "max_length": MAX_LENGTH,
+        "batch_tokens": options.batch_tokens,
+        "shuffle": False,
+    }
     new_data = getattr(lightning_llm, f"{task}DataModule")
     batches = sum(1 for _ in new_data(path, **settings).train_dataloader())
-    data = new_data(path, **settings, batches_per_step=math.ceil(batches / math.ceil(len(records) / RECORDS_A_STEP)))
+    data = new_data(
+        path, **settings, batches_per_step=math.ceil(batches / math.ceil(len(records) / options.records_a_step))
+    )
     clock = StepClock(options.device)
-    module = getattr(lightning_llm, f"{task}Module")(new_model(options.model), learning_rate=LEARNING_RATE)
+    module = getattr(lightning_llm, f"{task}Module")(
+        new_model(options.model, options.device), learning_rate=LEARNING_RATE, **model_settings
+    )
     hooks = {"on_train_start": clock.tick, "on_train_end": clock.tick}
     metrics = _training.fit(module, data, options, folder, hooks, max_epochs=epochs)
     return clock.seconds, metrics["loss"]
 
 
-def peer_arguments(options: Options, epochs: int, folder: Path, batch_size: int | None) -> dict[str, Any]:
+def peer_arguments(options: Options, epochs: int, folder: Path, batch_size: int) -> dict[str, Any]:
     own = {"num_train_epochs": epochs, "learning_rate": LEARNING_RATE}
-    return _training.peer_arguments(options, folder, batch_size, RECORDS_A_STEP) | own
+    return _training.peer_arguments(options, folder, batch_size, options.records_a_step) | own
 
 
 def train_peer(trainer: Any, options: Options) -> tuple[float, float]:
@@ -66,7 +76,7 @@ def peer_batch_sizes(options: Options) -> tuple[int, ...]:
     return (1,) if options.device == "cpu" else (1, 2, 4, 8)
 
 
-def _measure(train: Train, records: Records, tokens: int, folder: Path) -> Result:
+def measure(train: Train, records: Records, tokens: int, folder: Path) -> Result:
     _, loss = train(sorted(records, key=lambda record: len(str(record)))[:2], 2, folder / "check")
     gc.collect()
     seconds, _ = train(records, 1, folder / "timed")

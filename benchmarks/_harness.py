@@ -1,5 +1,6 @@
 """Running several sides in turn, each in a new process, and printing how they compare."""
 
+import logging
 import multiprocessing
 import os
 import resource
@@ -7,8 +8,8 @@ import shutil
 import statistics
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,9 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks._limit import product_rate
+from benchmarks._models import CHAT_TOKENIZER
 
 OURS = "lightning_llm"
 """The name of each of our sides starts with this."""
+SAME_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
+"""glibc then keeps freed memory, as it does by default in our CPU runs. Every side's process starts with it."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class Options:
     repeats: int
     device: str
     model: str
+    tokenizer: str = CHAT_TOKENIZER
+    bf16: bool = False
+    batch_tokens: int = 1024
+    records_a_step: int = 8
 
 
 @dataclass(frozen=True)
@@ -110,13 +118,35 @@ def require_same(what: str, results: Results, tolerance: float = 1e-4) -> None:
     print(f"{what}, on every side: {least:.6f} to {most:.6f}", flush=True)
 
 
-def in_new_process(side: Side, options: Options) -> Result:
-    """So that no turn inherits another's memory or warm tokenizer."""
-    folder = Path(tempfile.mkdtemp(dir=options.scratch))
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        result = pool.submit(_measured, side, folder, options.device).result()
-    shutil.rmtree(folder, ignore_errors=True)
+def in_new_process(side: Side, options: Options, timeout: float | None = None, start_method: str = "spawn") -> Result:
+    """So that no turn inherits another's memory or warm tokenizer. A side that fails raises a RuntimeError."""
+    os.environ |= SAME_ALLOCATOR
+    folder, context = Path(tempfile.mkdtemp(dir=options.scratch)), multiprocessing.get_context(start_method)
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=_report, args=(theirs, side, folder, options.device))
+    process.start()
+    theirs.close()
+    try:
+        if not ours.poll(timeout):
+            raise TimeoutError
+        result = ours.recv()
+        process.join(10)
+    except EOFError:
+        result = "The process died."
+    finally:
+        process.kill()
+        process.join()
+        shutil.rmtree(folder, ignore_errors=True)
+    if isinstance(result, str):
+        raise RuntimeError(result)
     return result
+
+
+def _report(pipe: Any, side: Side, folder: Path, device: str) -> None:
+    try:
+        pipe.send(_measured(side, folder, device))
+    except Exception:
+        pipe.send(traceback.format_exc())
 
 
 def _print_table(title: str, results: Results, unit: str, limit: float) -> None:
@@ -137,13 +167,15 @@ def _products(device: str, folder: Path) -> Result:
 
 def _measured(side: Side, folder: Path, device: str) -> Result:
     os.environ |= {"LIGHTNING_LLM_CACHE": str(folder / "cache"), "HF_HUB_DISABLE_TELEMETRY": "1"}
-    with (folder / "output").open("w") as output, redirect_stdout(output), redirect_stderr(output):
-        result = side(folder)
+    logging.disable(logging.INFO)
     if device == "cuda":
         import torch
 
-        if torch.cuda.is_initialized():
-            return replace(result, peak_memory=torch.cuda.max_memory_allocated())
+        torch.set_float32_matmul_precision("high")
+    with (folder / "output").open("w") as output, redirect_stdout(output), redirect_stderr(output):
+        result = side(folder)
+    if device == "cuda" and torch.cuda.is_initialized():
+        return replace(result, peak_memory=torch.cuda.max_memory_allocated())
     return replace(result, peak_memory=_peak_resident_memory())
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODELS = {"small": "the small Llama", "135M": "SmolLM2-135M"}
+MODELS = {"135M": "SmolLM2-135M", "small": "the small Llama"}
 SMALL_LLAMA = {
     "model_type": "llama",
     "vocab_size": 49152,
@@ -16,14 +16,19 @@ SMALL_LLAMA = {
     "tie_word_embeddings": True,
 }
 TINY_LLAMA = SMALL_LLAMA | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 267}
+# The shape of Llama 3.2 1B.
+LARGE_LLAMA = SMALL_LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+LARGE_LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256}
+DRAWN: dict[str, dict[str, Any]] = {"tiny": TINY_LLAMA, "small": SMALL_LLAMA, "1B": LARGE_LLAMA}
 
 
-def new_model(name: str) -> Any:
-    """In float32, with the same weights each time."""
+def new_model(name: str, device: str = "cpu") -> Any:
+    """In float32, with the same weights each time. On the device `meta` it has only their shapes."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     if name == "135M":
         return AutoModelForCausalLM.from_pretrained(TOKENIZER, dtype=torch.float32)
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(**SMALL_LLAMA))
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**DRAWN[name]))

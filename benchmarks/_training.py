@@ -1,4 +1,4 @@
-"""Training on Lightning and on transformers' `Trainer` with one recipe: float32, fused AdamW, clipping at 1."""
+"""Training on Lightning and on transformers' `Trainer` with one recipe: float32 weights, fused AdamW, clipping at 1."""
 
 from pathlib import Path
 from typing import Any
@@ -20,22 +20,19 @@ def new_trainer(options: Options, folder: Path, hooks: dict[str, Any], **limit: 
     from lightning.pytorch.callbacks import LambdaCallback
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    device = {"accelerator": options.device, "devices": 1}
+    device = {"accelerator": options.device, "devices": 1, "precision": "bf16-mixed" if options.bf16 else "32-true"}
     callback = LambdaCallback(**hooks)
     return L.Trainer(default_root_dir=folder, gradient_clip_val=1.0, callbacks=callback, **device, **quiet, **limit)
 
 
-def peer_arguments(options: Options, folder: Path, batch_size: int | None, records_a_step: int) -> dict[str, Any]:
-    """Without a batch size, the peer keeps its own and its gradient checkpointing."""
-    tuned = {
+def peer_arguments(options: Options, folder: Path, batch_size: int, records_a_step: int) -> dict[str, Any]:
+    return {
         "per_device_train_batch_size": batch_size,
-        "gradient_accumulation_steps": records_a_step // (batch_size or records_a_step),
+        "gradient_accumulation_steps": records_a_step // batch_size,
         "gradient_checkpointing": False,
-    }
-    return (tuned if batch_size else {}) | {
         "output_dir": str(folder),
         "use_cpu": options.device == "cpu",
-        "bf16": False,
+        "bf16": options.bf16,
         "train_sampling_strategy": "sequential",
         "learning_rate": LEARNING_RATE,
         "lr_scheduler_type": "constant",

@@ -21,20 +21,18 @@ TIMED_TOKENS = (STEPS - 1) * CHUNKS_A_STEP * LENGTH
 
 def main(options: Options) -> None:
     flops = TRAINING * Flops(new_model()).masked(LENGTH, round(MASKED_SHARE * (LENGTH - 2))) / LENGTH
-    sizes = {"batch size 1": 1, "batch size 2": 2, "its default of 8": 8}
-    for sparse, note in ((False, ""), (True, " with sparse_prediction")):
-        sides = {OURS: partial(ours, options)}
-        sides |= {f"Trainer, {name}": partial(peer, options, size, sparse) for name, size in sizes.items()}
-        title = f"Masked LM on the small ModernBERT{note}, {CHUNKS_A_STEP} x {LENGTH} tokens a step"
-        require_same("The last loss", compare(title, sides, options, flops=flops))
+    sides = {OURS: partial(ours, options)}
+    sides |= {f"Trainer, sparse_prediction, batch size {size}": partial(peer, options, size) for size in (1, 2, 8)}
+    title = f"Masked LM on the small ModernBERT, {CHUNKS_A_STEP} x {LENGTH} tokens a step"
+    require_same("The last loss", compare(title, sides, options, flops=flops))
 
 
-def new_model(sparse: bool = False) -> Any:
+def new_model() -> Any:
     import torch
     from transformers import ModernBertConfig, ModernBertForMaskedLM
 
     torch.manual_seed(0)
-    return ModernBertForMaskedLM(ModernBertConfig(**SMALL_MODERNBERT, sparse_prediction=sparse))
+    return ModernBertForMaskedLM(ModernBertConfig(**SMALL_MODERNBERT, sparse_prediction=True))
 
 
 def new_data(options: Options) -> Any:
@@ -52,7 +50,7 @@ def ours(options: Options, folder: Path) -> Result:
     return Result(seconds, TIMED_TOKENS, metrics["loss"])
 
 
-def peer(options: Options, batch_size: int, sparse: bool, folder: Path) -> Result:
+def peer(options: Options, batch_size: int, folder: Path) -> Result:
     """Its collator draws masks, and ours then take their place, so that the losses can be compared."""
     from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments, default_data_collator
 
@@ -68,5 +66,5 @@ def peer(options: Options, batch_size: int, sparse: bool, folder: Path) -> Resul
         return dict(collator([{"input_ids": row["input_ids"].tolist()} for row in rows])) | default_data_collator(rows)
 
     arguments = TrainingArguments(**peer_arguments(options, folder, batch_size, CHUNKS_A_STEP), max_steps=STEPS)
-    seconds, metrics = time_peer_steps(Trainer(new_model(sparse), arguments, collate, records), options)
+    seconds, metrics = time_peer_steps(Trainer(new_model(), arguments, collate, records), options)
     return Result(seconds, TIMED_TOKENS, metrics["loss"])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from benchmarks._harness import OURS, Options, Result, compare, require_same
 from benchmarks._limit import TRAINING, Flops
-from benchmarks._models import MODELS, TOKENIZER, new_model
+from benchmarks._models import MODELS, new_model
 from benchmarks._training import LEARNING_RATE, peer_arguments, time_peer_steps, time_steps
 
 
@@ -22,28 +22,35 @@ class Size(NamedTuple):
 
 
 SIZES = {"small": Size(512, 8, 3), "135M": Size(128, 8, 2)}
-DATA: dict[str, Any] = {"tokenizer": TOKENIZER, "shuffle": False, "isolate_documents": False}
+DATA: dict[str, Any] = {"shuffle": False, "isolate_documents": False}
 
 
 def main(options: Options) -> None:
     size = SIZES[options.model]
-    our_side, their_side = partial(ours, options, size, 1024 // size.length), partial(peer, options, size)
-    sides = {OURS: our_side} | {f"Trainer, batch size {count}": partial(their_side, count) for count in (1, 2, 4)}
-    sides["Trainer, its default of 8"] = partial(their_side, 8)
+    our_side, their_side = (
+        partial(ours, options, size, options.batch_tokens // size.length),
+        partial(peer, options, size),
+    )
+    sides = {OURS: our_side} | {f"Trainer, batch size {count}": partial(their_side, count) for count in (2, 4, 8)}
     if options.model == "small":
         sides[f"{OURS}, torch_compile"] = partial(our_side, torch_compile=True)
         sides["Trainer, batch size 2, torch_compile"] = partial(their_side, 2, torch_compile=True)
-    flops = TRAINING * Flops(new_model(options.model)).causal(size.length, size.length - 1) / size.length
     title = f"Pretraining {MODELS[options.model]}, {size.blocks_a_step} x {size.length} tokens a step"
-    require_same("The last loss", compare(title, sides, options, flops=flops))
+    require_same("The last loss", compare(title, sides, options, flops=flops_a_token(options, size)))
+
+
+def flops_a_token(options: Options, size: Size) -> float:
+    return TRAINING * Flops(new_model(options.model, "meta")).causal(size.length, size.length - 1) / size.length
 
 
 def ours(options: Options, size: Size, blocks: int, folder: Path, **settings: Any) -> Result:
     from lightning_llm import PretrainDataModule, PretrainModule
 
     budget = {"batch_tokens": blocks * size.length, "batches_per_step": size.blocks_a_step // blocks}
-    data = PretrainDataModule(options.data / "text" / "en", max_length=size.length, **DATA, **budget)
-    module = PretrainModule(new_model(options.model), learning_rate=LEARNING_RATE, **settings)
+    data = PretrainDataModule(
+        options.data / "text" / "en", tokenizer=options.tokenizer, max_length=size.length, **DATA, **budget
+    )
+    module = PretrainModule(new_model(options.model, options.device), learning_rate=LEARNING_RATE, **settings)
     seconds, metrics = time_steps(module, data, size.steps, options, folder)
     return Result(seconds, size.timed_tokens, metrics["loss"])
 
@@ -54,9 +61,13 @@ def peer(options: Options, size: Size, blocks: int, folder: Path, **settings: An
 
     from lightning_llm import PackedTextDataset
 
-    rows = PackedTextDataset(options.data / "text" / "en", max_length=size.length, batch_tokens=size.length, **DATA)
+    rows = PackedTextDataset(
+        options.data / "text" / "en", options.tokenizer, max_length=size.length, batch_tokens=size.length, **DATA
+    )
     ids = [row["input_ids"][0] for row in islice(rows, size.steps * size.blocks_a_step)]
     arguments = TrainingArguments(**peer_arguments(options, folder, blocks, size.blocks_a_step), **settings)
     arguments.max_steps, records = size.steps, [{"input_ids": block, "labels": block} for block in ids]
-    seconds, metrics = time_peer_steps(Trainer(new_model(options.model), arguments, None, records), options)
+    seconds, metrics = time_peer_steps(
+        Trainer(new_model(options.model, options.device), arguments, None, records), options
+    )
     return Result(seconds, size.timed_tokens, metrics["loss"])

@@ -1,9 +1,8 @@
 """SFT on Alpaca records against TRL and transformers' `Trainer`, with the same labels from the same weights."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,40 +10,34 @@ from benchmarks import _finetuning as shared
 from benchmarks._finetuning import MAX_LENGTH, Records
 from benchmarks._harness import OURS, Options
 from benchmarks._limit import TRAINING, Flops
-from benchmarks._models import CHAT_TOKENIZER, MODELS, new_model
+from benchmarks._models import MODELS, new_model
 
 SIZES = {"small": 48, "135M": 24}
 
 
 def main(options: Options) -> None:
-    tuned, defaults = {}, {}
+    trains = {OURS: partial(shared.train_ours, "SFT", options)}
     for size in shared.peer_batch_sizes(options):
-        tuned[f"TRL, batch size {size}"] = partial(with_trl, options, size)
-        tuned[f"Trainer, batch size {size}"] = partial(with_trainer, options, size)
-    defaults["TRL, its defaults in float32"] = partial(with_trl, options, None)
-    defaults["Trainer, its defaults"] = partial(with_trainer, options, None)
-    if options.model == "small":
-        against(tuned | defaults, SIZES["small"], options)
-    else:
-        against(tuned, SIZES[options.model], options)
-        # One padded batch takes them minutes.
-        against(defaults, shared.RECORDS_A_STEP, replace(options, repeats=1))
-
-
-def against(peers: Mapping[str, shared.Train], count: int, options: Options) -> None:
+        trains[f"TRL, batch size {size}"] = partial(with_trl, options, size)
+        trains[f"Trainer, batch size {size}"] = partial(with_trainer, options, size)
+    count = SIZES[options.model]
     records = shared.spread_over(json.loads((options.data / "chat" / "alpaca_en.json").read_bytes()), count)
-    labels, flops = [row["labels"] for row in tokenised(records)], Flops(new_model(options.model))
-    useful = TRAINING * sum(flops.causal(len(row), len(row) - row.count(-100)) for row in labels)
-    trains = {OURS: partial(shared.train_ours, "SFT", options), **peers}
     title = f"SFT of {MODELS[options.model]} on {count} Alpaca records"
-    shared.run(title, trains, records, sum(map(len, labels)), useful, options)
+    shared.run(title, trains, records, *work(records, options), options)
 
 
-def tokenised(records: Records) -> list[dict[str, Any]]:
+def work(records: Records, options: Options) -> tuple[int, int]:
+    """Their tokens, and the useful FLOPs of an epoch."""
+    labels, flops = [row["labels"] for row in tokenised(records, options)], Flops(new_model(options.model, "meta"))
+    useful = TRAINING * sum(flops.causal(len(row), len(row) - row.count(-100)) for row in labels)
+    return sum(map(len, labels)), useful
+
+
+def tokenised(records: Records, options: Options) -> list[dict[str, Any]]:
     """The peers get their ids ready, with labels on the answer and its end token."""
     from transformers import AutoTokenizer
 
-    tokenizer, rows = AutoTokenizer.from_pretrained(CHAT_TOKENIZER), []
+    tokenizer, rows = AutoTokenizer.from_pretrained(options.tokenizer), []
     for record in records:
         question = [{"role": "user", "content": f"{record['instruction']}\n{record['input']}".removesuffix("\n")}]
         prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
@@ -56,23 +49,35 @@ def tokenised(records: Records) -> list[dict[str, Any]]:
     return rows
 
 
-def with_trl(options: Options, size: int | None, records: Records, epochs: int, folder: Path) -> tuple[float, float]:
+def with_trl(options: Options, size: int, records: Records, epochs: int, folder: Path) -> tuple[float, float]:
     from datasets import Dataset
     from transformers import AutoTokenizer
     from trl import SFTConfig, SFTTrainer
 
     arguments = SFTConfig(**shared.peer_arguments(options, epochs, folder, size), max_length=MAX_LENGTH)
-    rows, tokenizer = Dataset.from_list(tokenised(records)), AutoTokenizer.from_pretrained(CHAT_TOKENIZER)
+    rows, tokenizer = Dataset.from_list(tokenised(records, options)), AutoTokenizer.from_pretrained(options.tokenizer)
     return shared.train_peer(
-        SFTTrainer(new_model(options.model), arguments, train_dataset=rows, processing_class=tokenizer), options
+        SFTTrainer(new_model(options.model, options.device), arguments, train_dataset=rows, processing_class=tokenizer),
+        options,
     )
 
 
 def with_trainer(
-    options: Options, size: int | None, records: Records, epochs: int, folder: Path
+    options: Options, size: int, records: Records, epochs: int, folder: Path, **settings: Any
 ) -> tuple[float, float]:
-    from transformers import AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
+    """On a GPU with flash-attn its batches have no padding."""
+    from transformers import (
+        AutoTokenizer,
+        DataCollatorForSeq2Seq,
+        DataCollatorWithFlattening,
+        Trainer,
+        TrainingArguments,
+    )
 
-    arguments = TrainingArguments(**shared.peer_arguments(options, epochs, folder, size))
-    collator = DataCollatorForSeq2Seq(AutoTokenizer.from_pretrained(CHAT_TOKENIZER))
-    return shared.train_peer(Trainer(new_model(options.model), arguments, collator, tokenised(records)), options)
+    arguments = TrainingArguments(**shared.peer_arguments(options, epochs, folder, size) | settings)
+    model = new_model(options.model, options.device)
+    collator = DataCollatorForSeq2Seq(AutoTokenizer.from_pretrained(options.tokenizer))
+    if options.device == "cuda" and options.bf16 and find_spec("flash_attn"):
+        model.set_attn_implementation("flash_attention_2")
+        collator = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    return shared.train_peer(Trainer(model, arguments, collator, tokenised(records, options)), options)

@@ -1,0 +1,1 @@
+"""`make gpu-check`: tests, a kill and resume, and speed beside the peers, on one GPU and without a network."""
