@@ -41,6 +41,9 @@ class GRPODataModule(ChatDataModule):
         truncation_mode: What becomes of a prompt above `max_length`: `drop` or `keep_end`.
     """
 
+    _has_adapted = True
+    """It may have: nothing counts that of prompts."""
+
     def __init__(
         self,
         train: Inputs | None = None,

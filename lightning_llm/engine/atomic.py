@@ -76,7 +76,7 @@ def recover(folder: Path) -> None:
 def flush_to_disk(path: Path) -> None:
     """Make a file, or a folder's files, outlast a power cut."""
     for file in path.rglob("*") if path.is_dir() else [path]:
-        if file.is_file():
+        if file.is_file() and not file.is_symlink():
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
 

@@ -55,7 +55,7 @@ class ImageEncoder(ConversationEncoder):
 
     @cached_property
     def _renderer(self) -> Renderer:
-        return Renderer(self._tokenizer, self._options.chat_template_kwargs, self._images.token)
+        return self._options.renderer(self._tokenizer, self._images.token)
 
     def _drafts(self, record: Illustrated) -> list[Rendered | Encoded]:
         if isinstance(record.pictures, Unusable):

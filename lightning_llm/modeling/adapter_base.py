@@ -1,10 +1,11 @@
-"""The `base/` of an exported adapter that brings new tokens or stop tokens.
+"""The `base/` of an exported adapter that brings new tokens, stop tokens or another template.
 
-transformers and peft take the size of the vocabulary and the stop tokens from an adapter's base model alone. So such an
-adapter names a base of its own: links to the true one's weights, with a config and the few tables that have grown.
+transformers takes the config, the stop tokens and, in a pipeline, the tokenizer from an adapter's base model alone. So
+such an adapter names a base of its own: links to the true one's weights, the tables that have grown, and the rest anew.
 """
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,10 @@ from transformers import PreTrainedModel
 from transformers.utils.hub import cached_file
 
 from lightning_llm.engine.atomic import published_name
-from lightning_llm.modeling.exports import add_notes
+from lightning_llm.errors import UserError
+from lightning_llm.modeling.exports import NOTES, add_notes
 from lightning_llm.modeling.lora import base_of, snapshot
+from lightning_llm.text.tokenizer import load_tokenizer, tokenizer_digest
 
 _INDEX = "model.safetensors.index.json"
 # transformers reads a model's files in the order of their names, and the last copy of a tensor wins.
@@ -24,17 +27,15 @@ _GROWN = "with-new-tokens.safetensors"
 
 
 def add_base(model: Any, folder: Path) -> None:
-    """`folder` holds the adapter of `model`, and is about to be published."""
+    """`folder` holds the adapter of `model` with its tokenizer, and is about to be published."""
     base, settings = base_of(model), json.loads((path := folder / "adapter_config.json").read_bytes())
     source = _folder_of(str(base.name_or_path), settings.get("revision"))
-    if source is not None and _vocabulary(source) == _rows(base) and _stops(base) <= _saved_stops(source):
+    if source is not None and _serves(source, base, folder):
         return
-    own = folder / "base"
+    shutil.copytree(folder, own := folder / "base", ignore=shutil.ignore_patterns("adapter_*", "base", NOTES))
     if source is not None and (files := _weight_files(source)):
         base.config.save_pretrained(own)
-        if base.can_generate():
-            base.generation_config.save_pretrained(own)
-        _link_weights(files, own, _vocabulary(source), _rows(base))
+        _link_weights(files, own, base, _vocabulary(source))
     else:
         snapshot(model).unload().save_pretrained(own)  # type: ignore[operator]
     add_notes(folder, base=settings["base_model_name_or_path"])
@@ -42,17 +43,32 @@ def add_base(model: Any, folder: Path) -> None:
     path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
-def _link_weights(files: list[Path], folder: Path, before: int, after: int) -> None:
+def _serves(source: Path, base: PreTrainedModel, adapter: Path) -> bool:
+    """Whether the true base's files are all that the adapter needs."""
+    if _vocabulary(source) != _rows(base) or not _stops(base) <= _saved_stops(source):
+        return False
+    try:
+        theirs, ours = load_tokenizer(source), load_tokenizer(adapter)
+    except UserError:
+        return False
+    is_same = tokenizer_digest(theirs) == tokenizer_digest(ours) and theirs.chat_template == ours.chat_template
+    return is_same and not any(adapter.glob("*processor_config.json"))
+
+
+def _link_weights(files: list[Path], folder: Path, base: PreTrainedModel, before: int) -> None:
+    """The files may name a table otherwise than the model does, so it is known by its first row."""
+    frozen = (weight for weight in base.parameters() if not weight.requires_grad)
+    tables = [weight for weight in frozen if weight.shape[:1] == (_rows(base),) != (before,)]
     places, grown = {}, {}
     for number, path in enumerate(files, 1):
         (link := folder / f"model-{number:05}-of-{len(files):05}.safetensors").symlink_to(path.resolve())
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118
                 places[name] = link.name
-                if after > before and file.get_slice(name).get_shape()[:1] == [before]:
-                    table = file.get_tensor(name)
-                    # The adapter has the new rows, but for a bias, which starts at the mean and does not train.
-                    grown[name] = torch.cat([table, table.mean(0).expand(after - before, *table.shape[1:])])
+                if tables and file.get_slice(name).get_shape()[:1] == [before]:
+                    saved = file.get_tensor(name)
+                    for table in (table for table in tables if table[0].cpu().equal(saved[0].to(table.dtype))):
+                        grown[name] = torch.cat([saved, table[before:].to(saved)])
     if grown:
         save_file(grown, folder / _GROWN, {"format": "pt"})
     index = {"metadata": {}, "weight_map": places | dict.fromkeys(grown, _GROWN)}

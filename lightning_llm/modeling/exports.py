@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
@@ -30,6 +31,9 @@ def exporting(folder: Path) -> Iterator[Path]:
             partial.mkdir()
             yield partial
             add_notes(partial, contents=sorted(path.name for path in partial.iterdir()))
+            # safetensors leaves its files to their owner alone, whatever the umask.
+            for path in (path for path in partial.rglob("*.safetensors") if not path.is_symlink()):
+                shutil.copymode(partial / NOTES, path)
             flush_to_disk(partial)
     except OSError as error:
         raise UserError(f"{folder} cannot be written: {error.strerror or error}.") from error

@@ -5,10 +5,11 @@ import dataclasses
 import json
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from huggingface_hub import snapshot_download
 from torch import nn
 from transformers import PreTrainedModel
@@ -20,9 +21,11 @@ from lightning_llm.engine.remote.once import asking_hub_once
 from lightning_llm.errors import UserError, import_extra, one_line, suggestion
 from lightning_llm.modeling.exports import notes_of
 from lightning_llm.modeling.loading import HUB_OPTIONS
+from lightning_llm.modeling.state import seeded
 from lightning_llm.modeling.vocabulary import separate_head_bias
 
 _DEFAULT_RANK = 16
+_ROWS = "trainable_tokens_delta"
 _OF_AN_ADAPTER = ["adapter_*", "*.json", "*.jinja", "*.model", "*.txt"]
 _BESIDE_IT = ["base/*", "checkpoint-*"]
 _OTHER_NAMES = {"rank": "r", "lora_rank": "r", "lora_r": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
@@ -77,14 +80,43 @@ def add_adapter(model: Any, settings: Mapping[str, Any], new_tokens: range) -> A
         "fan_in_fan_out": any(isinstance(module, Conv1D) for module in model.modules()),
     }
     if new_tokens and not settings.get("modules_to_save"):
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        tables = [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
-        names = [name for name, module in model.named_modules() if module in tables]
-        defaults["trainable_token_indices"] = {name: list(new_tokens) for name in names}
+        defaults["trainable_token_indices"] = _in_each_table(model, new_tokens)
     try:
         return _peft().get_peft_model(model, _peft().LoraConfig(**defaults | dict(settings)))
     except (ValueError, TypeError) as error:
         raise UserError(f"lora: {one_line(error)}") from error
+
+
+def trained_rows(model: Any) -> list[int]:
+    """The tokens whose rows of the embeddings train beside the adapter."""
+    rows = getattr(model.active_peft_config, "trainable_token_indices", None) or []
+    return list(next(iter(rows.values())) if isinstance(rows, Mapping) else rows)
+
+
+def trains_whole_tables(model: Any) -> bool:
+    """Whether the embeddings or the head have an adapter of their own, or are among the `modules_to_save`."""
+    tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    weights = (item for table in tables for item in table.named_parameters())
+    return any(weight.requires_grad and _ROWS not in name for name, weight in weights)
+
+
+def with_trained_rows(model: Any, rows: Collection[int]) -> Any:
+    """The same adapter on the same base, with the rows of these tokens and no others. `model` is used up."""
+    if set(before := trained_rows(model)) == set(rows):
+        return model
+    config, after = copy.deepcopy(model.active_peft_config), sorted(set(rows))
+    learnt = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
+    base = model.unload()
+    config.trainable_token_indices = _in_each_table(base, after) if after else None
+    with seeded(0, torch.device("cpu")), warnings.catch_warnings(action="ignore"):
+        model = _peft().get_peft_model(base, config)
+    kept = [row for row in after if row in before]
+    for name, weight in model.named_parameters():
+        if name in learnt and _ROWS in name:
+            weight.data[[after.index(row) for row in kept]] = learnt[name][[before.index(row) for row in kept]]
+        elif name in learnt:
+            weight.data = learnt[name]
+    return model
 
 
 @asking_hub_once()
@@ -153,6 +185,12 @@ def snapshot(model: PreTrainedModel) -> PreTrainedModel:
     """The model as it is now. Weights that never train are not copied, so with an adapter this costs only its size."""
     constant = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
     return copy.deepcopy(model, constant)
+
+
+def _in_each_table(model: Any, rows: Iterable[int]) -> dict[str, list[int]]:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
+    return {name: list(rows) for name, module in model.named_modules() if module in tables}
 
 
 def _merge_in_place(model: Any) -> PreTrainedModel:

@@ -6,17 +6,19 @@ gone with their tensors or with the process, however that ends.
 """
 
 import ctypes
+import io
 import json
 import mmap
 import os
 import platform
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -55,6 +57,20 @@ def release(tensor: Tensor) -> None:
     start = storage.data_ptr() - storage.data_ptr() % mmap.PAGESIZE
     size = storage.data_ptr() + storage.nbytes() - start
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
+
+
+class Releasing(io.BufferedWriter):
+    """A file for `torch.save`, which releases each of `tensors` once it is written."""
+
+    def __init__(self, path: Path, tensors: Iterable[Tensor]) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self._tensors = {tensor.data_ptr(): tensor for tensor in tensors if _is_large(tensor)}
+        self._under_way = torch.empty(0)
+
+    def write(self, content: Any) -> int:
+        release(self._under_way)
+        self._under_way = self._tensors.get(np.frombuffer(content, np.uint8).ctypes.data, self._under_way)
+        return super().write(content)
 
 
 class _Offload(TorchDispatchMode):

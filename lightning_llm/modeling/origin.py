@@ -11,7 +11,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lightning_llm.engine.local import expand_home
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading import load_model
-from lightning_llm.modeling.lora import add_adapter, base_of, find_adapter, has_adapter, load_adapter
+from lightning_llm.modeling.lora import (
+    add_adapter,
+    base_of,
+    find_adapter,
+    has_adapter,
+    load_adapter,
+    trained_rows,
+    with_trained_rows,
+)
 from lightning_llm.modeling.state import quiet, seeded
 from lightning_llm.modeling.vocabulary import fit_to_tokenizer, vocabulary_size
 from lightning_llm.text.tokenizer import load_tokenizer
@@ -28,6 +36,8 @@ class Origin:
     model_kwargs: dict[str, Any] = field(default_factory=dict)
     lora: dict[str, Any] | None = None
     seed: int = 0
+    token_rows: list[int] = field(default_factory=list)
+    """Of tokens that the model has, but never learnt. They train beside the adapter."""
 
     def build(self, auto_class: Any, tokenizer: PreTrainedTokenizerBase | None, given: Any = None) -> PreTrainedModel:
         """The model before training. `given` is a model object to use in place of `model`."""
@@ -56,6 +66,8 @@ class Origin:
                 # An exported adapter names its base, and must find it from any working folder.
                 model.name_or_path = anchored(model.name_or_path or "")
                 model = add_adapter(model, {"revision": options.get("revision")} | self.lora, new_tokens)
+        if self.token_rows:
+            model = with_trained_rows(model, [*trained_rows(model), *self.token_rows])
         return model
 
     def tokenizer(self, name: str) -> PreTrainedTokenizerBase:

@@ -15,9 +15,10 @@ from lightning_llm.engine.local import expand_home
 from lightning_llm.engine.secrets import without_secrets
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.blueprint import Extras, describe, save_model
+from lightning_llm.modeling.chat_rows import rows_to_add
 from lightning_llm.modeling.configs import require_known_kwargs, require_known_settings
 from lightning_llm.modeling.loading import position_limit
-from lightning_llm.modeling.lora import base_of, has_adapter, lora_settings, merged
+from lightning_llm.modeling.lora import base_of, has_adapter, lora_settings, merged, trained_rows, with_trained_rows
 from lightning_llm.modeling.origin import Origin, anchored, export_in
 from lightning_llm.modeling.sharding import skeleton
 from lightning_llm.modules.restoring import add_frozen_weights, frozen_fingerprint, frozen_weights, restore
@@ -79,7 +80,7 @@ class TaskModule(SteppingModule):
         settings = lora_settings(lora)
         self.hparams["lora"] = self._hparams_initial["lora"] = settings
         self._origin = Origin(_name_of(model), model_config, model_kwargs or {}, settings)
-        self._is_drawn = False
+        self._is_drawn = self._is_loaded = False
         self._frozen_fingerprint = ""
         self._tokenizer = tokenizer
         self._gradient_checkpointing = gradient_checkpointing
@@ -87,6 +88,7 @@ class TaskModule(SteppingModule):
         self._blueprint: dict[str, Any] | None = None
         self._files: Mapping[str, str] = {}
         self._template_variables: dict[str, Any] | None = None
+        self._has_adapted = False
         if model is not None and _name_of(model) is None:
             self.model = model  # type: ignore[assignment]
 
@@ -146,6 +148,10 @@ class TaskModule(SteppingModule):
         if limit is not None and length > limit:
             raise UserError(f"max_length is {length}, but the model has only {limit} positions. Lower max_length.")
 
+    def on_train_end(self) -> None:
+        """A later call of a Trainer may bring no data, and an export must still be that of this training."""
+        _, self._template_variables, _, self._has_adapted = self._extras()
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._blueprint = self._blueprint or describe(self.model, self.tokenizer, self.auto_class)
         origin = {
@@ -158,12 +164,15 @@ class TaskModule(SteppingModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         section = own_section(checkpoint)
         saved = Origin(**section["origin"], model_kwargs=self._origin.model_kwargs)
+        self._is_loaded = True
         if self._trainer is None:
             self.model, self._tokenizer = restore(checkpoint, bool(saved.model_kwargs.get("trust_remote_code")))
             self._origin, self._is_drawn = saved, True
-            _, self._template_variables, self._files = Extras.of(section)
+            _, self._template_variables, self._files, self._has_adapted = Extras.of(section)
             return
         require_same_settings({"lora": saved.lora}, {"lora": self._origin.lora})
+        if saved.token_rows != self._origin.token_rows:
+            self._build_once(partial(self._start_with_rows, saved.token_rows))
         if (saved.model or saved.model_config) and (self._origin.model or self._origin.model_config):
             now = {"model": self._origin.model, "model_config": self._origin.model_config}
             require_same_settings(section["origin"], now, opaque=("model_config",))
@@ -194,7 +203,8 @@ class TaskModule(SteppingModule):
 
     def _extras(self) -> Extras:
         plain = {name: value for name, value in (self._template_options() or {}).items() if is_plain(value)}
-        return Extras(self._chats, plain, self._files)
+        self._has_adapted |= self._of_data("_has_adapted", False)
+        return Extras(self._chats, plain, self._files, self._has_adapted)
 
     def _build(self, seed: int | None = None) -> None:
         """The first call draws the weights. A later one only fits them to the tokenizer."""
@@ -202,7 +212,21 @@ class TaskModule(SteppingModule):
             self._origin = replace(self._origin, seed=torch.initial_seed() if seed is None else seed)
             self._is_drawn = True
         self.model = self._origin.build(self.auto_class, self.tokenizer, self.model if self._is_built() else None)
+        if self._chats and not self._is_loaded:
+            rows = rows_to_add(self.model, self._origin, self.tokenizer, self._template_options())
+            self._train_rows(self._origin.token_rows + rows)
         self._blueprint = None
+        self._on_built()
+
+    def _train_rows(self, rows: list[int]) -> None:
+        if rows != self._origin.token_rows:
+            others = set(trained_rows(self.model)) - set(self._origin.token_rows)
+            self.model = with_trained_rows(self.model, others | set(rows))
+            self._origin = replace(self._origin, token_rows=rows)
+
+    def _start_with_rows(self, rows: list[int]) -> None:
+        """A resumed run trains those that it began with."""
+        self._train_rows(rows)
         self._on_built()
 
     def _build_for_trainer(self, seed: int) -> None:

@@ -114,6 +114,11 @@ class ReferenceModule(CausalModule):
         else:
             super()._start_as(seed)
 
+    def _start_with_rows(self, rows: list[int]) -> None:
+        if self._reference_name is None:
+            self._reference = None
+        super()._start_with_rows(rows)
+
     def _on_built(self) -> None:
         super()._on_built()
         if self._needs_reference and self._reference is None:

@@ -118,6 +118,15 @@ def decide_validation(trainer: Trainer, decision: bool | None) -> bool:
     return validates and not epoch_loop.val_loop.skip
 
 
+def validate_now(trainer: Trainer) -> None:
+    """From `on_train_start`: the validation that would follow a training batch."""
+    first_loop_iter = trainer._logger_connector._first_loop_iter
+    trainer.validating = True
+    trainer.fit_loop.epoch_loop.val_loop.run()
+    trainer.training = True
+    trainer._logger_connector._first_loop_iter = first_loop_iter
+
+
 def is_spawned(trainer: Trainer) -> bool:
     """Whether the ranks are children of the caller, whose module gets only their `state_dict()` when `fit` ends."""
     return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)

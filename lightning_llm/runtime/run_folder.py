@@ -22,8 +22,8 @@ from lightning_llm.runtime.preemption import Preemption
 from lightning_llm.runtime.slot import slot_of, step_of
 from lightning_llm.runtime.together import of_all_ranks, on_first_rank
 
-_BEST = "lightning_llm_best"
-"""The key of the best score so far in a checkpoint."""
+_SECTION = "lightning_llm_run"
+"""The key in a checkpoint of the `best` score so far, and of the metrics of a step that is `unvalidated`."""
 
 
 class RunFolder(Checkpoint):
@@ -49,6 +49,7 @@ class RunFolder(Checkpoint):
         self._preemption: Preemption | None = None
         self._lock: RunLock | None = None
         self._best: Score = {}
+        self._unvalidated: dict[str, float] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if "://" in str(trainer.default_root_dir):
@@ -58,8 +59,8 @@ class RunFolder(Checkpoint):
         self._checkpoints = Checkpoints(self._folder)
         self._exports = Exports(trainer, self._folder)
         self._row: dict[str, float] = {}
-        self._best = {}
-        self._best_in_checkpoint: Score = {}
+        self._best, self._unvalidated = {}, {}
+        self._loaded: dict[str, Any] = {}
         self._validation_tallies: Tallies = {}
         self._validation_content: int | None = None
         self._own_content = 0
@@ -92,10 +93,10 @@ class RunFolder(Checkpoint):
         self.teardown(trainer, pl_module, "fit")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_BEST] = self._best
+        checkpoint[_SECTION] = {"best": self._best, "unvalidated": self._unvalidated}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._best_in_checkpoint = checkpoint.get(_BEST, {})
+        self._loaded = checkpoint.get(_SECTION, {})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._preemption is None:
@@ -107,12 +108,17 @@ class RunFolder(Checkpoint):
             say(f"Resuming {self._folder} after step {step:,}.")
         self._require_lock()
         self._take_over(trainer)
+        self._row = self._loaded.pop("unvalidated", {}) if _has_validation(trainer) else {}
+        logged = step - bool(self._row)
         if trainer.is_global_zero:
             self._checkpoints.set_aside_after(step)
-            self._metrics = MetricsFile(self._folder / "metrics.csv", step)
-            self._samples = SamplesFile(self._folder / "samples.jsonl", step)
+            self._metrics = MetricsFile(self._folder / "metrics.csv", logged)
+            self._samples = SamplesFile(self._folder / "samples.jsonl", logged)
         report = self._folder / "data_report.json"
         self._report = dict(json.loads(report.read_bytes())) if step and report.is_file() else {}
+        if self._row:
+            self._is_last = False
+            loop.validate_now(trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -128,12 +134,12 @@ class RunFolder(Checkpoint):
             self._update_report(trainer, {**as_report(step.tallies), "whole_epoch": step.all_counted})
         self._update_report(trainer, {"skipped_steps": int(self._row.get("train/skipped_steps", 0))})
         self._is_last = loop.ends_training(trainer) or trainer.should_stop
-        self._leave_if_told(trainer)
         due = None if self._validate_every is None else trainer.global_step % self._validate_every == 0
         # The checkpoint waits for the validation, or a kill between the two would lose its result.
-        if not loop.decide_validation(trainer, self._is_last or due):
-            has_validation = trainer.enable_validation and sum(trainer.num_val_batches) > 0
-            if not has_validation and (due or self._is_save_due(trainer)):
+        validates = loop.decide_validation(trainer, self._is_last or due)
+        self._leave_if_told(trainer, validates)
+        if not validates:
+            if not _has_validation(trainer) and (due or self._is_save_due(trainer)):
                 self._write_samples(trainer, pl_module)
             self._end_step(trainer)
 
@@ -142,9 +148,9 @@ class RunFolder(Checkpoint):
     ) -> None:
         if (slot := slot_of(batch)) is not None:
             self._validation_tallies, self._validation_content = slot.tallies, slot.content
-            # A validation may outlast the notice. Only with slots do all ranks have equally many batches.
+            # Only with slots do all ranks have equally many batches.
             if self._row:
-                self._leave_if_told(trainer)
+                self._leave_if_told(trainer, validates=True)
         elif self._trained and self._validation_content is None:
             self._own_content += content_of(batch)
 
@@ -152,7 +158,7 @@ class RunFolder(Checkpoint):
         if not self._trained:
             return
         self._require_lock()
-        between_steps = bool(self._row)
+        between_steps = bool(self._row) and trainer.global_step > self._first_step
         self._row |= {"step": trainer.global_step} | _metrics(trainer, validation=True)
         if self._validation_tallies:
             self._update_report(trainer, {"val": as_report(self._validation_tallies)})
@@ -184,8 +190,10 @@ class RunFolder(Checkpoint):
             )
         self._trained = False
 
-    def _leave_if_told(self, trainer: Trainer) -> None:
+    def _leave_if_told(self, trainer: Trainer, validates: bool) -> None:
+        """A validation may outlast the notice, so the next start makes up for it."""
         if self._preemption is not None and self._preemption.agree() and not self._is_last:
+            self._unvalidated = self._row if validates else {}
             self._end_step(trainer, may_save=False)
             self._save(trainer)
             self._preemption.leave()
@@ -216,7 +224,7 @@ class RunFolder(Checkpoint):
         """Clear up after the last start, which may have been killed between a checkpoint and its export."""
         on_first_rank(trainer, self._recover)
         self._best = self._exports.best_score() if trainer.global_step else {}
-        saved = self._best_in_checkpoint
+        saved = self._loaded.get("best")
         if saved and self._best.get("step", 0) < saved["step"] == trainer.global_step and beats(saved, self._best):
             self._best = saved
             self._exports.write_best(saved)
@@ -244,6 +252,10 @@ class RunFolder(Checkpoint):
             "val_tokens": total(self._validation_tallies).tokens,
             "val_content": f"{self._validation_content % 2**64:016x}",
         }
+
+
+def _has_validation(trainer: Trainer) -> bool:
+    return trainer.enable_validation and sum(trainer.num_val_batches) > 0
 
 
 def _metrics(trainer: Trainer, *, validation: bool) -> dict[str, float]:

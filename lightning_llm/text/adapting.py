@@ -1,4 +1,7 @@
-"""Writing as plain text what a template has no place for, so that none of a conversation is lost."""
+"""Writing as plain text what a template has no place for, so that none of a conversation is lost.
+
+`preamble` says the same in Jinja, for exports.
+"""
 
 import json
 from typing import Any
@@ -6,6 +9,9 @@ from typing import Any
 from lightning_llm.text.conversations import Conversation
 from lightning_llm.text.messages import Message
 from lightning_llm.text.template import CallStyle, ChatTemplate, in_style
+
+REASON = "as the template cannot express"
+"""In each of the notes."""
 
 
 def adapt(
@@ -16,16 +22,16 @@ def adapt(
     notes = []
     if tools and not template.writes_tools:
         messages, tools = _with_tools_in_system(messages, tools), []
-        notes.append("tools listed in the system prompt, as the template cannot express them")
+        notes.append(f"tools listed in the system prompt, {REASON} them")
     if any("tool_calls" in message or message["role"] == "tool" for message in messages):
         messages = in_style(messages, call_style) if call_style else _with_calls_as_text(messages)
-        notes += [] if call_style else ["tool calls and results written as text, as the template cannot express them"]
+        notes += [] if call_style else [f"tool calls and results written as text, {REASON} them"]
     if not template.writes_reasoning and any(message.get("think") for message in messages):
         messages = list(map(_with_reasoning_as_text, messages))
-        notes.append("reasoning written between think tags, as the template cannot express it")
+        notes.append(f"reasoning written between think tags, {REASON} it")
     if not template.writes_system and any(message["role"] == "system" for message in messages):
         messages = _as_user(messages, "system", "{}", "\n\n")
-        notes.append("system prompt joined to the user's turn, as the template cannot express it")
+        notes.append(f"system prompt joined to the user's turn, {REASON} it")
     return Conversation(messages, tools), notes
 
 

@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
@@ -34,6 +35,13 @@ class ChatOptions:
     truncation_mode: TruncationMode = "keep_start"
     templated: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    today: str | None = None
+    """The date that the template prints, in ISO format."""
+    adds_eos: bool = True
+
+    def renderer(self, tokenizer: PreTrainedTokenizerBase, image_token: str | None = None) -> Renderer:
+        today = date.fromisoformat(self.today) if self.today else None
+        return Renderer(tokenizer, self.chat_template_kwargs, image_token, adds_eos=self.adds_eos, today=today)
 
 
 class ChatEncoder(ABC):
@@ -79,7 +87,7 @@ class ChatEncoder(ABC):
     @cached_property
     def _renderer(self) -> Renderer:
         """Built on first use, since records that bring their own labels need no template."""
-        return Renderer(self._tokenizer, self._options.chat_template_kwargs)
+        return self._options.renderer(self._tokenizer)
 
     @cached_property
     def _spans(self) -> SpanTokenizer:

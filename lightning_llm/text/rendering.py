@@ -33,9 +33,14 @@ class Renderer:
     """Renders conversations. A control token's string inside a message is escaped, for `tokenizer` to keep as text."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, options: dict[str, Any] | None = None, image_token: str | None = None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        options: dict[str, Any] | None = None,
+        image_token: str | None = None,
+        **settings: Any,
     ) -> None:
-        self.template = template = ChatTemplate(tokenizer, options, image_token)
+        """It takes what `ChatTemplate` does."""
+        self.template = template = ChatTemplate(tokenizer, options, image_token, **settings)
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         controls = {token for token in special | template.marks if len(token) > 1} - {IMAGE}
         self.tokenizer = SpanTokenizer(tokenizer, controls)

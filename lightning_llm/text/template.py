@@ -8,6 +8,7 @@ import copy
 import json
 import re
 from collections.abc import Sequence
+from datetime import date
 from itertools import product, takewhile
 from typing import Any, NamedTuple
 
@@ -22,6 +23,10 @@ from lightning_llm.text.tokenizer import CORTEX_TEMPLATE, CORTEX_TOKENS, load_to
 
 ANSWER_TAGS = frozenset({"<think>", "</think>", "<answer>", "</answer>"})
 """They belong to what the assistant says, and never open or end its turn."""
+
+REWRITING_BEGINS = "{#- lightning_llm: write as text what the template below has no place for, as in training. #}\n"
+REWRITING_ENDS = "{#- lightning_llm: the template itself. #}\n"
+_REWRITING = re.compile(f"{re.escape(REWRITING_BEGINS)}.*?{re.escape(REWRITING_ENDS)}", re.DOTALL)
 
 _CHOICES = "Set chat_template to cortex, to a Jinja file, or to the name of a chat model whose template to take."
 _RULES, _ASK, _REPLY, _ASK_AGAIN, _REPLY_AGAIN, _THOUGHT, _TOOL, _CALL, _RESULT = (f"Zq{n}qZ" for n in range(9))
@@ -48,21 +53,35 @@ class ChatTemplate:
         after_results: The mark that does the same after a tool's result, where no header follows one.
         ends: The marks that end an assistant's turn.
         gap: The text between an answer and the next question.
+        closing: The tokenizer's EOS, which is added to each answer, if the template has no token to end one.
         marks: The tokens and tags with which it frames turns.
         call_style: None if it cannot write tool calls and their results.
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, options: dict[str, Any] | None = None, image_token: str | None = None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        options: dict[str, Any] | None = None,
+        image_token: str | None = None,
+        *,
+        adds_eos: bool = True,
+        today: date | None = None,
     ) -> None:
         """With `image_token`, `<image>` in a message is written as the template writes an image, or as that token."""
         if not tokenizer.chat_template:
             raise UserError(f"The tokenizer has no chat template, as is usual for a base model. {_CHOICES}")
-        self._tokenizer = tokenizer
+        self._tokenizer, self._clock = tokenizer, _clock(today)
         self._variables: dict[str, Any] = tokenizer.special_tokens_map | (options or {})
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._mark = re.compile("|".join([*map(re.escape, added), r"<[^<>\s]+>", r"\[/?[A-Z_]+\]"]))
+        self.closing = ""
         self._choose_content_form(image_token)
+        self._run_trials()
+        if adds_eos and not self.end_ids() and tokenizer.eos_token in added:
+            self.closing = str(tokenizer.eos_token)
+            self._run_trials()
+
+    def _run_trials(self) -> None:
         try:
             whole, asked, prompted = self.text(_TALK), self.text(_TALK[:1]), self.text(_TALK[:1], prompt=True)
         except Refused as error:
@@ -78,6 +97,7 @@ class ChatTemplate:
         self.writes_reasoning = _THOUGHT in self._trial([_TALK[0], _TALK[1] | {"think": _THOUGHT}])
         self.writes_tools = _TOOL in self._trial(_TALK[:2], _TOOLS)
         self.call_style: CallStyle | None = None
+        self.writes_several_calls = False
         self.after_results = ""
         self._try_calls()
 
@@ -86,12 +106,13 @@ class ChatTemplate:
         named: list[Any] = [
             m | dict.fromkeys(("reasoning_content", "thinking"), m["think"]) if "think" in m else m for m in messages
         ]
-        named = [message | {"content": self._content(message["content"])} for message in named]
+        named = [message | {"content": self._content(self._closed(message))} for message in named]
         variables: dict[str, Any] = self._variables | {"tools": list(tools) or None, "add_generation_prompt": prompt}
         try:
             template = self._tokenizer.get_chat_template(variables.pop("chat_template", None), variables["tools"])
         except ValueError as error:
             raise Refused("the tokenizer has several templates, and none is named default") from error
+        template = self._clock + without_rewriting(template)
         return (render_trusted if template == CORTEX_TEMPLATE else render)(template, named, variables)
 
     def end_ids(self) -> list[int]:
@@ -99,17 +120,31 @@ class ChatTemplate:
         added = self._tokenizer.get_added_vocab()
         return [added[end] for end in self.ends if end in added and end != "</tool_call>"]
 
+    def prints_date(self) -> bool:
+        """Whether its text depends on the day, which a variable such as Llama's `date_string` may have settled."""
+        talks = [(_TALK, ()), (_TALK[:2], _TOOLS), ([{"role": "system", "content": _RULES}, *_TALK], ())]
+        texts = []
+        for day in (date(2001, 1, 1), date(2002, 2, 2)):
+            then = copy.copy(self)
+            then._clock = _clock(day)
+            texts.append([then._trial(*talk) for talk in talks])
+        return texts[0] != texts[1]
+
+    def _closed(self, message: Message) -> str:
+        is_answer = message["role"] == "assistant" and "tool_calls" not in message
+        return str(message["content"]) + self.closing * is_answer
+
     def _choose_content_form(self, image_token: str | None) -> None:
         """The template of an image-text model takes content as a list of parts, and some take nothing else."""
-        self._image_token, self._in_parts = image_token, False
-        if _ASK in self._trial(_TALK) and image_token is None:
-            return
-        self._in_parts = True
+        self._image_token, self.in_parts = image_token, False
+        needs_parts = _ASK not in self._trial(_TALK) or image_token is not None
+        self.in_parts = True
         shown = self._trial([_TALK[0] | {"content": IMAGE + _ASK}, _TALK[1]])
-        self._in_parts = _ASK in shown and f"'{_ASK}'" not in shown and (image_token or "") in shown
+        self.takes_parts = _ASK in shown and "'type'" not in shown and (image_token or "") in shown
+        self.in_parts = needs_parts and self.takes_parts
 
     def _content(self, text: str) -> str | list[dict[str, str]]:
-        if not self._in_parts:
+        if not self.in_parts:
             return text if self._image_token is None else text.replace(IMAGE, self._image_token)
         pieces = [text] if self._image_token is None else list(filter(None, re.split(f"({IMAGE})", text)))
         is_image = [piece == IMAGE and self._image_token is not None for piece in pieces]
@@ -151,11 +186,18 @@ class ChatTemplate:
             styled = in_style(talk, style)
             if _CALL in (whole := self._trial(styled, _TOOLS)) and _RESULT in whole:
                 self.call_style = style
+                twice = [_TALK[0], calling | {"tool_calls": [call, dict(call)]}, talk[2], dict(talk[2]), _TALK[1]]
+                self.writes_several_calls = bool(self._trial(in_style(twice, style), _TOOLS))
                 self.after_results = "".join(self._marks_in(_between(whole, _RESULT, _REPLY))[-1:])
                 after_call = self._marks_in(_between(self._trial(styled[:2], _TOOLS), _CALL))
                 if not set(after_call) & set(self.ends):
                     self.ends += after_call[-1:]
                 return
+
+
+def without_rewriting(template: str) -> str:
+    """An export's template adapts conversations for other programs. Here `adapting` does that, and counts it."""
+    return _REWRITING.sub("", template)
 
 
 def in_style(messages: Sequence[Message], style: CallStyle) -> list[Message]:
@@ -186,8 +228,18 @@ def with_template(
     if eos is not None:
         changed.eos_token = eos
     # A model can only stop at a turn's end if that is one token.
-    _add_special(changed, ChatTemplate(changed, options).ends)
+    _add_special(changed, ChatTemplate(changed, options, adds_eos=False).ends)
     return changed
+
+
+def _clock(today: date | None) -> str:
+    """A macro to stand before a template, in place of transformers' `strftime_now`. Variables cannot be functions."""
+    if today is None:
+        return ""
+    fields = {f"%{code}": today.strftime(f"%{code}") for code in "aAbBcCdDeFgGhHIjmMprRSTuUVwWxXyYzZ"}
+    fields |= {f"%-{code}": str(int(fields[f"%{code}"])) for code in "deHIjmMS"}
+    filters = "".join(f" | replace({code!r}, {text!r})" for code, text in fields.items())
+    return f"{{% macro strftime_now(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n"
 
 
 def _read_choice(choice: str) -> tuple[Any, Sequence[str], str | None]:

@@ -15,6 +15,7 @@ BERT = {key: value for key, value in LLAMA.items() if key != "model_type"} | {"m
 # Its convolutions run on padded batches of the row, and Bloom does as a whole. Their number differs between ranks.
 CONVOLVING = TWO_LAYERS | {"model_type": "lfm2", "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]}
 BLOOM = {"model_type": "bloom", "hidden_size": 16, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}
+NEW_END_TOKEN = "{% for m in messages %}{{ m.role }}\n{{ m.content }}<|done|>{% endfor %}"
 SAMPLES = {"sample_prompts": ["the cat"], "sample_max_new_tokens": 4}
 
 
@@ -54,7 +55,7 @@ TASKS = {
     "sft with lora": lambda folder: (
         "SFT",
         {"model": _with_dropout(folder), "lora": {"r": 2}, **SAMPLES},
-        _text(folder, conversations(16)),
+        _text(folder, conversations(16)) | {"chat_template": NEW_END_TOKEN},
     ),
     "images": lambda folder: (
         "SFT",

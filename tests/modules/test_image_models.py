@@ -89,6 +89,9 @@ def test_a_long_conversation_has_the_processors_own_ids_and_only_answers_are_lab
         messages += [said("user", *parts), said("assistant", str(number))]
     data = data_of(write_jsonl(folder / "a.jsonl", [{"messages": messages}]), processor=processor, max_length=4096)
     (batch,) = data.train_dataloader()
+    # LLaVA 1.5's template has no token to end an answer.
+    for answer in messages[2::2] if processor.chat_template == SPACED else ():
+        answer["content"][0]["text"] += processor.tokenizer.eos_token
     theirs = processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")
     assert sequences_of(batch) == theirs["input_ids"].tolist()
     assert batch["images"][0]["pixel_values"].equal(theirs["pixel_values"])

@@ -90,6 +90,16 @@ def test_both_exports_give_the_trained_model_to_plain_libraries(tmp_path, monkey
         torch.testing.assert_close(logits(loaded), logits(module.model), atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("lora", [{"use_dora": True}, {"modules_to_save": ["lm_head"]}, {"modules_to_save": ["norm"]}])
+def test_other_kinds_of_adapter_reach_transformers_whole(tmp_path, lora):
+    module = fit(tmp_path, saved_model(tmp_path / "base"), template=GROWING, lora=lora)
+    module.export(folder := tmp_path / "adapter", adapter=True)
+    ids = torch.tensor([[1, 267, 2]])
+    for loaded in (AutoModelForCausalLM.from_pretrained(folder), AutoPeftModelForCausalLM.from_pretrained(folder)):
+        torch.testing.assert_close(loaded(ids).logits, module.model(ids).logits, atol=1e-5, rtol=0)
+    torch.testing.assert_close(logits(SFTModule(folder).model), logits(module.model), atol=1e-5, rtol=0)
+
+
 def test_a_new_token_is_trained_where_it_takes_a_spare_row_of_the_model(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(base := saved_model(tmp_path / "base"))
     model.resize_token_embeddings(280, mean_resizing=False)

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import signal
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from lightning_llm import ASRDataModule, ASRModule, PretrainDataModule, PretrainModule, RunFolder, UserError
 from lightning_llm.cli import main
 from tests.audio.clips import TINY, write_clips
-from tests.harness.promises import metrics
+from tests.harness.promises import metrics, samples
 from tests.harness.tiny import LLAMA, SGD, check_same_weights, documents, exported, trainer, write_jsonl
 from tests.modules.chats import new_model, saved_model
 
@@ -87,6 +88,19 @@ def test_an_export_that_fails_leaves_the_earlier_one_whole(tmp_path, monkeypatch
     with pytest.raises(UserError, match="No space left"):
         text_module(seed=1).export(tmp_path / "model")
     assert contents(tmp_path) == before
+
+
+def test_whoever_may_read_an_exports_config_may_read_its_weights(tmp_path, export):
+    export(tmp_path)
+    assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "config.json").stat().st_mode
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_generation_settings_that_transformers_loads_but_would_not_save_are_kept(tmp_path, adapter):
+    base = saved_model(tmp_path / "base")
+    (tmp_path / "base" / "generation_config.json").write_text('{"temperature": 0.6}')
+    PretrainModule(base, lora=adapter).export(tmp_path / "model", adapter=adapter)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").generation_config.temperature == 0.6
 
 
 def test_an_export_through_a_link_replaces_its_target(tmp_path):
@@ -191,3 +205,18 @@ def test_a_run_that_trains_on_keeps_what_a_user_put_into_its_export(tmp_path, fi
     fit(4)
     assert (tmp_path / "run" / "model-earlier" / "scores.txt").read_text() == "Mine."
     assert exported(tmp_path / "run" / "model")
+
+
+def test_a_validation_that_a_signal_puts_off_is_done_at_the_next_start(tmp_path, fit):
+    def notice(fitting, *_):
+        if fitting.global_step == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    fit(4, sample_prompts=["the"], sample_max_new_tokens=2)
+    unbroken = (tmp_path / "run").rename(tmp_path / "unbroken")
+    with pytest.raises(SystemExit):
+        fit(4, hooks={"on_train_batch_start": notice})
+    assert "val/loss" not in metrics(tmp_path / "run")[1]
+    fit(4, sample_prompts=["the"], sample_max_new_tokens=2)
+    assert metrics(tmp_path / "run") == metrics(unbroken)
+    assert samples(tmp_path / "run") == samples(unbroken)

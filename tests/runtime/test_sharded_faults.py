@@ -102,14 +102,13 @@ class SignalsInValidation(Callback):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["deepspeed_zero3", "fsdp"])
-def test_a_signal_during_a_validation_saves_the_shards_without_waiting_for_its_end(runs_of, strategy, tmp_path):
+def test_a_signal_in_a_validation_saves_at_once_and_the_next_start_validates(runs_of, strategy, tmp_path):
     runs = runs_of("pretraining")
     command = runs.command(tmp_path, overlay(strategy), "--save_every=99")
     stopped = launch([*command, f"--trainer.callbacks+={__name__}.SignalsInValidation"], 2, wait_for_all=True)
     assert stopped.codes == [128 + signal.SIGUSR1] * 2, stopped.output
     assert "after step 2" in succeed(command, 2)
-    runs.check_weights(tmp_path)
-    assert [(row["step"], "val/loss" in row) for row in metrics(tmp_path)] == [(n, n > 3) for n in range(1, 6)]
+    runs.check_equal(tmp_path)
 
 
 def fit_in_float16(command):

@@ -1,8 +1,10 @@
 """Rendering and masks, against `apply_chat_template` and the messages themselves."""
 
 import json
+from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -95,6 +97,18 @@ def test_ids_are_the_templates_and_labels_are_the_assistants_turns(family):
     assert example.notes == ()
     scanned = encode(tokenizer, ids_of(example))
     assert trained(tokenizer, scanned) == trained(tokenizer, example)
+
+
+@pytest.mark.parametrize("name", ["llama3_2", "gptoss"])
+def test_a_given_date_is_printed_as_transformers_would_on_that_day(name, monkeypatch):
+    tokenizer, messages, day = tokenizer_for("llama3"), say("Q", "A"), datetime(2031, 5, 4)
+    tokenizer.chat_template = (TEMPLATES / f"{name}.jinja").read_text() + "{{ strftime_now('%A, %-d %B %y') }}"
+    tokenizer.add_tokens(["<|start|>", "<|message|>", "<|end|>", "<|return|>"], special_tokens=True)
+    example = encode(tokenizer, messages, today="2031-05-04")
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: day))
+    expected = tokenizer.apply_chat_template(messages, tokenize=False)
+    assert "2031" in expected
+    assert tokenizer.decode(ids_of(example)) == expected
 
 
 def test_the_cortex_template_trains_tags_and_the_end_token(cortex):
@@ -226,6 +240,10 @@ def test_a_users_template_gets_its_end_token_and_leaves_the_tokenizer_alone(cort
     assert (len(own), len(cortex)) == (268, 267)
     assert trained(own, encode(own, messages)) == ["A<|done|>", "B<|done|>"]
     endless = with_template(cortex, body.replace("END", "\n\n"))
+    example = encode(endless, messages)
+    assert trained(endless, example) == ["A</s>", "B</s>"]
+    assert example.notes == ()
+    endless.eos_token = None
     example = encode(endless, messages)
     assert trained(endless, example) == ["A", "B\n\n"]
     assert "cannot learn to stop" in example.notes[0]

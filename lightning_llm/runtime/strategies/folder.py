@@ -5,13 +5,14 @@
 
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lightning_llm.errors import UserError
+from lightning_llm.modeling.offload import Releasing
 
 LAYOUT = "lightning_llm_shards"
 """The key of what a checkpoint says of its shards."""
@@ -23,12 +24,12 @@ def write_meta(folder: Path, checkpoint: Mapping[str, Any], layout: Mapping[str,
     files = (path for path in folder.rglob("*") if path.is_file() and path != folder / _META)
     sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
     rest = {name: value for name, value in checkpoint.items() if name != "optimizer_states"}
-    write_tensors(rest | {LAYOUT: {**layout, "files": sizes}}, folder / _META)
+    write_tensors(rest | {LAYOUT: {**layout, "files": sizes}}, folder / _META, rest["state_dict"].values())
 
 
-def write_tensors(value: object, path: Path) -> None:
+def write_tensors(value: object, path: Path, offloaded: Iterable[torch.Tensor] = ()) -> None:
     """Given a name instead of a file, torch would not say why a write fails."""
-    with path.open("wb") as file:
+    with Releasing(path, offloaded) as file:
         try:
             torch.save(value, file)
         except RuntimeError as error:
