@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from lightning_llm.modeling.head import Distilled, chunked_logits, fused_distillation, fused_log_probs
+from lightning_llm.modeling.head import Distilled, as_linear, chunked_logits, fused_distillation, fused_log_probs
 from lightning_llm.modeling.packed import PackedModel
 from lightning_llm.modeling.segments import Row
 from lightning_llm.modeling.sweep import Teaching, chunks
@@ -51,7 +51,7 @@ class CausalLM(PackedModel):
         if self.route.transform is None:
             values = -functional.cross_entropy(states.float() / temperature, targets, reduction="none")
         else:
-            head = self.model.get_output_embeddings()
+            head = as_linear(self.model.get_output_embeddings())
             known = None if slopes is None else send(slopes[places + 1], states.device)
             values = fused_log_probs(states, head, targets, self.route.transform.at(temperature), slopes=known)
         of_tokens = values.new_zeros(input_ids.shape[1]).index_copy(0, send(places + 1, values.device), values)
@@ -64,14 +64,14 @@ class CausalLM(PackedModel):
         if self.route.transform is None:
             # A token that a model forbids would turn the divergence into 0 times infinity.
             return lambda rows: states[rows].float().clamp_min(-1e9)
-        return chunked_logits(states, self.model.get_output_embeddings(), self.route.transform, chunk)
+        return chunked_logits(states, as_linear(self.model.get_output_embeddings()), self.route.transform, chunk)
 
     def distil(self, row: Row, teaching: Teaching, count_correct: bool = False) -> tuple[Distilled, int, Tensor | None]:
         """The loss under a teacher's `predictions`, its number of targets, and the unscaled balancing loss."""
         states, targets, aux = self._in_order(row)
         if self.route.transform is None:
             return _distil_logits(states.float(), targets, teaching, count_correct), len(targets), aux
-        head = self.model.get_output_embeddings()
+        head = as_linear(self.model.get_output_embeddings())
         result = fused_distillation(states, head, targets, self.route.transform, teaching, count_correct)
         return result, len(targets), aux
 

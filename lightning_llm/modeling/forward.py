@@ -15,6 +15,7 @@ from lightning_llm.modeling.attention import IMPLEMENTATION, PackedMask, current
 from lightning_llm.modeling.mixers import Separation, Unpadded, mixers_of
 from lightning_llm.modeling.precision import holds_experts, is_rotary, with_right_products, without_cudnn_attention
 from lightning_llm.modeling.state import overridden
+from lightning_llm.modeling.token_rows import trains_rows, with_trained_rows
 
 _Forwards = dict[nn.Module, Callable[..., Any]]
 
@@ -32,6 +33,7 @@ class Runner:
         found = (getattr(module, "config", None) for module in self._modules)
         self._configs = list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
         self._imprecise = [module for module in self._modules if holds_experts(module) or is_rotary(module)]
+        self._tables = [module for module in self._modules if trains_rows(module)]
         self._compiled: _Forwards = {}
         self.mixers = mixers_of(model.get_decoder())
 
@@ -79,10 +81,14 @@ class Runner:
 
     @contextmanager
     def attending(self, implementation: str | None) -> Iterator[None]:
-        """Use another attention implementation within the block; None keeps the model's."""
+        """Use another attention implementation within the block; None keeps the model's.
+
+        Either way, nothing in it has cuDNN plan attention, or waits for the device to look up a trained row.
+        """
         configs = self._configs if implementation else []
         settings = [(config, "_attn_implementation_internal", implementation) for config in configs]
-        with without_cudnn_attention(), overridden(settings):
+        tables = [(table, "get_merged_weights", partial(with_trained_rows, table)) for table in self._tables]
+        with without_cudnn_attention(), overridden([*settings, *tables]):
             yield
 
     @contextmanager

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_llm.modeling.attention import Unsupported
 from lightning_llm.modeling.precision import product_dtype
-from lightning_llm.modeling.sweep import LogitTransform, Sweep, TaughtSweep, Teaching, TiledSweep
+from lightning_llm.modeling.sweep import Linear, LogitTransform, Sweep, TaughtSweep, Teaching, TiledSweep
 from lightning_llm.modeling.sweep_compiled import CompiledSweep, compiled_kernel
+from lightning_llm.modeling.token_rows import trains_rows, with_trained_rows
 
 
 class Distilled(NamedTuple):
@@ -21,9 +23,19 @@ class Distilled(NamedTuple):
     correct: Tensor | None
 
 
+def as_linear(head: Any) -> Linear:
+    """What the head computes just now, if it is a plain linear layer, or one of which some rows train."""
+    layer = getattr(head, "token_adapter", head)
+    plain = layer.base_layer if trains_rows(layer) else layer
+    # An adapter on the head starts at zero, so only its type gives it away.
+    if type(plain).forward is not nn.Linear.forward:
+        raise Unsupported(f"{type(plain).__name__} is not a plain linear layer")
+    return Linear(with_trained_rows(layer, layer.active_adapters) if trains_rows(layer) else plain.weight, plain.bias)
+
+
 def fused_cross_entropy(
     hidden: Tensor,
-    head: nn.Linear,
+    head: Linear,
     targets: Tensor,
     transform: LogitTransform,
     count_correct: bool = False,
@@ -41,7 +53,7 @@ def fused_cross_entropy(
 
 def fused_log_probs(
     hidden: Tensor,
-    head: nn.Linear,
+    head: Linear,
     targets: Tensor,
     transform: LogitTransform,
     chunk: int | None = None,
@@ -66,7 +78,7 @@ def fused_log_probs(
 
 def fused_distillation(
     hidden: Tensor,
-    head: nn.Linear,
+    head: Linear,
     targets: Tensor,
     transform: LogitTransform,
     teaching: Teaching,
@@ -86,7 +98,7 @@ def fused_distillation(
 
 
 def chunked_logits(
-    hidden: Tensor, head: nn.Linear, transform: LogitTransform, chunk: int | None = None
+    hidden: Tensor, head: Linear, transform: LogitTransform, chunk: int | None = None
 ) -> Callable[[slice], Tensor]:
     """A function from a chunk of the rows of `hidden` to their logits, in one buffer and without a gradient."""
     sweep = Sweep(hidden.detach().to(_product_dtype(hidden, head)), head, transform, [False] * 3, chunk)
@@ -109,7 +121,7 @@ def _largest(weights: Tensor) -> Tensor:
     return torch.cat([weights.abs(), weights.new_full((1,), 1e-30)]).max()
 
 
-def _product_dtype(hidden: Tensor, head: nn.Linear) -> torch.dtype:
+def _product_dtype(hidden: Tensor, head: Linear) -> torch.dtype:
     return product_dtype(hidden.device, head.weight.dtype)
 
 

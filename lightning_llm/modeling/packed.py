@@ -14,7 +14,7 @@ from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.attention import PackedMask
 from lightning_llm.modeling.flops import Cost
 from lightning_llm.modeling.forward import Runner, at_rows, feeding, narrowing
-from lightning_llm.modeling.head import fused_cross_entropy
+from lightning_llm.modeling.head import as_linear, fused_cross_entropy
 from lightning_llm.modeling.precision import product_dtype
 from lightning_llm.modeling.probe import probe
 from lightning_llm.modeling.segments import Segments, padded_batches, share_prompts
@@ -86,7 +86,7 @@ class PackedModel:
             total = functional.cross_entropy(states.float(), targets, reduction="sum")
             correct = (states.argmax(1) == targets).sum() if count_correct else None
         else:
-            head = self.model.get_output_embeddings()
+            head = as_linear(self.model.get_output_embeddings())
             total, correct = fused_cross_entropy(states, head, targets, self.route.transform, count_correct)
         return Loss(total, len(targets), aux, correct)
 

@@ -21,7 +21,7 @@ from lightning_llm.modeling import kernels
 from lightning_llm.modeling.attention import HeadShape, Kernel, PackedMask, Unsupported
 from lightning_llm.modeling.flops import Attending
 from lightning_llm.modeling.forward import Runner, at_rows, feeding, looking_up, narrowing
-from lightning_llm.modeling.head import fused_cross_entropy
+from lightning_llm.modeling.head import as_linear, fused_cross_entropy
 from lightning_llm.modeling.lockstep import on_whole
 from lightning_llm.modeling.mixers import Mixing, mixes
 from lightning_llm.modeling.segments import Segments, padded_batches, share_prompts
@@ -281,16 +281,13 @@ class _Probe:
         self._require_close(found, at_rows(self._run().logits, rows), "its head looks at other positions")
 
     def _check_fused(self) -> None:
-        # An adapter on the head starts at zero, so only its type gives it away.
-        if type(self.head).forward is not nn.Linear.forward:
-            raise Unsupported(f"{type(self.head).__name__} is not a plain linear layer")
-        transform = self._find_transform()
+        linear, transform = as_linear(self.head), self._find_transform()
         with feeding(self.head, lambda hidden: hidden) as collected:
             logits = self._run().logits[0].float()
         with feeding(self.head, lambda hidden: hidden[:, :0]):
             self._run()
         targets = logits.argmin(1)
-        total, _ = fused_cross_entropy(collected[0][0], self.head, targets, transform)
+        total, _ = fused_cross_entropy(collected[0][0], linear, targets, transform)
         expected = functional.cross_entropy(logits, targets, reduction="sum")
         self._require_close(total.view(1, 1), expected.view(1, 1), "the fused head gives another loss")
         self.route.transform = transform

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 # Each chunk reads the head's weight twice and updates its gradient once, so small chunks are bound by memory.
 _CPU_CHUNK = 256
@@ -32,6 +32,11 @@ class LogitTransform(NamedTuple):
     def at(self, temperature: float) -> "LogitTransform":
         """The same, and then divided by `temperature`."""
         return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
+
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
 
 
 class Teaching(NamedTuple):
@@ -68,7 +73,7 @@ class Sweep:
     def __init__(
         self,
         hidden: Tensor,
-        head: nn.Linear,
+        head: Linear,
         transform: LogitTransform,
         wanted: list[bool],
         chunk: int | None,

@@ -60,6 +60,15 @@ def new_model(model_type, **changes):
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").train()
 
 
+def with_trained_rows(model):
+    """Under LoRA, with the rows of some tokens trained in both tables."""
+    from peft import LoraConfig, get_peft_model
+
+    tables = ["embed_tokens"] if model.config.tie_word_embeddings else ["embed_tokens", "lm_head"]
+    config = LoraConfig(target_modules=["q_proj"], trainable_token_indices={name: [5, 40, 41] for name in tables})
+    return get_peft_model(model, config).get_base_model()
+
+
 def new_row(lengths=(9, 9, 1, 14, 2, 6), device="cpu"):
     """The arguments of `CausalLM.loss`, with a quarter of the labels ignored."""
     generator = torch.Generator().manual_seed(1)

@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.models.lfm2 import modeling_lfm2
 
 from lightning_llm.modeling.causal import CausalLM
+from tests.modeling.conftest import with_trained_rows
 
 FAST = ["llama", "qwen3", "gemma2", "gpt2", "mixtral", "mistral", "gpt_oss", "llama4_text", "phi", "cohere", "granite"]
 FAST += ["qwen3_moe", "deepseek_v3", "gemma4_text", "lfm2", "jamba", "qwen3_5_text", "qwen3_next"]
@@ -305,6 +306,19 @@ def test_an_unknown_cap_is_caught_while_logits_are_small(tiny, row, plain_loss):
     assert "own head" in causal.fallback
     model.lm_head.weight.data *= 150
     torch.testing.assert_close(causal.loss(*row()).total, plain_loss(model, *row()))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "phi"], ids=["tied", "with a bias"])
+def test_trained_rows_of_tokens_keep_the_fused_head(model_type, tiny, row, plain_loss):
+    model = with_trained_rows(tiny(model_type))
+    causal = CausalLM(model)
+    assert causal.fallback is None
+    assert any(
+        gradient.any()
+        for name, gradient in gradients(model, causal.loss(*row()).total).items()
+        if "tokens_delta" in name
+    )
+    assert_same_step(model, causal.loss(*row()), plain_loss(model, *row()))
 
 
 def test_an_adapter_on_the_head_is_trained(tiny, row, plain_loss):

@@ -65,6 +65,18 @@ def test_a_pass_takes_its_kernel_reads_nothing_and_gives_the_models_own_gradient
     simulated(check_step, model_type, KERNELS[model_type])
 
 
+def check_trained_rows():
+    there = device.install()
+    causal = CausalLM(models.with_trained_rows(models.new_model("qwen3")).to(there))
+    device.log.__init__()
+    causal.loss(*models.new_row()).total.backward()
+    assert device.log.waits == []
+
+
+def test_trained_rows_of_tokens_cost_no_wait():
+    simulated(check_trained_rows)
+
+
 def check_older_torch():
     sys.modules["torch.nn.attention.varlen"] = None
     check_step("mistral", ["torch_flash"] * 2)
