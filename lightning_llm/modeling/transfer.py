@@ -4,6 +4,8 @@ The host runs ahead of a GPU, and queues its work. Reading a value from the devi
 host until that queue is empty. So shapes and indices are worked out on the host, and are then sent.
 """
 
+from collections.abc import MutableMapping
+from copy import copy
 from functools import cache
 from typing import Any
 
@@ -25,10 +27,8 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def send_ahead(tensor: Tensor, device: torch.device) -> Tensor:
+def _send_on_copy_stream(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy that runs beside the work already queued. `on_host` gives the original back for nothing."""
-    if not (tensor.is_cpu and has_queue(device)):
-        return tensor.to(device)
     module, stream = torch.get_device_module(device), _copy_stream(device)
     # A tensor of inference mode would not count the changes that are made to it.
     with torch.inference_mode(False), module.stream(stream):
@@ -39,8 +39,21 @@ def send_ahead(tensor: Tensor, device: torch.device) -> Tensor:
     return sent
 
 
+def send_ahead(batch: Any, device: torch.device) -> Any:
+    """The tensors within mappings and lists. Any other object may have its own way to move."""
+    if not has_queue(device):
+        return batch
+    if isinstance(batch, MutableMapping):
+        sent = copy(batch)
+        sent.update({name: send_ahead(value, device) for name, value in batch.items()})
+        return sent
+    if type(batch) is list:
+        return [send_ahead(value, device) for value in batch]
+    return _send_on_copy_stream(batch, device) if isinstance(batch, Tensor) and batch.is_cpu else batch
+
+
 def on_host(tensor: Tensor) -> Tensor:
-    """Its values on the host. This reads the device unless they came from `send_ahead`, and have not changed since."""
+    """Its values on the host. This reads the device unless they were sent ahead, and have not changed since."""
     original, version = getattr(tensor, _ORIGINAL, (None, None))
     return original if original is not None and version == tensor._version else tensor.cpu()
 

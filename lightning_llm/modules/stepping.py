@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import torch
 from lightning import Callback, LightningModule
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -96,9 +95,8 @@ class SteppingModule(WaryModule):
             return super().to(*args, **kwargs)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """The copies run while the device still works on the batch before. Lightning moves whatever is no tensor."""
-        batch = apply_to_collection(batch, Tensor, send_ahead, device, allow_frozen=True)
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        """The copies run while the device still works on the batch before. Lightning moves whatever is left."""
+        return super().transfer_batch_to_device(send_ahead(batch, device), device, dataloader_idx)
 
     def configure_optimizers(self) -> Optimizer:
         # Fused AdamW unscales float16 gradients inside its step, too late to clip them.

@@ -114,7 +114,9 @@ def test_a_kernel_that_ignores_an_argument_is_not_used(ignored, offer, tiny, row
     ("model_type", "changes", "autocast"),
     [("llama", {}, False), ("llama", {"attention_dropout": 0.1}, True), ("gemma2", {}, True), ("gpt_oss", {}, True)],
 )
-def test_float32_dropout_caps_and_sinks_bypass_the_kernel(model_type, changes, autocast, offer, tiny, row):
+def test_float32_dropout_caps_and_sinks_bypass_a_kernel_that_lacks_them(
+    model_type, changes, autocast, offer, tiny, row
+):
     rows = offer(torch_new)
     causal = CausalLM(tiny(model_type, **changes))
     rows.clear()
@@ -124,7 +126,7 @@ def test_float32_dropout_caps_and_sinks_bypass_the_kernel(model_type, changes, a
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma2", "gpt2"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma2", "gpt2", "deepseek_v3", "lfm2", "qwen3_5_text"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-4), (torch.bfloat16, 0.06), (torch.float16, 0.01)])
 def test_a_gpu_gives_the_models_own_gradients(model_type, dtype, tolerance, tiny, row, plain_loss):
     model, batch = tiny(model_type).cuda(), row(device="cuda")
@@ -137,11 +139,34 @@ def test_a_gpu_gives_the_models_own_gradients(model_type, dtype, tolerance, tiny
     assert (ours - theirs).norm() < tolerance * theirs.norm()
 
 
-@pytest.mark.cuda
-def test_a_recent_gpu_takes_a_variable_length_kernel(tiny):
-    pytest.importorskip("torch.nn.attention.varlen")
+@pytest.fixture
+def recent_gpu():
     if torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("the kernels need Ampere or later")
-    causal = CausalLM(tiny("mistral", head_dim=64).cuda())
-    assert causal.fallback is None
-    assert {dtype for _, dtype in causal.route.kernels} == {torch.bfloat16, torch.float16}
+        pytest.skip("the flash kernels need Ampere or later")
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("recent_gpu")
+@pytest.mark.parametrize("model_type", ["mistral", "gpt_oss", "deepseek_v3", "gemma4_text", "qwen3_5_text"])
+def test_every_layer_takes_a_kernel_that_matches_sdpa(model_type, tiny):
+    route = CausalLM(tiny(model_type).cuda()).route
+    assert route.shapes
+    assert all((shape, dtype) in route.kernels for shape in route.shapes for dtype in kernels.HALF_DTYPES)
+    assert (route.shapes[0]._replace(drops=True), torch.bfloat16) in route.kernels
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("recent_gpu")
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "lfm2"])
+def test_a_pass_never_waits_for_the_gpu(model_type, tiny, row):
+    causal = CausalLM(tiny(model_type).cuda())
+    # The first pass compiles the head.
+    for mode in ("default", "error"):
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            with torch.autocast("cuda", torch.bfloat16):
+                total = causal.loss(*row([200, 31, 7])).total
+            total.backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert total.isfinite()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
 
 from lightning_llm.modeling.causal import CausalLM
 from lightning_llm.modeling.loading import load_model
@@ -60,8 +61,6 @@ def test_cudnn_gets_no_attention_to_plan_for_each_length(tiny, row):
 
 
 def test_a_loaded_model_takes_no_kernels_from_the_hub(tiny, tmp_path):
-    from transformers import AutoModelForCausalLM
-
     tiny("llama").save_pretrained(tmp_path)
     assert not load_model(AutoModelForCausalLM, str(tmp_path), None, None, {}).use_kernels
 
@@ -89,3 +88,6 @@ def test_the_compiled_head_gives_autograds_results_for_any_number_of_rows(transf
         assert sweep.correct > 0.9 * rows
         graphs.append(counters["stats"]["unique_graphs"])
     assert graphs[0] == graphs[-1]
+    with torch.inference_mode():
+        alone = CompiledSweep(hidden[:1].bfloat16(), head, transform, [False] * 3, None).run(targets[:1])
+    torch.testing.assert_close(alone, expected[:1], atol=0.02, rtol=0)

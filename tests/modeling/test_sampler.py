@@ -75,3 +75,14 @@ def test_draws_follow_the_distribution_that_transformers_samples_from(temperatur
     chances, weights = scores.softmax(1)[0], Sampling(temperature, top_p, top_k).weights(logits)
     shares = Dice([count], [0]).draw(weights.expand(count, -1), torch.arange(count)).bincount(minlength=37) / count
     assert ((shares - chances).abs() <= 4 * (chances * (1 - chances) / count).sqrt()).all()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt_oss"])
+def test_a_gpu_draws_the_tokens_of_the_cpu(tiny, kind):
+    found = []
+    for device in ("cpu", "cuda"):
+        sampler = Sampler(CausalLM(tiny(kind).to(device), scoring=True), Sampling(0.7), STOPS[:2], VOCABULARY)
+        assert sampler.fallback is None
+        found.append(sampler.sample([Prompts(PROMPTS, 4)], 2, 24))
+    assert found[0] == found[1]

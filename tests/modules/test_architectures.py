@@ -5,6 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.harness.launch import succeed, write_config
+from tests.harness.tasks import SHARDED, overlay
 from tests.harness.tiny import SGD, check_same_weights, exported, write_jsonl
 from tests.modeling.conftest import ARCHITECTURES, DECODER
 from tests.modules.chats import BYTES, conversations
@@ -26,6 +27,15 @@ CONFIGS = {
 @pytest.mark.parametrize("lora", [None, {"r": 2}], ids=["in full", "with lora"])
 @pytest.mark.parametrize("model_type", CONFIGS)
 def test_two_processes_end_with_the_weights_of_one(model_type, lora, tmp_path):
+    check_two_processes(model_type, lora, "ddp", tmp_path)
+
+
+@pytest.mark.parametrize("strategy", SHARDED[1:])
+def test_a_tower_without_a_gradient_holds_up_no_sharded_run(strategy, tmp_path):
+    check_two_processes("gemma3", None, strategy, tmp_path, weight_decay=0.0)
+
+
+def check_two_processes(model_type, lora, strategy, tmp_path, weight_decay=0.1):
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **CONFIGS[model_type])).save_pretrained(
         tmp_path / "base"
@@ -36,7 +46,7 @@ def test_two_processes_end_with_the_weights_of_one(model_type, lora, tmp_path):
         "lora": lora,
         "optimizer": SGD,
         "learning_rate": 0.05,
-        "weight_decay": 0.1,
+        "weight_decay": weight_decay,
     }
     data = {"train": str(write_jsonl(tmp_path / "train.jsonl", conversations(16))), "batches_per_step": 3}
     config = {
@@ -48,8 +58,8 @@ def test_two_processes_end_with_the_weights_of_one(model_type, lora, tmp_path):
         "trainer": {"max_steps": 3, "gradient_clip_val": 0.5},
     }
     command = ["fit", f"--config={write_config(tmp_path / 'config.yaml', config)}"]
-    for processes in (1, 2):
-        output = succeed([*command, f"--trainer.default_root_dir={tmp_path / str(processes)}"], processes)
+    for processes, spread in ((1, []), (2, [overlay(strategy)])):
+        output = succeed([*command, *spread, f"--trainer.default_root_dir={tmp_path / str(processes)}"], processes)
         assert "packed attention" in output
     before, alone, together = (exported(tmp_path / folder) for folder in ("base", "1/model", "2/model"))
     check_same_weights(together, alone)

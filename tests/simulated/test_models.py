@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from transformers import BatchEncoding
 
 from lightning_llm.modeling.causal import CausalLM
 from lightning_llm.modeling.drawing import Sampling
@@ -143,7 +144,8 @@ def test_the_simulation_notices_a_wrong_device_a_wait_and_a_wide_product():
 def check_originals():
     there, host = device.install(), torch.arange(4)
     with torch.inference_mode():
-        sent = send_ahead(host, there)
+        sent = send_ahead(batch := BatchEncoding({"input_ids": host}), there)["input_ids"]
+        assert batch["input_ids"] is host
         assert (on_host(sent) is host, device.log.waits) == (True, [])
         sent[1:].add_(1)
         assert on_host(sent).tolist() == [0, 2, 3, 4]
