@@ -16,7 +16,7 @@ from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.modeling.attention import Scoring, by_key_head, written_out
 from lightning_llm.modeling.causal import CausalLM
 from lightning_llm.modeling.precision import product_dtype
-from lightning_llm.modeling.transfer import send
+from lightning_llm.modeling.transfer import send, send_ahead
 
 CACHED_ATTENTION = "lightning_llm_cached"
 
@@ -48,8 +48,7 @@ class CachingDecoder:
         ids = pad_sequence(list(prompts), batch_first=True, padding_side="left")
         real = pad_sequence([torch.ones_like(ids) for ids in prompts], batch_first=True, padding_side="left")
         self._mask = send(functional.pad(real, (0, self._most_tokens), value=1), self._device)
-        self._length = ids.shape[1]
-        self._positions = (self._mask.cumsum(1) - 1).clamp_min(0)
+        self._length, self._positions = ids.shape[1], (real.cumsum(1) - 1).clamp_min(0)
         logits = self._forward(send(ids, self._device))
         for number, layer in enumerate(self._cache.layers):
             if type(layer) in _ROOMY and layer.get_seq_length():
@@ -57,16 +56,16 @@ class CachingDecoder:
         return logits
 
     def select(self, rows: Tensor) -> None:
-        rows = send(rows, self._device)
-        self._mask, self._positions = self._mask[rows], self._positions[rows]
+        self._positions, rows = self._positions[rows], send(rows, self._device)
+        self._mask = self._mask[rows]
         self._cache.reorder_cache(rows)
 
     def advance(self, tokens: Tensor) -> Tensor:
-        self._length += 1
+        self._length, self._positions = self._length + 1, self._positions[:, -1:] + 1
         return self._forward(tokens[:, None])
 
     def _forward(self, ids: Tensor) -> Tensor:
-        positions = self._positions[:, self._length - ids.shape[1] : self._length]
+        positions = send_ahead(self._positions, self._device)
         wishes = {"position_ids": positions, "logits_to_keep": 1, "output_router_logits": False}
         inputs = {name: value for name, value in wishes.items() if name in self._takes}
         mask = self._mask[:, : self._length]

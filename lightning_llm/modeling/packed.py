@@ -18,7 +18,7 @@ from lightning_llm.modeling.head import as_linear, fused_cross_entropy
 from lightning_llm.modeling.precision import product_dtype
 from lightning_llm.modeling.probe import probe
 from lightning_llm.modeling.segments import Segments, padded_batches, share_prompts
-from lightning_llm.modeling.transfer import on_host, send
+from lightning_llm.modeling.transfer import on_host, send, send_ahead
 
 
 class Loss(NamedTuple):
@@ -125,7 +125,7 @@ class PackedModel:
     def _forward(self, inputs: dict[str, Any], predicted: Tensor, mask: PackedMask | None = None) -> Pass:
         places, device = (predicted != IGNORE).nonzero().flatten(), self.model.device
         rows, targets = send(torch.stack([places, predicted[places]]), device)
-        inputs = {name: send(value, device) for name, value in inputs.items()}
+        inputs = send_ahead(inputs, device)
         if self.route.balanced:
             inputs = inputs | {"output_router_logits": True}
         if self.route.narrows:

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from lightning_llm.modeling.state import overridden
+from lightning_llm.modeling.transfer import on_host
 
 
 def product_dtype(device: torch.device, otherwise: torch.dtype) -> torch.dtype:
@@ -44,6 +45,9 @@ class _RightProducts(TorchFunctionMode):
         elif name in ("matmul", "__matmul__") and args[0].shape[-1] == 1 and min(args[0].ndim, args[1].ndim) > 1:
             # Frequencies times positions. TF32 would round a position above 2,048 to its neighbour.
             return args[0] * args[1]
+        elif name == "max" and len(args) == 1 and not kwargs and not args[0].is_floating_point():
+            # Frequencies that follow the length ask for the largest position, which the host knows.
+            return on_host(args[0]).max()
         return func(*args, **kwargs or {})
 
 

@@ -27,6 +27,9 @@ ARCHITECTURES = {
     | EXPERTS
     | {"intermediate_size_mlp": 48, "attention_chunk_size": 4, "attn_temperature_tuning": False},
     "phi": DECODER,
+    "phi3": DECODER
+    | {"original_max_position_embeddings": 64, "max_position_embeddings": 256}
+    | {"rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}},
     "cohere": DECODER | {"logit_scale": 0.25},
     "granite": DECODER | {"logits_scaling": 3.0},
     "bloom": SIZES,

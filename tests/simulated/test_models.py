@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 # The kernel of each layer. gpt-oss has sinks, Gemma 4 has heads wider than 256, and Gemma 2 has a soft cap.
 KERNELS = {
     "llama": ["torch_varlen"] * 2,
+    "phi3": ["torch_varlen"] * 2,
     "qwen3_moe": ["torch_varlen"] * 2,
     "deepseek_v3": ["torch_varlen"] * 2,
     "gpt_oss": ["torch_flash"] * 2,
@@ -112,7 +113,7 @@ def check_sampling(model_type):
     assert set(caches[1:]) == {(caches[1][0], torch.bfloat16)}
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "gpt_oss", "qwen3_5_text"])
+@pytest.mark.parametrize("model_type", ["phi3", "mistral", "gpt_oss", "qwen3_5_text"])
 def test_sampling_draws_the_cpus_tokens_into_one_half_precision_cache(model_type):
     simulated(check_sampling, model_type)
 
