@@ -188,6 +188,19 @@ def looking_up(model: PreTrainedModel) -> Iterator[dict[nn.Module, Tensor]]:
         yield read
 
 
+@contextmanager
+def tracing(model: PreTrainedModel) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Yields a function that says, for each token of the block's forward pass, whether some logits depend on it."""
+    embedded: list[Tensor] = []
+
+    def watch(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(watch):
+        yield lambda logits: torch.autograd.grad(logits, embedded[0], torch.randn_like(logits))[0].any(-1)
+
+
 def at_rows(states: Tensor, rows: Tensor) -> Tensor:
     """The chosen positions of [B, L, width], counted through all rows, as [N, width]."""
     return states.flatten(0, 1).index_select(0, rows)

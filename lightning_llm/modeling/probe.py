@@ -5,8 +5,7 @@ must be exactly zero, positions must read the very same rows of their table, and
 of our own.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -20,7 +19,7 @@ from transformers import PreTrainedModel
 from lightning_llm.modeling import kernels
 from lightning_llm.modeling.attention import HeadShape, Kernel, PackedMask, Unsupported
 from lightning_llm.modeling.flops import Attending
-from lightning_llm.modeling.forward import Runner, at_rows, feeding, looking_up, narrowing
+from lightning_llm.modeling.forward import Runner, at_rows, feeding, looking_up, narrowing, tracing
 from lightning_llm.modeling.head import as_linear, fused_cross_entropy
 from lightning_llm.modeling.lockstep import on_whole
 from lightning_llm.modeling.mixers import Mixing, mixes
@@ -180,22 +179,10 @@ class _Probe:
         if getattr(self.config, "attn_temperature_tuning", False):
             raise Unsupported("its attention temperature depends on a token's place in the row")
 
-    @contextmanager
-    def _tracing(self) -> Iterator[Callable[[Tensor], Tensor]]:
-        """Yields a function that says, for each token of the block's forward pass, whether some logits depend on it."""
-        embedded: list[Tensor] = []
-
-        def watch(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-            embedded.append(output.detach().requires_grad_())
-            return embedded[-1].clone()
-
-        with torch.enable_grad(), self.model.get_input_embeddings().register_forward_hook(watch):
-            yield lambda logits: torch.autograd.grad(logits, embedded[0], torch.randn_like(logits))[0].any(-1)
-
     def _check_packed(self, first_position: int = 0) -> None:
         self._check_structure()
         inputs = {"input_ids": self.ids, "position_ids": self.positions + first_position}
-        with self._tracing() as sources_of, looking_up(self.model) as found:
+        with tracing(self.model) as sources_of, looking_up(self.model) as found:
             try:
                 self.mask.seen.clear()
                 logits = self.runner(inputs, self.mask).logits[0]
@@ -250,7 +237,7 @@ class _Probe:
         if self.route.takes_positions:
             inputs["position_ids"] = self.positions[0, index]
         if not self.causal:
-            with self._tracing() as sources_of:
+            with tracing(self.model) as sources_of:
                 if sources_of(self.runner(inputs).logits[real])[~real].any():
                     raise Unsupported("padding reaches its output")
         logits = self.runner(inputs).logits

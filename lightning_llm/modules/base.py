@@ -17,6 +17,7 @@ from lightning_llm.errors import UserError
 from lightning_llm.modeling.blueprint import Extras, describe, save_model
 from lightning_llm.modeling.chat_rows import rows_to_add
 from lightning_llm.modeling.configs import require_known_kwargs, require_known_settings
+from lightning_llm.modeling.isolation import Isolation
 from lightning_llm.modeling.loading import position_limit
 from lightning_llm.modeling.lora import base_of, has_adapter, lora_settings, merged, trained_rows, with_trained_rows
 from lightning_llm.modeling.origin import Origin, anchored, export_in
@@ -85,6 +86,7 @@ class TaskModule(SteppingModule):
         self._tokenizer = tokenizer
         self._gradient_checkpointing = gradient_checkpointing
         self._torch_compile = torch_compile
+        self._isolation = Isolation()
         self._blueprint: dict[str, Any] | None = None
         self._files: Mapping[str, str] = {}
         self._template_variables: dict[str, Any] | None = None
@@ -180,6 +182,10 @@ class TaskModule(SteppingModule):
                 self._build_once(partial(self._start_as, saved.seed))
         add_frozen_weights(checkpoint, self.model, self._frozen_fingerprint)
         super().on_load_checkpoint(checkpoint)
+
+    def _sums_of(self, batch: Any) -> dict[str, Tensor | float]:
+        with self._isolation.required(self.model, batch):
+            return super()._sums_of(batch)
 
     def _export_lightly(self, folder: Path) -> None:
         """For an export that the next validation may replace: only the adapter, if that is enough."""
