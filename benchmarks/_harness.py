@@ -74,6 +74,10 @@ class StepClock:
         self._ticks.append(time.perf_counter())
 
     @property
+    def ticks(self) -> int:
+        return len(self._ticks)
+
+    @property
     def seconds(self) -> float:
         return self._ticks[-1] - self._ticks[0]
 

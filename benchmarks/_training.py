@@ -58,7 +58,7 @@ def time_steps(module: Any, data: Any, steps: int, options: Options, folder: Pat
     """The seconds of all steps but the first, which pays for warming up, and the last metrics."""
 
     def after_batch(trainer: Any, *_: Any) -> None:
-        if trainer.global_step:
+        if trainer.global_step > clock.ticks:
             clock.tick()
 
     clock = StepClock(options.device)

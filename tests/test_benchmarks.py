@@ -1,6 +1,10 @@
 """The arithmetic behind the published figures."""
 
+import json
 import math
+import os
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -12,6 +16,7 @@ from benchmarks import _harness
 from benchmarks._harness import OURS, Options, Result, compare, require_same
 from benchmarks._limit import Flops
 from benchmarks._models import TINY_LLAMA
+from benchmarks.gpu.report import Report
 
 LENGTH = 20
 
@@ -50,3 +55,34 @@ def test_we_are_compared_with_the_fastest_peer_turn_by_turn(tmp_path, monkeypatc
 def test_a_side_with_another_loss_fails_the_benchmark(loss):
     with pytest.raises(SystemExit, match="The loss differs"):
         require_same("The loss", {OURS: [Result(1, 1, 2.0)], "peer": [Result(1, 1, 2.0), Result(1, 1, loss)]})
+
+
+def allocator(folder):
+    return Result(1, 1, os.environ.get("MALLOC_MMAP_MAX_"))
+
+
+def test_every_side_starts_with_our_allocator(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    options = Options(tmp_path, tmp_path, 1, "cpu", "small")
+    assert _harness.in_new_process(allocator, options, 60, "fork").check == "0"
+
+
+def test_the_gpu_report_is_on_disk_after_each_result(tmp_path):
+    report, path = Report(tmp_path / "report.json", minutes=1), tmp_path / "report.json"
+
+    def statuses(seconds=None):
+        return {name: entry["status"] for name, entry in json.loads(path.read_text())["checks"].items()}
+
+    report.run("first", 30, lambda seconds: {"seen": statuses()})
+    report.run("second", 30, lambda seconds: 1 / 0)
+    report.run("third", 1, statuses)
+    assert report.checks["first"]["seen"] == {"first": "not finished"}
+    assert statuses() == {"first": "passed", "second": "failed", "third": "out of time"}
+
+
+@pytest.mark.acceptance
+def test_the_gpu_check_passes_at_a_tiny_size(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", f"--output={tmp_path / 'report.json'}", "--minutes=20"]
+    subprocess.run(command, check=True, timeout=1500)
+    summary = json.loads((tmp_path / "report.json").read_text())["summary"]
+    assert {task for task in summary if summary[task]["times_the_peer"]} == {"pretraining", "sft", "dpo", "grpo"}

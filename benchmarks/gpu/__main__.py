@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=8.5, help="What has not run by then is left out.")
     arguments = parser.parse_args()
     report = Report(arguments.output, arguments.minutes)
-    os.environ |= {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
+    os.environ |= {"HF_HUB_OFFLINE": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
     multiprocessing.set_forkserver_preload(_PRELOADED)
 
     import torch

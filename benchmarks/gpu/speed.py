@@ -17,7 +17,7 @@ class Sizes(NamedTuple):
     records: int
     records_a_step: int
     peer_batches: tuple[int, int]
-    """Records in a batch of the peer's: the most that fit 80 GB at their longest, and half of that."""
+    """Records in a batch of the peer's: about the most that 80 GB hold at their longest, and half of that."""
 
 
 SIZES = {
@@ -56,14 +56,14 @@ def turns(options: Options) -> Iterator[Turn]:
         side = partial(_finetuning.measure, partial(train, *arguments, **settings), records, tokens)
         return Turn(task, name, side, lambda: flops / tokens)
 
-    def trainer(count: int, order: str) -> Turn:
-        name = f"Trainer, batch size {count}, {order}"
-        return tune("sft", name, sft.with_trainer, options, count, train_sampling_strategy=order, **best)
+    def trainer(count: int) -> Turn:
+        settings = best | {"train_sampling_strategy": "group_by_length"}
+        return tune("sft", f"Trainer, batch size {count}", sft.with_trainer, options, count, **settings)
 
     yield pretrain(OURS, pretraining.ours, blocks)
     yield pretrain(f"Trainer, batch size {blocks // 2}", pretraining.peer, blocks // 2, **best)
     yield tune("sft", OURS, _finetuning.train_ours, "SFT", options)
-    yield trainer(large, "group_by_length")
+    yield from map(trainer, sizes.peer_batches)
     yield pretrain(f"{OURS}, torch_compile", pretraining.ours, blocks, **compiled)
     yield pretrain(f"Trainer, batch size {blocks}, torch_compile", pretraining.peer, blocks, **best, **compiled)
     yield tune("sft", f"{OURS}, torch_compile", _finetuning.train_ours, "SFT", options, **compiled)
@@ -74,11 +74,16 @@ def turns(options: Options) -> Iterator[Turn]:
     if find_spec("trl"):
         yield tune("dpo", f"TRL, batch size {small // 2}", dpo.with_trl, options, small // 2)
         yield sampling(f"TRL, batch size {2 * large}", partial(grpo.with_trl, options, prompts, 2 * large))
-    yield trainer(small, "group_by_length")
 
 
 def take(turn: Turn, options: Options, peak_flops: float | None, seconds: float) -> Entry:
-    result = in_new_process(turn.side, options, seconds, "forkserver")
+    try:
+        result = in_new_process(turn.side, options, seconds, "forkserver")
+    except RuntimeError as error:
+        # Some package may start CUDA when it is imported, and then only a new interpreter can use the GPU.
+        if "forked subprocess" not in str(error):
+            raise
+        result = in_new_process(turn.side, options, seconds - 5)
     entry = {"task": turn.task, "side": turn.name, "tokens_per_second": round(result.rate), "check": result.check}
     mfu = peak_flops and round(result.rate * turn.flops_a_token() / peak_flops, 3)
     return entry | {"mfu": mfu, "peak_memory_gb": round(result.peak_memory / 1e9, 2)}
@@ -95,5 +100,6 @@ def summary(checks: Mapping[str, Entry]) -> dict[str, Entry]:
             agree = all(abs(entry["check"] - ours["check"]) <= tolerance * abs(ours["check"]) for entry in done)
             ratio = peer and round(ours["tokens_per_second"] / peer["tokens_per_second"], 2)
             tasks[task] = {"ours": ours["side"], "mfu": ours["mfu"], "fastest_peer": peer and peer["side"]}
-            tasks[task] |= {"times_the_peer": ratio, "sides_agree": agree}
+            missing = [name for name in checks if name.startswith(f"{task}: ") and "task" not in checks[name]]
+            tasks[task] |= {"times_the_peer": ratio, "sides_agree": agree, "sides_without_a_result": missing}
     return tasks

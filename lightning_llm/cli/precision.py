@@ -22,7 +22,9 @@ def choose_precision(trainer: Mapping[str, Any], checkpoint: Path | None) -> Any
     plugins = trainer["plugins"] if isinstance(trainer["plugins"], list) else [trainer["plugins"]]
     if any(isinstance(plugin, Precision) for plugin in plugins):
         return trainer["precision"]
-    is_capable, precision = has_bfloat16(first_device(trainer["accelerator"])), trainer["precision"]
+    # Asking the GPU starts CUDA, which the ranks of a forking strategy could not start again.
+    forks = any(word in str(trainer["strategy"]) for word in ("fork", "notebook"))
+    is_capable, precision = not forks and has_bfloat16(first_device(trainer["accelerator"])), trainer["precision"]
     if precision is None:
         earlier = reversed(Checkpoints(Path(trainer["default_root_dir"] or ".").expanduser()).by_step().values())
         checkpoint = checkpoint or next(filter(is_whole, earlier), None)

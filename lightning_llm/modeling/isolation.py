@@ -66,7 +66,7 @@ def _holds_several(batch: Mapping[str, Tensor]) -> bool:
 
 def _leaks(model: PreTrainedModel, call: _Call) -> bool:
     def check() -> None:
-        ids = torch.arange(8, device=model.device)[None] + model.get_input_embeddings().weight.shape[0] // 4
+        ids = torch.arange(8, device=model.device)[None] + model.config.get_text_config().vocab_size // 4
         inputs: dict[str, Any] = {"input_ids": ids, "position_ids": torch.arange(8, device=model.device)[None] % 4}
         inputs |= {"attention_mask": torch.ones_like(ids)} if call.has_mask else {}
         inputs |= {} if call.use_cache is None else {"use_cache": call.use_cache}

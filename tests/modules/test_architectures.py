@@ -27,12 +27,16 @@ CONFIGS = {
 @pytest.mark.parametrize("lora", [None, {"r": 2}], ids=["in full", "with lora"])
 @pytest.mark.parametrize("model_type", CONFIGS)
 def test_two_processes_end_with_the_weights_of_one(model_type, lora, tmp_path):
-    check_two_processes(model_type, lora, "ddp", tmp_path)
+    check_two_processes(model_type, lora, overlay("ddp"), tmp_path)
+
+
+def test_ddp_may_look_for_unused_weights_itself(tmp_path):
+    check_two_processes("gemma3", None, "--trainer.strategy=ddp_find_unused_parameters_true", tmp_path)
 
 
 @pytest.mark.parametrize("strategy", SHARDED[1:])
 def test_a_tower_without_a_gradient_holds_up_no_sharded_run(strategy, tmp_path):
-    check_two_processes("gemma3", None, strategy, tmp_path, weight_decay=0.0)
+    check_two_processes("gemma3", None, overlay(strategy), tmp_path, weight_decay=0.0)
 
 
 def check_two_processes(model_type, lora, strategy, tmp_path, weight_decay=0.1):
@@ -58,7 +62,7 @@ def check_two_processes(model_type, lora, strategy, tmp_path, weight_decay=0.1):
         "trainer": {"max_steps": 3, "gradient_clip_val": 0.5},
     }
     command = ["fit", f"--config={write_config(tmp_path / 'config.yaml', config)}"]
-    for processes, spread in ((1, []), (2, [overlay(strategy)])):
+    for processes, spread in ((1, []), (2, [strategy])):
         output = succeed([*command, *spread, f"--trainer.default_root_dir={tmp_path / str(processes)}"], processes)
         assert "packed attention" in output
     before, alone, together = (exported(tmp_path / folder) for folder in ("base", "1/model", "2/model"))
