@@ -1,7 +1,7 @@
 """Speech as a task of the data engine: its encoder, its packer and its collators, from one set of options."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -74,9 +74,10 @@ class SpeechTask:
             return load_tokenizer(self.tokenizer)
         return None if self.alphabet is None else char_tokenizer(fold(self.alphabet))
 
-    def tokenizer_from(self, corpus: Corpus) -> PreTrainedTokenizerBase:
-        """`chars` over all of its transcripts."""
-        return char_tokenizer(alphabet_of(corpus, lowercase=self.lowercase, strip_punctuation=self.strip_punctuation))
+    def tokenizer_from(self, corpus: Corpus, known: Iterable[str] = ()) -> PreTrainedTokenizerBase:
+        """`chars` over all of its transcripts, and the characters that a model knows already."""
+        found = alphabet_of(corpus, lowercase=self.lowercase, strip_punctuation=self.strip_punctuation)
+        return char_tokenizer([*found, *known])
 
     def settings(self) -> dict[str, Any]:
         """All but the tokenizer that decides the batches."""

@@ -48,6 +48,14 @@ def char_tokenizer(alphabet: Iterable[str]) -> PreTrainedTokenizerBase:
     return PreTrainedTokenizerFast(tokenizer_object=backend, clean_up_tokenization_spaces=False, **_SPECIAL)
 
 
+def characters_of(tokenizer: object) -> set[str]:
+    """Empty for any but a `char_tokenizer`."""
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        return set()
+    characters = {symbol for symbol in tokenizer.get_vocab() if len(symbol) == 1}
+    return characters if tokenizer_digest(char_tokenizer(characters)) == tokenizer_digest(tokenizer) else set()
+
+
 class Labeller:
     """Gives a tokenizer's ids. Without one it gives code points, as the alphabet is yet to be read from the data."""
 

@@ -12,7 +12,7 @@ from lightning_llm.audio.batches import Collator
 from lightning_llm.audio.features import FeatureName, Normalize
 from lightning_llm.audio.reading import AudioReader
 from lightning_llm.audio.task import SpeechTask
-from lightning_llm.audio.transcripts import char_tokenizer
+from lightning_llm.audio.transcripts import char_tokenizer, characters_of
 from lightning_llm.datamodules.corpora import Inputs
 from lightning_llm.datamodules.loader import SlotLoader
 from lightning_llm.datamodules.migrations.asr import FirstPartReader
@@ -89,6 +89,7 @@ class ASRDataModule(PlannedDataModule):
         self._frontend = self._given.frontend
         self._follows_model = tokenizer is None and alphabet is None
         self._met: SpeechTask | None = None
+        self._models_characters: set[str] = set()
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -97,12 +98,13 @@ class ASRDataModule(PlannedDataModule):
 
     @cached_property
     def _read_tokenizer(self) -> PreTrainedTokenizerBase:
-        return cast(PreTrainedTokenizerBase, self._together(partial(self._task.tokenizer_from, self._stream().corpus)))
+        read = partial(self._task.tokenizer_from, self._stream().corpus, self._models_characters)
+        return cast(PreTrainedTokenizerBase, self._together(read))
 
     def _keep_alphabet(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        """A checkpoint's, in place of one that is read from the data: its weights know no other."""
-        if self._task.known_tokenizer is None:
-            self._read_tokenizer = char_tokenizer(symbol for symbol in tokenizer.get_vocab() if len(symbol) == 1)
+        """That of a model that resumes or is evaluated, in place of one that is read from the data."""
+        if self._task.known_tokenizer is None and (characters := characters_of(tokenizer)):
+            self._read_tokenizer = char_tokenizer(characters)
             vars(self).pop("_collators", None)
 
     def _tallies_of(self, split: str) -> Tallies:
@@ -123,8 +125,10 @@ class ASRDataModule(PlannedDataModule):
         """Settles, once, what depends on the model. Any module may say so with these two attributes."""
         if self._met is None and module is not None:
             theirs = getattr(module, "tokenizer", None)
-            ours = self._given.tokenizer
-            tokenizer = theirs if self._follows_model and isinstance(theirs, PreTrainedTokenizerBase) else ours
+            if "train" in self._splits and getattr(module, "_learns_characters", False):
+                self._models_characters = characters_of(theirs)
+            ours, follows = self._given.tokenizer, self._follows_model and not self._models_characters
+            tokenizer = theirs if follows and isinstance(theirs, PreTrainedTokenizerBase) else ours
             subsampling = getattr(module, "ctc_subsampling", None)
             self._met = replace(self._given, tokenizer=tokenizer, ctc_subsampling=subsampling)
             self._forget("_collators", "_read_tokenizer")

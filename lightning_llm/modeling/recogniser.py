@@ -51,6 +51,14 @@ class Recogniser(nn.Module):
         hidden, lengths = self.encoder(mel, lengths)
         return self.head(hidden), lengths
 
+    @torch.no_grad()
+    def relabel(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Change one `chars` tokenizer for another. A new character starts as unlikely as `<unk>` has become."""
+        known, new = self.tokenizer.get_vocab(), tokenizer.get_vocab()
+        rows = [*(known.get(symbol, self.tokenizer.unk_token_id) for symbol in sorted(new, key=new.__getitem__)), -1]
+        self.head.weight, self.head.bias = nn.Parameter(self.head.weight[rows]), nn.Parameter(self.head.bias[rows])
+        self.head.out_features, self.tokenizer = len(rows), tokenizer
+
     def decode(self, logits: Tensor, lengths: Tensor) -> list[str]:
         texts = (self.tokenizer.decode(ids, skip_special_tokens=True) for ids in best_paths(logits, lengths))
         return [" ".join(str(text).split()) for text in texts]

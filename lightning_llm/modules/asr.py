@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from lightning_llm.audio.dataset import ASRDataset
 from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.reading import AudioReader, Clip, Unusable
+from lightning_llm.audio.transcripts import characters_of
 from lightning_llm.datamodules.asr import ASRDataModule
 from lightning_llm.engine.local import expand_home
 from lightning_llm.engine.tally import Tally
@@ -44,6 +45,8 @@ class ASRModule(SteppingModule):
     """
 
     model: Recogniser
+    _learns_characters = True
+    """So `ASRDataModule` may add those of its transcripts to a model's `chars`."""
 
     def __init__(
         self,
@@ -132,6 +135,8 @@ class ASRModule(SteppingModule):
         if self.trainer.state.fn == "fit":
             self._built().train()
             self._adopt_data()
+        elif self._is_built() and isinstance(data, ASRDataModule):
+            data._keep_alphabet(self.model.tokenizer)
 
     def on_validation_epoch_start(self) -> None:
         super().on_validation_epoch_start()
@@ -161,8 +166,8 @@ class ASRModule(SteppingModule):
         saved = Recogniser.described(section["description"], self._own_encoder[0])
         if isinstance(data := self._trainer and self._data(), ASRDataModule):
             data._keep_alphabet(saved.tokenizer)
-            if self._is_built() and tokenizer_digest(data.tokenizer) != tokenizer_digest(self.model.tokenizer):
-                self.model = Recogniser(self.model.conformer or self.model.encoder, data.tokenizer, data._frontend)
+            if self._is_built() and characters_of(self.model.tokenizer) != characters_of(data.tokenizer):
+                self.model.relabel(data.tokenizer)
         if self._trainer is not None and self.trainer.state.fn == "fit":
             require_same_settings(_settings(saved), _settings(self.model), opaque=("tokenizer",))
             super().on_load_checkpoint(checkpoint)
@@ -205,6 +210,8 @@ class ASRModule(SteppingModule):
         if (data := self._data()) is None:
             return
         model = self._built()
+        if self.trainer.state.fn == "fit" and set() < characters_of(model.tokenizer) < characters_of(data.tokenizer):
+            model.relabel(data.tokenizer)
         ours, theirs = _meaning(model.frontend, model.tokenizer), _meaning(data._frontend, data.tokenizer)
         for name in (name for name in ours if ours[name] != theirs[name]):
             value = "null, which stands for the model's" if name == "tokenizer" else ours[name]

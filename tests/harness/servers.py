@@ -41,7 +41,7 @@ class Server(ThreadingHTTPServer):
         self.downloads, self.ranges, self.requests = Counter(), [], []
         self.limited_calls = 0
         """How many of the next calls to Hugging Face's API find their window's quota used up."""
-        self.ignores_range = self.is_down = False
+        self.ignores_range = self.omits_etag = self.is_down = False
         self.bytes_per_second = self.password = None
 
     def commit(self, files):
@@ -122,6 +122,7 @@ class _Handler(BaseHTTPRequestHandler):
         if content is None:
             return self.reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         headers = {"ETag": f'"{sha256(content)}"', "X-Repo-Commit": commit}
+        headers = {} if self.server.omits_etag else headers
         if "/resolve/" in self.path and self.is_in_lfs(commit, name):
             linked = {"X-Linked-ETag": headers["ETag"], "X-Linked-Size": len(content), "X-Repo-Commit": commit}
             cdn = f"http://localhost:{self.server.server_port}/cdn/{commit}/{quote(name)}?Signature=s"

@@ -123,6 +123,26 @@ def test_fine_tuning_keeps_the_models_alphabet_and_refuses_other_features(run, t
             trainer(tmp_path, max_steps=1).fit(ASRModule(run[0]), datamodule=ASRDataModule(manifest, **{name: value}))
 
 
+def test_fine_tuning_learns_new_characters_and_evaluation_does_not(run, tmp_path):
+    def fit(steps):
+        module = ASRModule(run[0], learning_rate=1e-7)
+        trainer(tmp_path, max_steps=steps, callbacks=[RunFolder()]).fit(module, datamodule=ASRDataModule(manifest))
+        return module
+
+    audio = write_audio(tmp_path / "a.wav", speak("go stop", 0))
+    manifest = write_jsonl(tmp_path / "m.jsonl", [{"audio": "a.wav", "text": "a gö"}])
+    before, data = ASRModule(run[0]), ASRDataModule(manifest, test=manifest)
+    trainer(tmp_path).test(before, datamodule=data, verbose=False)
+    assert "ö" not in before.tokenizer.get_vocab()
+    fit(1)
+    after = fit(2)
+    old, new = before.tokenizer.get_vocab(), after.tokenizer.get_vocab()
+    assert new.keys() - old.keys() == {"a", "ö"}
+    rows = [*(new[symbol] for symbol in old), -1], [*old.values(), -1]
+    torch.testing.assert_close(after.model.head.weight[rows[0]], before.model.head.weight[rows[1]], atol=1e-5, rtol=0)
+    assert ASRModule(tmp_path).transcribe([audio]) == after.transcribe([audio])
+
+
 @pytest.mark.parametrize(
     ("model", "data", "message"),
     [

@@ -2,6 +2,7 @@
 
 import base64
 import re
+import uuid
 from pathlib import Path
 
 import requests
@@ -26,7 +27,9 @@ def list_files(source: Source, accept: Accept) -> list[RemoteFile]:
             response.raise_for_status()
     if (size := _size(response)) is None:
         raise UserError(f"{source}: the server does not tell the file's size. Download it, and give its path.")
-    return [RemoteFile(source, str(source), size, checksum=_checksum(response), version=_version(response))]
+    # With nothing by which a change would show, what an earlier run fetched cannot be trusted.
+    version = _version(response) or f"listed as {uuid.uuid4().hex}"
+    return [RemoteFile(source, str(source), size, checksum=_checksum(response), version=version)]
 
 
 def fetch(file: RemoteFile, folder: Path) -> Path:

@@ -142,6 +142,13 @@ def test_a_model_on_modelscope_brings_all_its_templates_and_its_weights_once(ser
     assert {path.relative_to(folder).as_posix() for path in folder.rglob("*.*")} == needed
 
 
+def test_a_web_server_that_names_no_version_never_leaves_a_stale_copy(server):
+    server.omits_etag = True
+    for text in ("one", "two"):
+        server.commit({"a.jsonl": jsonl([text])})
+        assert tokens(server.urls()) == line([text])
+
+
 @pytest.mark.parametrize("encrypted", "ab")
 def test_whether_an_etag_is_an_md5_is_decided_for_each_object(s3, encrypted):
     """moto gives every object its MD5, so both get the ETag of other content, as S3 gives an encrypted one."""
