@@ -70,6 +70,7 @@ class AudioReader:
         `hasher` is fed the samples before they are resampled, as resampling rounds differently on each processor.
         """
         try:
+            _require_content(clip.audio)
             blocks = self._blocks(clip, max_seconds, hasher)
         except CutShort as cut:
             raise Unusable("cut audio", str(cut)) from None
@@ -157,7 +158,6 @@ def change_speed(samples: Samples, speed: float) -> Samples:
 
 
 def _open(audio: str | bytes) -> Decoder:
-    _require_content(audio)
     decoder = open_decoder(audio)
     if decoder.samplerate not in _RATES:
         decoder.close()
@@ -166,10 +166,9 @@ def _open(audio: str | bytes) -> Decoder:
 
 
 def _parts(audio: str | bytes) -> list[Part]:
-    _require_content(audio)
     if isinstance(audio, bytes):
         return parts_of(audio) or [Part(audio)]
-    with Path(audio).open("rb") as file:
+    with io.FileIO(audio) as file:
         # The map goes with the last reference to it, which an error's traceback may hold.
         return parts_of(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)) or [Part(audio)]
 
