@@ -56,9 +56,8 @@ class Tally:
 
     def as_report(self) -> dict[str, Any]:
         report = {"records_read": self.records_read, **asdict(self)}
-        return {
-            name: value for name, value in report.items() if value or name not in ("records_before_joining", "missed")
-        }
+        del report["missed"]
+        return {name: value for name, value in report.items() if value or name != "records_before_joining"}
 
     def require_few_malformed(self, max_bad_fraction: float) -> None:
         count, records = sum(self.malformed.values()), self.records_before_joining or self.records_read
