@@ -1,7 +1,7 @@
 """The `base/` of an exported adapter that brings new tokens, stop tokens or another template.
 
 transformers takes the config, the stop tokens and, in a pipeline, the tokenizer from an adapter's base model alone. So
-such an adapter names a base of its own: links to the true one's weights, the tables that have grown, and the rest anew.
+such an adapter names a base of its own: links to the true one's weights, the tables that changed, and the rest anew.
 """
 
 import json
@@ -9,28 +9,28 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils.hub import cached_file
 
 from lightning_llm.engine.atomic import published_name
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.exports import NOTES, add_notes
-from lightning_llm.modeling.lora import base_of, snapshot
+from lightning_llm.modeling.lora import base_of, snapshot, trained_rows
 from lightning_llm.text.tokenizer import load_tokenizer, tokenizer_digest
 
 _INDEX = "model.safetensors.index.json"
 # transformers reads a model's files in the order of their names, and the last copy of a tensor wins.
-_GROWN = "with-new-tokens.safetensors"
+_CHANGED = "with-new-tokens.safetensors"
 
 
 def add_base(model: Any, folder: Path) -> None:
     """`folder` holds the adapter of `model` with its tokenizer, and is about to be published."""
     base, settings = base_of(model), json.loads((path := folder / "adapter_config.json").read_bytes())
     source = _folder_of(str(base.name_or_path), settings.get("revision"))
-    if source is not None and _serves(source, base, folder):
+    if source is not None and not trained_rows(model) and _serves(source, base, folder):
         return
     shutil.copytree(folder, own := folder / "base", ignore=shutil.ignore_patterns("adapter_*", "base", NOTES))
     if source is not None and (files := _weight_files(source)):
@@ -57,9 +57,8 @@ def _serves(source: Path, base: PreTrainedModel, adapter: Path) -> bool:
 
 def _link_weights(files: list[Path], folder: Path, base: PreTrainedModel, before: int) -> None:
     """The files may name a table otherwise than the model does, so it is known by its first row."""
-    frozen = (weight for weight in base.parameters() if not weight.requires_grad)
-    tables = [weight for weight in frozen if weight.shape[:1] == (_rows(base),) != (before,)]
-    places, grown = {}, {}
+    tables = _changed_tables(base, before)
+    places, changed = {}, {}
     for number, path in enumerate(files, 1):
         (link := folder / f"model-{number:05}-of-{len(files):05}.safetensors").symlink_to(path.resolve())
         with safe_open(path, "pt") as file:
@@ -67,12 +66,23 @@ def _link_weights(files: list[Path], folder: Path, base: PreTrainedModel, before
                 places[name] = link.name
                 if tables and file.get_slice(name).get_shape()[:1] == [before]:
                     saved = file.get_tensor(name)
-                    for table in (table for table in tables if table[0].cpu().equal(saved[0].to(table.dtype))):
-                        grown[name] = torch.cat([saved, table[before:].to(saved)])
-    if grown:
-        save_file(grown, folder / _GROWN, {"format": "pt"})
-    index = {"metadata": {}, "weight_map": places | dict.fromkeys(grown, _GROWN)}
+                    for frozen in (frozen for frozen in tables if frozen[0].cpu().equal(saved[0].to(frozen.dtype))):
+                        changed[name] = tables[frozen].detach().to(saved, copy=True)
+    if changed:
+        save_file(changed, folder / _CHANGED, {"format": "pt"})
+    index = {"metadata": {}, "weight_map": places | dict.fromkeys(changed, _CHANGED)}
     (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+
+
+def _changed_tables(base: PreTrainedModel, before: int) -> dict[Tensor, Tensor]:
+    """By each frozen table that has grown or has trained rows, what it has become.
+
+    The adapter holds those rows too, but transformers 5.17 does not read them from there.
+    """
+    frozen = (weight for weight in base.parameters() if not weight.requires_grad)
+    grown: dict[Tensor, Tensor] = {w: w for w in frozen if w.shape[:1] == (_rows(base),) != (before,)}
+    parts: list[Any] = [part for part in base.modules() if hasattr(part, "token_adapter")]
+    return grown | {part.original_module.weight: part.weight for part in parts}
 
 
 def _folder_of(name: str, revision: str | None) -> Path | None:

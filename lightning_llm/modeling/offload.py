@@ -99,11 +99,11 @@ class _Offload(TorchDispatchMode):
         storage = tensor.untyped_storage()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".weights.") as file:
+            with tempfile.TemporaryFile(dir=self._folder) as file:
                 # Written and not copied into the mapping, where a full disk would be a bus error.
                 file.write(_bytes_at(storage.data_ptr(), storage.nbytes()))
                 file.flush()
-                mapped: Any = UntypedStorage.from_file(file.name, True, storage.nbytes())
+                mapped: Any = UntypedStorage.from_file(f"/dev/fd/{file.fileno()}", True, storage.nbytes())
         except OSError as error:
             raise UserError(
                 f"The whole model of a sharded run is kept on the disk of {self._folder}, which cannot be written: "

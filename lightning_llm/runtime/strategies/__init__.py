@@ -46,7 +46,7 @@ def with_whole_weights(trainer: Trainer | None, work: Callable[[], None], *, awa
     Where there are shards to gather, or if it is to be `awaited`, every rank must call this, and waits for the first.
     """
     if trainer is not None and isinstance(trainer.strategy, ShardedStrategy):
-        trainer.strategy.with_whole_weights(work)
+        trainer.strategy.with_whole_weights(work, awaited)
     elif trainer is not None and awaited:
         on_first_rank(trainer, work)
     elif trainer is None or trainer.is_global_zero:

@@ -145,9 +145,9 @@ class ShardedStrategy(ParallelStrategy):
         """The first rank does `work` on whole models, and the others wait for it."""
         return on_first_rank(self._trainer(), partial(self._with_originals, work))
 
-    def with_whole_weights(self, work: Callable[[], None]) -> None:
+    def with_whole_weights(self, work: Callable[[], None], awaited: bool) -> None:
         """Once a call has ended there is nothing to gather, and no rank has to wait."""
-        if self._originals:
+        if self._originals or awaited:
             self.gather()
             self.on_originals(work)
         elif self.is_global_zero:
