@@ -5,9 +5,9 @@ import time
 import numpy as np
 
 from benchmarks._harness import Options
-from lightning_llm.engine.dedup import Hashes, Ledger, Visit
-from lightning_llm.engine.packing import Blocks, WholeRecords
-from lightning_llm.engine.plan import plan_window
+from lightning_llm.data.dedup import Hashes, Ledger, Visit
+from lightning_llm.data.planning.packing import Blocks, WholeRecords
+from lightning_llm.data.planning.plan import plan_window
 
 RECORDS = 5_000_000
 

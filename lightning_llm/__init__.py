@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_llm.audio.dataset import ASRDataset
+    from lightning_llm.data.rotating import RotatingFiles
+    from lightning_llm.data.sources.source import Source
     from lightning_llm.datamodules.asr import ASRDataModule
     from lightning_llm.datamodules.base import TaskDataModule
     from lightning_llm.datamodules.dpo import DPODataModule
@@ -12,8 +14,6 @@ if TYPE_CHECKING:
     from lightning_llm.datamodules.mlm import MLMDataModule
     from lightning_llm.datamodules.pretrain import PretrainDataModule
     from lightning_llm.datamodules.sft import SFTDataModule
-    from lightning_llm.engine.rotating import RotatingFiles
-    from lightning_llm.engine.sources import Source
     from lightning_llm.errors import UserError
     from lightning_llm.modules.asr import ASRModule
     from lightning_llm.modules.base import TaskModule
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from lightning_llm.modules.pretrain import PretrainModule
     from lightning_llm.modules.sft import SFTModule
     from lightning_llm.objectives.rewards import length_reward, numeric_answer_reward, think_format_reward
-    from lightning_llm.runtime.cuda_cache import EmptyCudaCache
-    from lightning_llm.runtime.progress import StepProgressBar
-    from lightning_llm.runtime.run_folder import RunFolder
+    from lightning_llm.runtime.callbacks.cuda_cache import EmptyCudaCache
+    from lightning_llm.runtime.callbacks.progress import StepProgressBar
+    from lightning_llm.runtime.callbacks.run_folder import RunFolder
     from lightning_llm.text.packed import PackedTextDataset
 
 __all__ = [
@@ -63,7 +63,7 @@ _HOMES = {
     "ASRModule": "modules.asr",
     "DPODataModule": "datamodules.dpo",
     "DPOModule": "modules.dpo",
-    "EmptyCudaCache": "runtime.cuda_cache",
+    "EmptyCudaCache": "runtime.callbacks.cuda_cache",
     "GRPODataModule": "datamodules.grpo",
     "GRPOModule": "modules.grpo",
     "MLMDataModule": "datamodules.mlm",
@@ -71,12 +71,12 @@ _HOMES = {
     "PackedTextDataset": "text.packed",
     "PretrainDataModule": "datamodules.pretrain",
     "PretrainModule": "modules.pretrain",
-    "RotatingFiles": "engine.rotating",
-    "RunFolder": "runtime.run_folder",
+    "RotatingFiles": "data.rotating",
+    "RunFolder": "runtime.callbacks.run_folder",
     "SFTDataModule": "datamodules.sft",
     "SFTModule": "modules.sft",
-    "Source": "engine.sources",
-    "StepProgressBar": "runtime.progress",
+    "Source": "data.sources.source",
+    "StepProgressBar": "runtime.callbacks.progress",
     "TaskDataModule": "datamodules.base",
     "TaskModule": "modules.base",
     "UserError": "errors",

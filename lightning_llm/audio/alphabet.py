@@ -8,13 +8,13 @@ import numpy as np
 from lightning_llm.audio import manifests
 from lightning_llm.audio.transcripts import Labeller, fold
 from lightning_llm.console import say
-from lightning_llm.engine.atomic import atomic
-from lightning_llm.engine.corpus import Corpus
-from lightning_llm.engine.encoding import Example, Outcome
-from lightning_llm.engine.hashing import digest
-from lightning_llm.engine.prepare import Preparer
-from lightning_llm.engine.prepared import PreparedShard
-from lightning_llm.engine.sources import Source, is_remote
+from lightning_llm.data.atomic import atomic
+from lightning_llm.data.cache.prepare import Preparer
+from lightning_llm.data.cache.prepared import PreparedShard
+from lightning_llm.data.corpus import Corpus
+from lightning_llm.data.encoding import Example, Outcome
+from lightning_llm.data.hashing import digest
+from lightning_llm.data.sources.source import Source, is_remote
 
 
 class _Characters:

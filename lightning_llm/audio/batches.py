@@ -15,11 +15,11 @@ from lightning_llm.audio.features import BINS, Features, Normalize, normalise
 from lightning_llm.audio.reading import SAMPLE_RATE, AudioReader, Samples, Unusable, change_speed
 from lightning_llm.audio.transcripts import Labels
 from lightning_llm.audio.vad import keep
-from lightning_llm.engine.cache import Cache
-from lightning_llm.engine.dataset import Batch
-from lightning_llm.engine.hashing import digest
-from lightning_llm.engine.prepared import to_arrow, to_numpy
-from lightning_llm.engine.stream import Unit
+from lightning_llm.data.cache.folder import Cache
+from lightning_llm.data.cache.prepared import to_arrow, to_numpy
+from lightning_llm.data.dataset import Batch
+from lightning_llm.data.hashing import digest
+from lightning_llm.data.stream import Unit
 from lightning_llm.errors import UserError
 
 

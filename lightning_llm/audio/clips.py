@@ -17,9 +17,9 @@ from lightning_llm.audio.manifests import Entry, Located
 from lightning_llm.audio.reading import SAMPLE_RATE, AudioReader, Clip, Samples, Unusable
 from lightning_llm.audio.transcripts import Labeller, Labels, fold, frames_for_ctc
 from lightning_llm.audio.vad import is_silent
-from lightning_llm.engine.encoding import Columns, Dropped, Example, Outcome
-from lightning_llm.engine.hashing import Ints, digest
-from lightning_llm.engine.sources import Source
+from lightning_llm.data.encoding import Columns, Dropped, Example, Outcome
+from lightning_llm.data.hashing import Ints, digest
+from lightning_llm.data.sources.source import Source
 
 # How much longer than a clip its recording may be, when the VAD can still trim it.
 _BEFORE_TRIMMING = 10

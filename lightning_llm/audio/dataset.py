@@ -9,11 +9,11 @@ import torch
 
 from lightning_llm.audio.features import FeatureName, Normalize
 from lightning_llm.audio.task import SpeechTask, TokenizerChoice
-from lightning_llm.engine.corpus import CorpusOptions
-from lightning_llm.engine.dataset import Batch, PlannedDataset
-from lightning_llm.engine.sources import Sources
-from lightning_llm.engine.stream import Unit
-from lightning_llm.engine.tally import Tally, total
+from lightning_llm.data.corpus import CorpusOptions
+from lightning_llm.data.dataset import Batch, PlannedDataset
+from lightning_llm.data.sources.source import Sources
+from lightning_llm.data.stats import Tally, total
+from lightning_llm.data.stream import Unit
 
 
 class ASRDataset(PlannedDataset):

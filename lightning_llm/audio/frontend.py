@@ -8,7 +8,7 @@ import numpy as np
 from lightning_llm.audio.features import FBANKS, Fbank, FeatureName, Normalize
 from lightning_llm.audio.reading import SAMPLE_RATE, Samples
 from lightning_llm.audio.vad import find_speech
-from lightning_llm.engine.hashing import Ints
+from lightning_llm.data.hashing import Ints
 from lightning_llm.errors import UserError, require_positive
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lightning_llm.audio.reading import Clip
-from lightning_llm.engine.encoding import Dropped, Fatal
-from lightning_llm.engine.formats import Malformed
-from lightning_llm.engine.sources import Source
+from lightning_llm.data.encoding import Dropped, Fatal
+from lightning_llm.data.formats import Malformed
+from lightning_llm.data.sources.source import Source
 from lightning_llm.text.fields import find_text, folded, other_task
 
 _AUDIO = ("audio", "audio_path", "audio_filepath", "wav", "flac", "mp3", "ogg", "opus", "path", "file", "file_name")

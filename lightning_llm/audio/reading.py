@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from lightning_llm.audio.containers import CutShort, Part, parts_of, require_stated_size
 from lightning_llm.audio.decoder import Decoder, open_decoder
-from lightning_llm.engine.formats import stand_in
+from lightning_llm.data.formats import stand_in
 
 SAMPLE_RATE = 16_000
 Samples = NDArray[np.float32]

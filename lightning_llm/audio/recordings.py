@@ -7,10 +7,10 @@ from typing import NamedTuple
 from lightning_llm.audio import manifests
 from lightning_llm.audio.manifests import Entry, Located
 from lightning_llm.audio.reading import AudioReader, Clip, Samples, Unusable
-from lightning_llm.engine.files import natural_order
-from lightning_llm.engine.formats import Malformed, ReadOptions, is_data_file, open_reader, place
-from lightning_llm.engine.local import expand_home
-from lightning_llm.engine.sources import Source
+from lightning_llm.data.formats import Malformed, ReadOptions, is_data_file, open_reader, place
+from lightning_llm.data.sources.files import natural_order
+from lightning_llm.data.sources.local import expand_home
+from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError
 
 _AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus")

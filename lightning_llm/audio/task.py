@@ -16,11 +16,11 @@ from lightning_llm.audio.clips import ClipEncoder, ClipRules
 from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.reading import AudioReader
 from lightning_llm.audio.transcripts import CodePoints, Labeller, char_tokenizer, fold
-from lightning_llm.engine.bucketing import Buckets
-from lightning_llm.engine.cache import Cache
-from lightning_llm.engine.corpus import Corpus
+from lightning_llm.data.cache.folder import Cache
+from lightning_llm.data.corpus import Corpus
+from lightning_llm.data.planning.bucketing import Buckets
 from lightning_llm.errors import UserError, require_positive
-from lightning_llm.text.tokenizer import load_tokenizer
+from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 
 TokenizerChoice = str | os.PathLike[str] | PreTrainedTokenizerBase
 

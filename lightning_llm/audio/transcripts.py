@@ -13,8 +13,8 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from lightning_llm.console import say
 from lightning_llm.errors import UserError
-from lightning_llm.text.bulk import BulkTokenizer
-from lightning_llm.text.tokenizer import tokenizer_digest
+from lightning_llm.text.tokenization.bulk import BulkTokenizer
+from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
 
 Labels = NDArray[np.int32]
 

@@ -8,7 +8,7 @@ import webrtcvad
 from numpy.typing import NDArray
 
 from lightning_llm.audio.reading import SAMPLE_RATE, Samples
-from lightning_llm.engine.hashing import Ints
+from lightning_llm.data.hashing import Ints
 
 _AGGRESSIVENESS = 3
 _FRAME = SAMPLE_RATE * 30 // 1000

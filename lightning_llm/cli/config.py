@@ -14,10 +14,10 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_llm.cli.mistakes import Mistake, task_classes
 from lightning_llm.cli.parser import Parser
+from lightning_llm.data.sources.source import Source
 from lightning_llm.datamodules.planned import PlannedDataModule
-from lightning_llm.engine.sources import Source
 from lightning_llm.errors import UserError, import_extra
-from lightning_llm.runtime.run_folder import RunFolder
+from lightning_llm.runtime.callbacks.run_folder import RunFolder
 
 _USAGE = "%(prog)s --config FILE [--config FILE ...] [--SECTION.OPTION VALUE ...]"
 _SECTIONS = {"model": "What is trained, and how", "data": "What it is trained on", "trainer": "Lightning's Trainer"}

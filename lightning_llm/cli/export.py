@@ -19,12 +19,12 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
 
     with loading_libraries():
-        from lightning_llm.modeling.blueprint import Extras, save_model
-        from lightning_llm.modeling.exports import is_fixed, require_replaceable
-        from lightning_llm.modeling.offload import offloaded
+        from lightning_llm.modeling.loading.blueprint import Extras, save_model
+        from lightning_llm.modeling.loading.exports import is_fixed, require_replaceable
+        from lightning_llm.modeling.loading.offload import offloaded
         from lightning_llm.modules.restoring import restore
+        from lightning_llm.runtime.checkpoint_state import own_section
         from lightning_llm.runtime.checkpoints import find_checkpoint
-        from lightning_llm.runtime.section import own_section
         from lightning_llm.runtime.strategies.reading import read_whole
 
     path, folder = find_checkpoint(options.source.expanduser()), options.folder.expanduser()
@@ -33,7 +33,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     with offloaded(folder if is_fixed(folder) else folder.resolve().parent) if path.is_dir() else nullcontext():
         checkpoint = read_whole(path)
         if (section := own_section(checkpoint)).get("kind") == "speech":
-            from lightning_llm.modeling.recogniser import export_checkpoint
+            from lightning_llm.modeling.speech.recogniser import export_checkpoint
 
             export_checkpoint(checkpoint, folder)
         else:

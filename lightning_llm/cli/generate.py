@@ -33,11 +33,11 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
 
         from lightning_llm.cli.device import usable_device
         from lightning_llm.console import printable
-        from lightning_llm.modeling.blueprint import is_chat_model, template_options_of
-        from lightning_llm.modeling.exports import is_recogniser
-        from lightning_llm.modeling.generation import complete, reply
-        from lightning_llm.modeling.image_text import needs_images
-        from lightning_llm.modeling.origin import Origin, export_in
+        from lightning_llm.modeling.generation.replies import complete, reply
+        from lightning_llm.modeling.loading.blueprint import is_chat_model, template_options_of
+        from lightning_llm.modeling.loading.exports import is_recogniser
+        from lightning_llm.modeling.loading.source import Origin, export_in
+        from lightning_llm.modeling.packed.image_text import needs_images
 
     device = usable_device(options.device)
     name = export_in(options.model)
@@ -63,10 +63,10 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
 
 def _shown(name: str, paths: Sequence[str]) -> tuple[Any, list[Any]] | None:
     """A question without images can do without a processor."""
-    from lightning_llm.engine.local import expand_home
+    from lightning_llm.data.sources.local import expand_home
     from lightning_llm.images.processing import Images
     from lightning_llm.images.reading import MAX_PIXELS, Unreadable, read_image
-    from lightning_llm.modeling.image_text import processor_source
+    from lightning_llm.modeling.packed.image_text import processor_source
 
     try:
         pictures = [read_image(str(expand_home(path)), MAX_PIXELS) for path in paths]

@@ -10,8 +10,8 @@ from jsonargparse import DefaultHelpFormatter
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_llm.cli.mistakes import Mistake, explain
-from lightning_llm.engine.formats import read_text
-from lightning_llm.engine.secrets import redact
+from lightning_llm.data.formats import read_text
+from lightning_llm.data.secrets import redact
 
 
 class Parser(LightningArgumentParser):

@@ -37,7 +37,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
 
 
 def read_curves(run: Path) -> Curves:
-    from lightning_llm.runtime.journal import read_metrics
+    from lightning_llm.runtime.callbacks.journal import read_metrics
 
     curves: Curves = {}
     for row in read_metrics(run / "metrics.csv"):

@@ -8,9 +8,9 @@ import torch
 import yaml
 from lightning.pytorch.plugins import Precision
 
+from lightning_llm.runtime.checkpoint_state import SECTION
 from lightning_llm.runtime.checkpoints import Checkpoints
 from lightning_llm.runtime.hardware import first_device, has_bfloat16
-from lightning_llm.runtime.section import SECTION
 from lightning_llm.runtime.strategies.folder import is_whole, read_meta
 
 

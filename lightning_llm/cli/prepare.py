@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_llm.cli.config import DataConfig
-from lightning_llm.engine.filling import fill_cache
-from lightning_llm.engine.tally import describe
+from lightning_llm.data.cache.warming import fill_cache
+from lightning_llm.data.stats import describe
 from lightning_llm.errors import UserError, require_positive
 
 

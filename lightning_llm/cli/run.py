@@ -15,13 +15,13 @@ from torch.multiprocessing.spawn import ProcessRaisedException
 from lightning_llm.cli.config import Config
 from lightning_llm.cli.precision import choose_precision
 from lightning_llm.console import say
-from lightning_llm.engine.secrets import without_secrets
+from lightning_llm.data.secrets import without_secrets
 from lightning_llm.errors import UserError
+from lightning_llm.runtime.callbacks.journal import write_text
+from lightning_llm.runtime.callbacks.progress import StepProgressBar
+from lightning_llm.runtime.callbacks.run_folder import RunFolder
 from lightning_llm.runtime.checkpoints import Checkpoints, require_checkpoint
-from lightning_llm.runtime.journal import write_text
 from lightning_llm.runtime.launch import require_matching_processes
-from lightning_llm.runtime.progress import StepProgressBar
-from lightning_llm.runtime.run_folder import RunFolder
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:

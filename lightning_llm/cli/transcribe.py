@@ -24,8 +24,8 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
         from lightning_llm.audio.recordings import Skipped, read_recordings
         from lightning_llm.cli.device import usable_device
         from lightning_llm.console import say
-        from lightning_llm.modeling.recogniser import Recogniser
-        from lightning_llm.modeling.transcription import transcribe
+        from lightning_llm.modeling.speech.recogniser import Recogniser
+        from lightning_llm.modeling.speech.transcription import transcribe
 
     device = usable_device(options.device)
     model = Recogniser.load(options.model.expanduser(), options.encoder and _build(options.encoder)).to(device)
@@ -83,7 +83,7 @@ def _groups(recordings: Iterable["Recording"]) -> Iterator[list["Recording"]]:
 
 def _line(recording: "Recording", segments: Sequence[Any], as_json: bool) -> str:
     from lightning_llm.console import printable, printable_json
-    from lightning_llm.modeling.transcription import text_of
+    from lightning_llm.modeling.speech.transcription import text_of
 
     name = recording.name.encode(errors="backslashreplace").decode()
     if not as_json:

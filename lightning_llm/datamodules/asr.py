@@ -13,18 +13,18 @@ from lightning_llm.audio.features import FeatureName, Normalize
 from lightning_llm.audio.reading import AudioReader
 from lightning_llm.audio.task import SpeechTask
 from lightning_llm.audio.transcripts import char_tokenizer, characters_of
+from lightning_llm.data.dataset import Batch, Collate
+from lightning_llm.data.encoding import Encoder
+from lightning_llm.data.planning.packing import Packer
+from lightning_llm.data.stats import Tallies
+from lightning_llm.data.stream import Unit
 from lightning_llm.datamodules.corpora import Inputs
 from lightning_llm.datamodules.loader import SlotLoader
 from lightning_llm.datamodules.migrations.asr import FirstPartReader
 from lightning_llm.datamodules.planned import PlannedDataModule
 from lightning_llm.datamodules.tables import Sample
-from lightning_llm.engine.dataset import Batch, Collate
-from lightning_llm.engine.encoding import Encoder
-from lightning_llm.engine.packing import Packer
-from lightning_llm.engine.stream import Unit
-from lightning_llm.engine.tally import Tallies
-from lightning_llm.runtime.slot import Slot
-from lightning_llm.text.tokenizer import tokenizer_digest
+from lightning_llm.runtime.batch_info import Slot
+from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
 
 
 class ASRDataModule(PlannedDataModule):

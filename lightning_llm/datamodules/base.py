@@ -10,18 +10,18 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from lightning_llm.data.dataset import Batch
+from lightning_llm.data.encoding import Encoder
+from lightning_llm.data.planning.packing import Packer, WholeRecords, default_budget, require_room
+from lightning_llm.data.stream import Unit
 from lightning_llm.datamodules.corpora import Inputs
 from lightning_llm.datamodules.planned import PlannedDataModule
 from lightning_llm.datamodules.records import RecordEncoder
 from lightning_llm.datamodules.survey import samples_of
 from lightning_llm.datamodules.tables import Sample
-from lightning_llm.engine.dataset import Batch
-from lightning_llm.engine.encoding import Encoder
-from lightning_llm.engine.packing import Packer, WholeRecords, default_budget, require_room
-from lightning_llm.engine.stream import Unit
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.text.packed import pack_row
-from lightning_llm.text.tokenizer import load_tokenizer, tokenizer_digest
+from lightning_llm.text.tokenization.tokenizer import load_tokenizer, tokenizer_digest
 
 
 class TaskDataModule(PlannedDataModule):

@@ -10,16 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from lightning_llm.data.dataset import IGNORE, Batch
+from lightning_llm.data.hashing import digest
 from lightning_llm.datamodules.base import TaskDataModule
 from lightning_llm.datamodules.corpora import Inputs
-from lightning_llm.engine.dataset import IGNORE, Batch
-from lightning_llm.engine.hashing import digest
 from lightning_llm.errors import require_choice
-from lightning_llm.runtime.slot import step_of
-from lightning_llm.text.adapting import REASON
-from lightning_llm.text.chat import ChatOptions, TruncationMode
+from lightning_llm.runtime.batch_info import step_of
+from lightning_llm.text.chat.adapting import REASON
+from lightning_llm.text.chat.examples import ChatOptions, TruncationMode
+from lightning_llm.text.chat.template import ChatTemplate, with_template
 from lightning_llm.text.packed import pack_row
-from lightning_llm.text.template import ChatTemplate, with_template
 
 
 class ChatDataModule(TaskDataModule):

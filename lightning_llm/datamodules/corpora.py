@@ -14,25 +14,25 @@ import torch
 from lightning import LightningDataModule
 from lightning.pytorch.utilities.types import EVAL_DATALOADERS
 
+from lightning_llm.data.corpus import Corpus, CorpusOptions
+from lightning_llm.data.dataset import Batch, Collate, scratch_folder
+from lightning_llm.data.encoding import Encoder
+from lightning_llm.data.hashing import digest
+from lightning_llm.data.planning.cursor import Cursor
+from lightning_llm.data.planning.packing import Packer
+from lightning_llm.data.sources.listing import Listed, Pins
+from lightning_llm.data.sources.source import Source
+from lightning_llm.data.stats import announce, total
+from lightning_llm.data.stream import Stream, Unit
 from lightning_llm.datamodules.evaluation import Labelled, SourceWindows, evaluation_slots, held_out_windows
 from lightning_llm.datamodules.loader import SlotLoader
 from lightning_llm.datamodules.splits import Splits
 from lightning_llm.datamodules.survey import Preview, Report
 from lightning_llm.datamodules.tables import Sample
-from lightning_llm.engine.corpus import Corpus, CorpusOptions
-from lightning_llm.engine.cursor import Cursor
-from lightning_llm.engine.dataset import Batch, Collate, scratch_folder
-from lightning_llm.engine.encoding import Encoder
-from lightning_llm.engine.hashing import digest
-from lightning_llm.engine.listing import Listed, Pins
-from lightning_llm.engine.packing import Packer
-from lightning_llm.engine.sources import Source
-from lightning_llm.engine.stream import Stream, Unit
-from lightning_llm.engine.tally import announce, total
 from lightning_llm.errors import UserError, require_not_negative
-from lightning_llm.runtime.section import is_plain
-from lightning_llm.runtime.slot import Slot
-from lightning_llm.runtime.together import together
+from lightning_llm.runtime.batch_info import Slot
+from lightning_llm.runtime.checkpoint_state import is_plain
+from lightning_llm.runtime.distributed import together
 
 # Path comes last, because jsonargparse saves whatever reaches it as a string.
 Inputs = str | list[str | Source | Path] | Source | Path

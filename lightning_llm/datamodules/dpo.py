@@ -1,10 +1,10 @@
 """Data for preference training."""
 
+from lightning_llm.data.dataset import Batch
+from lightning_llm.data.encoding import Encoder
+from lightning_llm.data.stream import Unit
 from lightning_llm.datamodules.chat import ChatDataModule, pack_marked
-from lightning_llm.engine.dataset import Batch
-from lightning_llm.engine.encoding import Encoder
-from lightning_llm.engine.stream import Unit
-from lightning_llm.text.chat import PairEncoder
+from lightning_llm.text.chat.examples import PairEncoder
 
 
 class DPODataModule(ChatDataModule):

@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from lightning_llm.engine.corpus import Corpus
-from lightning_llm.engine.cursor import WindowStart
-from lightning_llm.engine.packing import Packer
-from lightning_llm.engine.prepare import TABLE_OVERHEAD
-from lightning_llm.engine.stream import Together, evaluation_jobs
-from lightning_llm.engine.tally import Tally
-from lightning_llm.engine.window import Selection, Window
-from lightning_llm.runtime.slot import Slot
+from lightning_llm.data.cache.prepare import TABLE_OVERHEAD
+from lightning_llm.data.corpus import Corpus
+from lightning_llm.data.planning.cursor import WindowStart
+from lightning_llm.data.planning.packing import Packer
+from lightning_llm.data.planning.window import Selection, Window
+from lightning_llm.data.stats import Tally
+from lightning_llm.data.stream import Together, evaluation_jobs
+from lightning_llm.runtime.batch_info import Slot
 
 Labelled = tuple[str, Window, dict[str, Tally]]
 """A window with its source's label, and the tallies up to and with it."""

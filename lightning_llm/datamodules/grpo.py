@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from lightning_llm.data.dataset import Batch, Collate
+from lightning_llm.data.encoding import Encoder
+from lightning_llm.data.hashing import Ints
+from lightning_llm.data.planning.packing import Layout, Packer, WholeRecords
+from lightning_llm.data.stream import Stream, Unit
 from lightning_llm.datamodules.chat import ChatDataModule, pack_marked
 from lightning_llm.datamodules.corpora import Inputs
 from lightning_llm.datamodules.loader import SlotLoader
-from lightning_llm.engine.dataset import Batch, Collate
-from lightning_llm.engine.encoding import Encoder
-from lightning_llm.engine.hashing import Ints
-from lightning_llm.engine.packing import Layout, Packer, WholeRecords
-from lightning_llm.engine.stream import Stream, Unit
 from lightning_llm.errors import UserError
-from lightning_llm.runtime.slot import Slot
-from lightning_llm.text.chat import TruncationMode
-from lightning_llm.text.prompts import PromptEncoder
+from lightning_llm.runtime.batch_info import Slot
+from lightning_llm.text.chat.examples import TruncationMode
+from lightning_llm.text.chat.prompts import PromptEncoder
 
 
 @dataclass(frozen=True)

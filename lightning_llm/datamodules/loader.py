@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_llm.engine.dataset import Batch, Collate, make_batch
-from lightning_llm.engine.stream import Unit
-from lightning_llm.runtime.signals import spare_worker
-from lightning_llm.runtime.slot import Slot
+from lightning_llm.data.dataset import Batch, Collate, make_batch
+from lightning_llm.data.stream import Unit
+from lightning_llm.runtime.batch_info import Slot
+from lightning_llm.runtime.callbacks.signals import spare_worker
 
 _Work = tuple[list[Unit], int, bool]
 

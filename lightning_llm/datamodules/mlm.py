@@ -8,13 +8,13 @@ import numpy as np
 import xxhash
 from transformers import AddedToken, PreTrainedTokenizerBase
 
+from lightning_llm.data.dataset import IGNORE, Batch
+from lightning_llm.data.encoding import Encoder
+from lightning_llm.data.hashing import derive_seed
+from lightning_llm.data.stream import Unit
 from lightning_llm.datamodules.base import TaskDataModule
 from lightning_llm.datamodules.corpora import Inputs
 from lightning_llm.datamodules.migrations.mlm import ChunksFirst
-from lightning_llm.engine.dataset import IGNORE, Batch
-from lightning_llm.engine.encoding import Encoder
-from lightning_llm.engine.hashing import derive_seed
-from lightning_llm.engine.stream import Unit
 from lightning_llm.errors import UserError
 from lightning_llm.text.chunks import ChunkEncoder
 from lightning_llm.text.masking import Masking

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from lightning_llm.console import say
+from lightning_llm.data.planning.cursor import Cursor
+from lightning_llm.data.stats import Tally, announce, total
 from lightning_llm.datamodules.corpora import CorpusDataModule, Inputs
 from lightning_llm.datamodules.loader import SlotLoader
 from lightning_llm.datamodules.position import Position
-from lightning_llm.engine.cursor import Cursor
-from lightning_llm.engine.tally import Tally, announce, total
 from lightning_llm.errors import UserError, require_positive, require_readable_version
 from lightning_llm.runtime import loop
-from lightning_llm.runtime.section import require_same_settings
-from lightning_llm.runtime.slot import Slot, slot_of
+from lightning_llm.runtime.batch_info import Slot, slot_of
+from lightning_llm.runtime.checkpoint_state import require_same_settings
 
 
 class PlannedDataModule(CorpusDataModule):

@@ -1,7 +1,7 @@
 """The cursor of the steps that have been trained, as opposed to fetched."""
 
-from lightning_llm.engine.cursor import Cursor
-from lightning_llm.runtime.slot import Slot
+from lightning_llm.data.planning.cursor import Cursor
+from lightning_llm.runtime.batch_info import Slot
 
 
 class Position:

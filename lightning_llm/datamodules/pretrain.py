@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from lightning_llm.data.dataset import Batch
+from lightning_llm.data.encoding import Encoder
+from lightning_llm.data.planning.packing import Blocks, Packer
+from lightning_llm.data.stream import Unit
 from lightning_llm.datamodules.base import TaskDataModule
 from lightning_llm.datamodules.corpora import Inputs
-from lightning_llm.engine.dataset import Batch
-from lightning_llm.engine.encoding import Encoder
-from lightning_llm.engine.packing import Blocks, Packer
-from lightning_llm.engine.stream import Unit
 from lightning_llm.text.documents import DocumentEncoder
 from lightning_llm.text.packed import collate_blocks
 

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_llm.console import say
+from lightning_llm.data.dataset import IGNORE
+from lightning_llm.data.encoding import Dropped, Example, Outcome
+from lightning_llm.data.formats import Malformed
+from lightning_llm.data.hashing import digest
+from lightning_llm.data.sources.source import Source
 from lightning_llm.datamodules.fingerprint import Unknowable, fingerprint
-from lightning_llm.engine.dataset import IGNORE
-from lightning_llm.engine.encoding import Dropped, Example, Outcome
-from lightning_llm.engine.formats import Malformed
-from lightning_llm.engine.hashing import digest
-from lightning_llm.engine.sources import Source
 
 Encode = Callable[[Any], Mapping[str, Any] | None]
 

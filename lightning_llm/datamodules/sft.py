@@ -9,21 +9,21 @@ from typing import Any
 
 from transformers import ProcessorMixin
 
+from lightning_llm.data.corpus import Corpus
+from lightning_llm.data.dataset import Batch
+from lightning_llm.data.encoding import Encoder
+from lightning_llm.data.hashing import digest
+from lightning_llm.data.sources.files import LocalFile
+from lightning_llm.data.sources.listing import Listed
+from lightning_llm.data.stream import Unit
 from lightning_llm.datamodules.chat import ChatDataModule, pack_marked
 from lightning_llm.datamodules.corpora import Inputs
-from lightning_llm.engine.corpus import Corpus
-from lightning_llm.engine.dataset import Batch
-from lightning_llm.engine.encoding import Encoder
-from lightning_llm.engine.files import LocalFile
-from lightning_llm.engine.hashing import digest
-from lightning_llm.engine.listing import Listed
-from lightning_llm.engine.stream import Unit
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.images.conversations import ImageEncoder, ImageOptions, model_inputs
 from lightning_llm.images.processing import Images, load_processor
 from lightning_llm.images.reading import MAX_PIXELS
-from lightning_llm.text.chat import ConversationEncoder
-from lightning_llm.text.tokenizer import load_tokenizer
+from lightning_llm.text.chat.examples import ConversationEncoder
+from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 
 
 class SFTDataModule(ChatDataModule):

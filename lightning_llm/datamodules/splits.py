@@ -4,12 +4,12 @@ from functools import partial
 
 from lightning import Trainer
 
-from lightning_llm.engine.cache import Cache
-from lightning_llm.engine.hashing import digest
-from lightning_llm.engine.listing import Listed, Pins, list_sources, pin
-from lightning_llm.engine.sources import Sources, as_sources, is_remote
+from lightning_llm.data.cache.folder import Cache
+from lightning_llm.data.hashing import digest
+from lightning_llm.data.sources.listing import Listed, Pins, list_sources, pin
+from lightning_llm.data.sources.source import Sources, as_sources, is_remote
 from lightning_llm.errors import UserError
-from lightning_llm.runtime.together import together
+from lightning_llm.runtime.distributed import together
 
 
 class Splits:

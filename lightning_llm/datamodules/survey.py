@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from lightning_llm.data.corpus import Corpus
+from lightning_llm.data.dataset import IGNORE, Batch
+from lightning_llm.data.stats import as_report
 from lightning_llm.datamodules.tables import Bar, Cell, Sample, Table, Tabular
-from lightning_llm.engine.corpus import Corpus
-from lightning_llm.engine.dataset import IGNORE, Batch
-from lightning_llm.engine.tally import as_report
 from lightning_llm.errors import UserError
 
 _LONGEST_STRETCH = 600

@@ -13,18 +13,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_llm.engine.encoding import Dropped, Example
-from lightning_llm.engine.formats import file_kind
-from lightning_llm.engine.hashing import digest
+from lightning_llm.data.encoding import Dropped, Example
+from lightning_llm.data.formats import file_kind
+from lightning_llm.data.hashing import digest
 from lightning_llm.errors import UserError, one_line
 from lightning_llm.images.processing import Images
 from lightning_llm.images.reading import Picture, Unreadable, content_digest, read_image
 from lightning_llm.images.records import Illustrated, illustrated
-from lightning_llm.text.chat import ChatOptions, ConversationEncoder
-from lightning_llm.text.conversations import Conversation, Dialogue
-from lightning_llm.text.messages import IMAGE, Unusable, malformed
-from lightning_llm.text.rendering import Renderer
-from lightning_llm.text.spans import Encoded, Rendered, Span
+from lightning_llm.text.chat.conversations import Conversation, Dialogue
+from lightning_llm.text.chat.examples import ChatOptions, ConversationEncoder
+from lightning_llm.text.chat.messages import IMAGE, Unusable, malformed
+from lightning_llm.text.chat.rendering import Renderer
+from lightning_llm.text.tokenization.spans import Encoded, Rendered, Span
 
 
 class ImageOptions(NamedTuple):

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from transformers import AutoProcessor, PreTrainedTokenizerBase
 
-from lightning_llm.engine.local import expand_home
-from lightning_llm.engine.remote.models import model_folder
-from lightning_llm.engine.remote.once import asking_hub_once
+from lightning_llm.data.sources.local import expand_home
+from lightning_llm.data.sources.remote.models import model_folder
+from lightning_llm.data.sources.remote.once import asking_hub_once
 from lightning_llm.errors import UserError, one_line, suggestion
 from lightning_llm.images.reading import pillow
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from lightning_llm.engine.formats.tags import Tagged
+from lightning_llm.data.formats.tags import Tagged
 from lightning_llm.images.reading import Picture
+from lightning_llm.text.chat.messages import IMAGE, Unusable, first_of, malformed
 from lightning_llm.text.fields import folded
-from lightning_llm.text.messages import IMAGE, Unusable, first_of, malformed
 
 _PARTS = ("image", "image_url", "input_image")
 _NOT_IN_A_PATH = re.compile("[\0\ud800-\udfff]")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import distributed, nn
 
-from lightning_llm.modeling.offload import release
+from lightning_llm.modeling.loading.offload import release
 
 T = TypeVar("T")
 

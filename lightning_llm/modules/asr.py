@@ -14,20 +14,20 @@ from lightning_llm.audio.dataset import ASRDataset
 from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.reading import AudioReader, Clip, Unusable
 from lightning_llm.audio.transcripts import characters_of
+from lightning_llm.data.sources.local import expand_home
+from lightning_llm.data.stats import Tally
 from lightning_llm.datamodules.asr import ASRDataModule
-from lightning_llm.engine.local import expand_home
-from lightning_llm.engine.tally import Tally
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.conformer import ConformerConfig
-from lightning_llm.modeling.recogniser import KIND, Recogniser, measure
-from lightning_llm.modeling.transcription import LONGEST_RECORDING, text_of, transcribe
+from lightning_llm.modeling.speech.conformer import ConformerConfig
+from lightning_llm.modeling.speech.ctc import ctc_loss, error_counts
+from lightning_llm.modeling.speech.recogniser import KIND, Recogniser, measure
+from lightning_llm.modeling.speech.transcription import LONGEST_RECORDING, text_of, transcribe
 from lightning_llm.modules.stepping import SteppingModule
-from lightning_llm.objectives.ctc import ctc_loss, error_counts
 from lightning_llm.runtime import loop
-from lightning_llm.runtime.section import FORMAT_VERSION, SECTION, is_plain, own_section, require_same_settings
-from lightning_llm.runtime.slot import slot_of
+from lightning_llm.runtime.batch_info import slot_of
+from lightning_llm.runtime.checkpoint_state import FORMAT_VERSION, SECTION, is_plain, own_section, require_same_settings
 from lightning_llm.runtime.strategies import with_whole_weights
-from lightning_llm.text.tokenizer import tokenizer_digest
+from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
 
 _RATES = {"wer": ("word_errors", "words"), "cer": ("character_errors", "characters")}
 

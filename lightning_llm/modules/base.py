@@ -11,22 +11,29 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
-from lightning_llm.engine.local import expand_home
-from lightning_llm.engine.secrets import without_secrets
+from lightning_llm.data.secrets import without_secrets
+from lightning_llm.data.sources.local import expand_home
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.blueprint import Extras, describe, save_model
-from lightning_llm.modeling.chat_rows import rows_to_add
-from lightning_llm.modeling.configs import require_known_kwargs, require_known_settings
-from lightning_llm.modeling.isolation import Isolation
-from lightning_llm.modeling.loading import position_limit
-from lightning_llm.modeling.lora import base_of, has_adapter, lora_settings, merged, trained_rows, with_trained_rows
-from lightning_llm.modeling.origin import Origin, anchored, export_in
-from lightning_llm.modeling.sharding import skeleton
+from lightning_llm.modeling.loading.blueprint import Extras, describe, save_model
+from lightning_llm.modeling.loading.chat_rows import rows_to_add
+from lightning_llm.modeling.loading.configs import require_known_kwargs, require_known_settings
+from lightning_llm.modeling.loading.lora import (
+    base_of,
+    has_adapter,
+    lora_settings,
+    merged,
+    trained_rows,
+    with_trained_rows,
+)
+from lightning_llm.modeling.loading.pretrained import position_limit
+from lightning_llm.modeling.loading.sharding import skeleton
+from lightning_llm.modeling.loading.source import Origin, anchored, export_in
+from lightning_llm.modeling.packed.isolation import Isolation
 from lightning_llm.modules.restoring import add_frozen_weights, frozen_fingerprint, frozen_weights, restore
 from lightning_llm.modules.stepping import SteppingModule
-from lightning_llm.runtime.section import FORMAT_VERSION, SECTION, is_plain, own_section, require_same_settings
+from lightning_llm.runtime.checkpoint_state import FORMAT_VERSION, SECTION, is_plain, own_section, require_same_settings
 from lightning_llm.runtime.strategies import sharding_weights, with_whole_weights
-from lightning_llm.text.tokenizer import load_tokenizer
+from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 
 
 class TaskModule(SteppingModule):

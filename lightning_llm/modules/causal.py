@@ -8,15 +8,15 @@ from transformers import PreTrainedModel
 
 from lightning_llm.datamodules.dpo import DPODataModule
 from lightning_llm.datamodules.mlm import MLMDataModule
+from lightning_llm.demos.models import with_demo_folder, with_demo_model
 from lightning_llm.errors import require_positive
-from lightning_llm.modeling.causal import CausalLM
-from lightning_llm.modeling.demo import with_demo_folder, with_demo_model
-from lightning_llm.modeling.generation import complete, reply
-from lightning_llm.modeling.lora import base_of
-from lightning_llm.modeling.vocabulary import add_stop_tokens
+from lightning_llm.modeling.generation.replies import complete, reply
+from lightning_llm.modeling.loading.lora import base_of
+from lightning_llm.modeling.loading.vocabulary import add_stop_tokens
+from lightning_llm.modeling.packed.causal import CausalLM
 from lightning_llm.modules.base import TaskModule
 from lightning_llm.modules.paths import probed_path
-from lightning_llm.text.template import ChatTemplate
+from lightning_llm.text.chat.template import ChatTemplate
 
 Sums = dict[str, Tensor | float]
 

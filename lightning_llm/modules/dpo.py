@@ -10,16 +10,16 @@ import xxhash
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from lightning_llm.data.dataset import IGNORE
 from lightning_llm.datamodules.mlm import MLMDataModule
-from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.errors import UserError
 from lightning_llm.modeling import lockstep
-from lightning_llm.modeling.segments import Row, row_of
+from lightning_llm.modeling.packed.segments import Row, row_of
 from lightning_llm.modeling.transfer import send
 from lightning_llm.modules.causal import Sums, default_rate
 from lightning_llm.modules.reference import ReferenceModule
 from lightning_llm.objectives.preference import LossType, PreferenceLoss
-from lightning_llm.runtime.together import of_all_ranks
+from lightning_llm.runtime.distributed import of_all_ranks
 
 _Scores = dict[int, list[float]]
 """The reference's log-probabilities of the chosen and the rejected answer, by a hash of the pair."""

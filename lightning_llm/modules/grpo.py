@@ -12,26 +12,26 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from lightning_llm.console import say
+from lightning_llm.data.dataset import IGNORE
 from lightning_llm.datamodules.grpo import RolloutSize
-from lightning_llm.engine.dataset import IGNORE
 from lightning_llm.errors import UserError, require_positive
-from lightning_llm.modeling.drawing import Sampling
-from lightning_llm.modeling.loading import position_limit
-from lightning_llm.modeling.lora import base_of
-from lightning_llm.modeling.sampler import Prompts, Sampler
-from lightning_llm.modeling.segments import row_of
+from lightning_llm.modeling.generation.completions import Prompts, Sampler
+from lightning_llm.modeling.generation.sampling import Sampling
+from lightning_llm.modeling.loading.lora import base_of
+from lightning_llm.modeling.loading.pretrained import position_limit
+from lightning_llm.modeling.loading.vocabulary import stop_tokens, vocabulary_size
+from lightning_llm.modeling.packed.segments import row_of
 from lightning_llm.modeling.transfer import send
-from lightning_llm.modeling.vocabulary import stop_tokens, vocabulary_size
 from lightning_llm.modules.causal import Sums, default_rate
 from lightning_llm.modules.reference import ReferenceModule
 from lightning_llm.modules.rollouts import Rollout, RolloutStore, shared_row
 from lightning_llm.modules.sums import mean_of
 from lightning_llm.objectives.policy import PolicyLoss, RatioLevel, Reduction, RewardScale
 from lightning_llm.objectives.scoring import Rewards
-from lightning_llm.runtime.section import SECTION, is_plain
-from lightning_llm.runtime.slot import Slot, slot_of
-from lightning_llm.text.prompts import Transcriber
-from lightning_llm.text.template import ChatTemplate
+from lightning_llm.runtime.batch_info import Slot, slot_of
+from lightning_llm.runtime.checkpoint_state import SECTION, is_plain
+from lightning_llm.text.chat.prompts import Transcriber
+from lightning_llm.text.chat.template import ChatTemplate
 
 
 class GRPOModule(ReferenceModule):

@@ -11,8 +11,8 @@ from lightning_llm.console import say
 from lightning_llm.datamodules.chat import ChatDataModule
 from lightning_llm.datamodules.pretrain import PretrainDataModule
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.masked import MaskedLM
-from lightning_llm.modeling.segments import row_of, token_types_of
+from lightning_llm.modeling.packed.masked import MaskedLM
+from lightning_llm.modeling.packed.segments import row_of, token_types_of
 from lightning_llm.modules.base import TaskModule
 from lightning_llm.modules.paths import probed_path
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from lightning_llm.engine.secrets import without_secrets
+from lightning_llm.data.secrets import without_secrets
 from lightning_llm.errors import UserError, require_share
-from lightning_llm.modeling.configs import require_known_kwargs
-from lightning_llm.modeling.segments import Row, row_of
-from lightning_llm.modeling.sweep import Teaching
+from lightning_llm.modeling.loading.configs import require_known_kwargs
+from lightning_llm.modeling.packed.chunked_loss import Teaching
+from lightning_llm.modeling.packed.segments import Row, row_of
 from lightning_llm.modules.causal import Sums
 from lightning_llm.modules.reference import ReferenceModule
 

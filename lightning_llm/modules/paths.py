@@ -4,8 +4,8 @@ from functools import partial
 from typing import TypeVar
 
 from lightning_llm.console import say
-from lightning_llm.modeling.lora import base_of
-from lightning_llm.modeling.packed import PackedModel
+from lightning_llm.modeling.loading.lora import base_of
+from lightning_llm.modeling.packed.model import PackedModel
 from lightning_llm.modules.base import TaskModule
 
 Path = TypeVar("Path", bound=PackedModel)

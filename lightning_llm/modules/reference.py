@@ -12,17 +12,17 @@ from transformers import PreTrainedModel
 
 from lightning_llm.console import say
 from lightning_llm.datamodules.grpo import GRPODataModule
+from lightning_llm.demos.models import with_demo_model
 from lightning_llm.errors import UserError
 from lightning_llm.modeling import lockstep
-from lightning_llm.modeling.causal import CausalLM
-from lightning_llm.modeling.demo import with_demo_model
-from lightning_llm.modeling.loading import position_limit
-from lightning_llm.modeling.lora import base_of, snapshot
-from lightning_llm.modeling.origin import Origin, export_in, fingerprint
-from lightning_llm.modeling.segments import Row
+from lightning_llm.modeling.loading.lora import base_of, snapshot
+from lightning_llm.modeling.loading.pretrained import position_limit
+from lightning_llm.modeling.loading.source import Origin, export_in, fingerprint
+from lightning_llm.modeling.packed.causal import CausalLM
+from lightning_llm.modeling.packed.segments import Row
 from lightning_llm.modeling.state import exact_frequencies
 from lightning_llm.modules.causal import CausalModule
-from lightning_llm.runtime.section import SECTION, require_same_settings
+from lightning_llm.runtime.checkpoint_state import SECTION, require_same_settings
 
 
 class Reference:

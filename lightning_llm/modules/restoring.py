@@ -7,9 +7,9 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.blueprint import rebuild
-from lightning_llm.modeling.origin import Origin, fingerprint
-from lightning_llm.runtime.section import own_section
+from lightning_llm.modeling.loading.blueprint import rebuild
+from lightning_llm.modeling.loading.source import Origin, fingerprint
+from lightning_llm.runtime.checkpoint_state import own_section
 
 _PREFIX = "model."
 

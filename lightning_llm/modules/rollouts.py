@@ -8,12 +8,12 @@ import torch
 from lightning import Trainer
 from torch import Tensor
 
-from lightning_llm.engine.dataset import IGNORE
+from lightning_llm.data.dataset import IGNORE
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.segments import Row
-from lightning_llm.runtime.section import require_same_settings
-from lightning_llm.runtime.slot import Slot
-from lightning_llm.runtime.together import of_all_ranks
+from lightning_llm.modeling.packed.segments import Row
+from lightning_llm.runtime.batch_info import Slot
+from lightning_llm.runtime.checkpoint_state import require_same_settings
+from lightning_llm.runtime.distributed import of_all_ranks
 
 
 @dataclass

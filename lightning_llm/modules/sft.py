@@ -12,13 +12,20 @@ from transformers import AutoModelForImageTextToText, PreTrainedModel
 
 from lightning_llm.errors import UserError
 from lightning_llm.images.processing import Images, SavedProcessor
-from lightning_llm.modeling.generation import reply
-from lightning_llm.modeling.image_text import ImageTextLM, Shown, freeze, is_image_text, needs_images, processor_source
-from lightning_llm.modeling.lora import base_of, lora_settings
-from lightning_llm.modeling.origin import Origin
+from lightning_llm.modeling.generation.replies import reply
+from lightning_llm.modeling.loading.lora import base_of, lora_settings
+from lightning_llm.modeling.loading.source import Origin
+from lightning_llm.modeling.packed.image_text import (
+    ImageTextLM,
+    Shown,
+    freeze,
+    is_image_text,
+    needs_images,
+    processor_source,
+)
 from lightning_llm.modules.causal import default_rate
 from lightning_llm.modules.next_token import NextTokenModule
-from lightning_llm.runtime.section import SECTION, own_section, require_same_settings
+from lightning_llm.runtime.checkpoint_state import SECTION, own_section, require_same_settings
 
 _IN_VISION_TOWER = r"(.*\.)?(vision_tower|vision_model|visual)\..*"
 

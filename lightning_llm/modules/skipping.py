@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lightning_llm.console import say
 from lightning_llm.errors import UserError
-from lightning_llm.runtime.slot import Slot
-from lightning_llm.runtime.together import of_all_ranks
+from lightning_llm.runtime.batch_info import Slot
+from lightning_llm.runtime.distributed import of_all_ranks
 
 # Float16's loss scale starts high on purpose, and halves at each overflow.
 _MOST_IN_A_ROW = 20

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.flops import counting, peak_flops
+from lightning_llm.modeling.packed.flops import counting, peak_flops
 from lightning_llm.modeling.state import exact_frequencies
 from lightning_llm.modeling.transfer import send_ahead
 from lightning_llm.modules.optimizers import OptimizerRecipe, place_counters
@@ -22,10 +22,10 @@ from lightning_llm.modules.skipping import Skips
 from lightning_llm.modules.sums import Sums, per_target, summed_over_ranks
 from lightning_llm.objectives.schedules import Schedule, ScheduleName
 from lightning_llm.runtime import loop
+from lightning_llm.runtime.batch_info import Slot, slot_of
+from lightning_llm.runtime.callbacks.heap import KeepFreedMemory
+from lightning_llm.runtime.checkpoint_state import SECTION, is_plain, require_same_settings
 from lightning_llm.runtime.hardware import advise_on_precision, peak_memory
-from lightning_llm.runtime.heap import KeepFreedMemory
-from lightning_llm.runtime.section import SECTION, is_plain, require_same_settings
-from lightning_llm.runtime.slot import Slot, slot_of
 from lightning_llm.runtime.strategies import adopt, gradient_of
 from lightning_llm.runtime.strategies.reading import as_one_file
 from lightning_llm.runtime.trust import WaryModule

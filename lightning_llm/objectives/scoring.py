@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_llm.engine.sources import distinct
-from lightning_llm.engine.threads import in_thread
+from lightning_llm.data.sources.source import distinct
+from lightning_llm.data.threads import in_thread
 from lightning_llm.errors import UserError
 from lightning_llm.text.fields import folded
 

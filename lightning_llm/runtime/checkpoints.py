@@ -9,11 +9,11 @@ from lightning import Trainer
 from lightning.pytorch.strategies import Strategy
 
 from lightning_llm.console import say
-from lightning_llm.engine.atomic import flush_to_disk, partial_name, publish, remove
+from lightning_llm.data.atomic import flush_to_disk, partial_name, publish, remove
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.state import overridden
+from lightning_llm.runtime.distributed import on_first_rank
 from lightning_llm.runtime.strategies.folder import is_whole
-from lightning_llm.runtime.together import on_first_rank
 
 
 class Checkpoints:

@@ -8,9 +8,9 @@ from lightning import Trainer
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 
-from lightning_llm.engine.atomic import partial_name, remove
+from lightning_llm.data.atomic import partial_name, remove
 from lightning_llm.errors import UserError
-from lightning_llm.runtime.together import on_first_rank, together
+from lightning_llm.runtime.distributed import on_first_rank, together
 
 # NFS may go on saying that a file is missing for a minute after another node has made it.
 _SECONDS_TO_APPEAR = 90

@@ -7,8 +7,8 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 
-from lightning_llm.engine.cursor import Cursor
-from lightning_llm.engine.stream import Step
+from lightning_llm.data.planning.cursor import Cursor
+from lightning_llm.data.stream import Step
 
 
 def align_with_cursor(trainer: Trainer, cursor: Cursor) -> None:

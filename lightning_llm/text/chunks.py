@@ -10,18 +10,18 @@ import xxhash
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from lightning_llm.engine.encoding import Columns, Dropped, Example, Outcome
-from lightning_llm.engine.hashing import Ints, digest
-from lightning_llm.engine.packing import Line
-from lightning_llm.engine.prepared import PreparedShard
-from lightning_llm.engine.sources import Source
+from lightning_llm.data.cache.prepared import PreparedShard
+from lightning_llm.data.encoding import Columns, Dropped, Example, Outcome
+from lightning_llm.data.hashing import Ints, digest
+from lightning_llm.data.planning.packing import Line
+from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError
-from lightning_llm.text.bulk import BulkTokenizer, without_controls
 from lightning_llm.text.documents import frame_of
 from lightning_llm.text.fields import find_text, text_fields
 from lightning_llm.text.masking import Masking
-from lightning_llm.text.normalizer import normalize
-from lightning_llm.text.pieces import Piece, joined, tokenise
+from lightning_llm.text.tokenization.bulk import BulkTokenizer, without_controls
+from lightning_llm.text.tokenization.normalizer import normalize
+from lightning_llm.text.tokenization.pieces import Piece, joined, tokenise
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -48,7 +48,7 @@ class ChunkEncoder:
         use_tokie: bool,
     ) -> None:
         # Imported here so that the process that prepares the next window starts without transformers.
-        from lightning_llm.text.tokenizer import tokenizer_digest
+        from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
 
         self._type = np.uint16 if max(tokenizer.get_vocab().values()) < 2**16 else np.uint32
         self._frame = [np.array(ids, self._type) for ids in frame_of(tokenizer)]

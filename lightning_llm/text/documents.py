@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_llm.engine.encoding import Dropped, Example, Fatal, Outcome
-from lightning_llm.engine.formats import Malformed
-from lightning_llm.engine.hashing import digest
-from lightning_llm.engine.sources import Source
+from lightning_llm.data.encoding import Dropped, Example, Fatal, Outcome
+from lightning_llm.data.formats import Malformed
+from lightning_llm.data.hashing import digest
+from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError
-from lightning_llm.text.bulk import BulkTokenizer
 from lightning_llm.text.fields import find_text, folded, text_fields
-from lightning_llm.text.normalizer import normalize_lines
+from lightning_llm.text.tokenization.bulk import BulkTokenizer
+from lightning_llm.text.tokenization.normalizer import normalize_lines
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -24,7 +24,7 @@ class DocumentEncoder:
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", use_tokie: bool, normalize: bool = False) -> None:
         # Imported here so that the process that prepares the next window starts without transformers.
-        from lightning_llm.text.tokenizer import tokenizer_digest
+        from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
 
         end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         if end is None:

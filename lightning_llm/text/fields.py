@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from lightning_llm.engine.encoding import Dropped
-from lightning_llm.engine.formats import Malformed
-from lightning_llm.engine.sources import Source
+from lightning_llm.data.encoding import Dropped
+from lightning_llm.data.formats import Malformed
+from lightning_llm.data.sources.source import Source
 
 # From here on, a JSON parser gives an integer as a float, without its last digits.
 _INEXACT = 2.0**63

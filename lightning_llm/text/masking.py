@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lightning_llm.engine.encoding import Columns
-from lightning_llm.engine.hashing import Ints, derive_seed, permutation, scramble
+from lightning_llm.data.encoding import Columns
+from lightning_llm.data.hashing import Ints, derive_seed, permutation, scramble
 from lightning_llm.errors import UserError
 
 if TYPE_CHECKING:

@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from lightning_llm.engine.corpus import CorpusOptions
-from lightning_llm.engine.dataset import IGNORE, Batch, PlannedDataset
-from lightning_llm.engine.packing import Blocks, default_budget
-from lightning_llm.engine.sources import Sources
-from lightning_llm.engine.stream import Unit
+from lightning_llm.data.corpus import CorpusOptions
+from lightning_llm.data.dataset import IGNORE, Batch, PlannedDataset
+from lightning_llm.data.planning.packing import Blocks, default_budget
+from lightning_llm.data.sources.source import Sources
+from lightning_llm.data.stream import Unit
 from lightning_llm.text.documents import DocumentEncoder
-from lightning_llm.text.tokenizer import load_tokenizer
+from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 
 
 def pack_row(

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_llm.cli import main
 from lightning_llm.cli.init import shipped_configs
-from lightning_llm.demos.sums import sums
-from lightning_llm.text.tokenizer import load_tokenizer
+from lightning_llm.demos.data.sums import sums
+from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 from tests.harness.promises import metrics, report
 from tests.harness.tiny import LLAMA, documents, exported, ids_of
 from tests.modules.chats import BYTES, saved_model
@@ -103,7 +103,7 @@ def test_the_gsm8k_recipe_scores_every_real_problem_that_it_meets(real_data, tmp
 )
 def test_an_offline_config_runs_by_itself(loopback_only, monkeypatch, is_whole, config, metric, reach):
     if not is_whole:
-        monkeypatch.setattr("lightning_llm.modeling.demo._MOST_STEPS", 40)
+        monkeypatch.setattr("lightning_llm.demos.models._MOST_STEPS", 40)
     last = metrics(fit(f"{config}.yaml", *([] if is_whole else ["--trainer.max_steps=4"])))[-1]
     print(f"\n{config}: {last}")
     assert last[f"val/{metric}"] >= (reach if is_whole else 0)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from lightning_llm.cli import main
 from lightning_llm.cli.config import Config
 from lightning_llm.console import printable, printable_json
-from lightning_llm.runtime.journal import MetricsFile
+from lightning_llm.runtime.callbacks.journal import MetricsFile
 from tests.harness.tiny import LLAMA, documents, write_jsonl
 
 CONFIG = f"""\

@@ -13,10 +13,10 @@ import torch
 from lightning_llm import PretrainDataModule, PretrainModule, RunFolder
 from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.transcripts import char_tokenizer
-from lightning_llm.engine import cache
-from lightning_llm.modeling import recogniser
-from lightning_llm.modeling.conformer import ConformerConfig
-from lightning_llm.runtime import section
+from lightning_llm.data.cache import folder as cache
+from lightning_llm.modeling.speech import recogniser
+from lightning_llm.modeling.speech.conformer import ConformerConfig
+from lightning_llm.runtime import checkpoint_state as section
 from tests.harness.tiny import trainer, write_jsonl
 
 FOLDER = Path(__file__).with_name("stored")

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer, BertTokenizer
 
 from lightning_llm import MLMDataModule, Source, UserError
-from lightning_llm.text.normalizer import normalize
+from lightning_llm.text.tokenization.normalizer import normalize
 from tests.harness.tiny import documents, sequences_of, write_jsonl
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]

@@ -12,8 +12,8 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_llm import PretrainDataModule, TaskDataModule, TaskModule, UserError
-from lightning_llm.engine.sizes import parse_size
-from lightning_llm.text.tokenizer import load_tokenizer
+from lightning_llm.data.sizes import parse_size
+from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 from tests.harness.tiny import LLAMA, documents, ids_of, sequences_of, trainer, write_jsonl
 
 TEXTS = documents(40)
@@ -262,7 +262,7 @@ def test_a_task_that_cannot_be_pickled_trains_without_prefetching(tmp_path, corp
         def encode(self, record):
             return {"input_ids": ids_of(record["text"])}
 
-    monkeypatch.setattr("lightning_llm.engine.corpus._WORTH_A_PROCESS", 0)
+    monkeypatch.setattr("lightning_llm.data.corpus._WORTH_A_PROCESS", 0)
     datamodule = Guarded(corpus, tokenizer="bytes", window_size=900, dedup=True)
     datamodule._guard = threading.Lock()
     module, _ = fit(tmp_path, datamodule, max_epochs=1)

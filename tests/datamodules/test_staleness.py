@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightning_llm.text.tokenizer import CORTEX_TEMPLATE, load_tokenizer
+from lightning_llm.text.tokenization.tokenizer import CORTEX_TEMPLATE, load_tokenizer
 from tests.datamodules.tasks import TASKS, TEXTS, batches, data_for, records_for
 from tests.harness.tiny import write_jsonl
 

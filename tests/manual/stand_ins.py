@@ -10,9 +10,9 @@ from PIL import Image
 from transformers import AutoProcessor, Idefics3ImageProcessor, Idefics3Processor
 
 from lightning_llm import SFTModule
-from lightning_llm.demos.speech import speak
-from lightning_llm.demos.sums import sums
-from lightning_llm.text.tokenizer import load_tokenizer
+from lightning_llm.demos.data.speech import speak
+from lightning_llm.demos.data.sums import sums
+from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 from tests.audio.clips import write_audio
 from tests.harness.tiny import documents, write_jsonl
 from tests.modules.chats import conversations, pairs, saved_model

@@ -42,7 +42,7 @@ def trained(stand_ins, tmp_path, monkeypatch):
     """In a copy of the stand-ins, with each fit cut to one step. Gives the losses of those steps."""
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
     monkeypatch.setenv("LIGHTNING_LLM_CACHE", str(stand_ins.parent / "cache"))
-    monkeypatch.setattr("lightning_llm.modeling.demo._MOST_STEPS", 2)
+    monkeypatch.setattr("lightning_llm.demos.models._MOST_STEPS", 2)
     losses, fit = [], L.Trainer.fit
 
     def one_step(trainer, *arguments, **options):

@@ -5,11 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from lightning_llm.modeling.causal import CausalLM
-from lightning_llm.modeling.loading import load_model
+from lightning_llm.modeling.loading.pretrained import load_model
+from lightning_llm.modeling.packed.causal import CausalLM
+from lightning_llm.modeling.packed.chunked_loss import LogitTransform
+from lightning_llm.modeling.packed.chunked_loss_compiled import CompiledSweep, compiled_kernel
 from lightning_llm.modeling.precision import with_right_products
-from lightning_llm.modeling.sweep import LogitTransform
-from lightning_llm.modeling.sweep_compiled import CompiledSweep, compiled_kernel
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 

@@ -6,7 +6,7 @@ import torch
 from lightning import Callback
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from lightning_llm.text.tokenizer import load_tokenizer
+from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 from tests.harness.tiny import LLAMA, documents
 
 BYTES = load_tokenizer("bytes")

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, pipeline
 
 from lightning_llm import DPODataModule, DPOModule, RunFolder, SFTDataModule, SFTModule
 from lightning_llm.cli import main
-from lightning_llm.text.sandbox import render_trusted
+from lightning_llm.text.chat.sandbox import render_trusted
 from tests.harness.tiny import LLAMA, check_same_weights, exported, sequences_of, trainer, write_jsonl
 from tests.modules.chats import BYTES, conversations, new_model, pairs, saved_model
 
@@ -193,7 +193,7 @@ def at(monkeypatch, day):
     """Also for a template that reads the clock, which it then does in this process."""
     now = datetime.datetime(2031, 5, day, 12)
     clock = SimpleNamespace(now=lambda: now, today=now.date, fromtimestamp=datetime.date.fromtimestamp)
-    monkeypatch.setattr("lightning_llm.text.template.render", render_trusted)
+    monkeypatch.setattr("lightning_llm.text.chat.template.render", render_trusted)
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
     monkeypatch.setattr("lightning_llm.datamodules.chat.date", clock, raising=False)
 

@@ -7,9 +7,9 @@ from torch.profiler import profile
 from transformers import AutoModelForCausalLM
 
 from lightning_llm import PretrainDataModule, PretrainModule, SFTDataModule, SFTModule, UserError
-from lightning_llm.modeling.head import chunked_logits, fused_distillation
-from lightning_llm.modeling.sweep import LogitTransform, Teaching
-from lightning_llm.text.tokenizer import load_tokenizer
+from lightning_llm.modeling.packed.chunked_loss import LogitTransform, Teaching
+from lightning_llm.modeling.packed.head import chunked_logits, fused_distillation
+from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 from tests.harness.tiny import LLAMA, WITH_DROPOUT, check_same_weights, documents, ids_of, trainer, write_jsonl
 from tests.modules.chats import BYTES, PLAIN_SGD, new_model, pairs, saved_model
 
@@ -68,7 +68,7 @@ def answer_logits(model):
 def test_a_step_is_that_of_a_plain_loop(tmp_path, monkeypatch, student, teacher, own_heads):
     """The teacher's head is padded, and the step has several batches and fillers."""
     if own_heads:
-        monkeypatch.setattr("lightning_llm.modeling.probe._Probe._check_fused", lambda _: 1 / 0)
+        monkeypatch.setattr("lightning_llm.modeling.packed.probe._Probe._check_fused", lambda _: 1 / 0)
     frozen = new_model(teacher, seed=1).eval()
     frozen.resize_token_embeddings(300)
     frozen.save_pretrained(tmp_path / "teacher")

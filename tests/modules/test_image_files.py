@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from lightning_llm import SFTDataModule, Source, UserError
-from lightning_llm.engine.formats import ReadOptions, open_reader
-from lightning_llm.engine.formats.tags import TaggedReader
-from lightning_llm.engine.references import References
+from lightning_llm.data.cache.references import References
+from lightning_llm.data.formats import ReadOptions, open_reader
+from lightning_llm.data.formats.tags import TaggedReader
 from lightning_llm.images.reading import read_image
 from lightning_llm.images.records import illustrated
-from lightning_llm.text.messages import Unusable
+from lightning_llm.text.chat.messages import Unusable
 from tests.harness.tiny import write_jsonl
 from tests.modules import test_images
 from tests.modules.test_images import chat, data_of, png, shown

@@ -11,7 +11,7 @@ from transformers import pipeline
 
 from lightning_llm import DPODataModule, SFTDataModule, SFTModule, UserError
 from lightning_llm.cli import main
-from lightning_llm.modeling import generation
+from lightning_llm.modeling.generation import replies as generation
 from tests.harness.tiny import LLAMA, check_same_weights, exported, sequences_of, trainer, write_jsonl
 from tests.modules.chats import BYTES, MIXTRAL, PLAIN_SGD, conversations, new_model, pairs, saved_model
 

@@ -17,7 +17,7 @@ from lightning_llm import DPODataModule, DPOModule
 from lightning_llm.cli import main
 from lightning_llm.modules.optimizers import place_counters
 from lightning_llm.runtime import launch as launching
-from lightning_llm.runtime.signals import requeue_if_asked
+from lightning_llm.runtime.callbacks.signals import requeue_if_asked
 from tests.harness.launch import launch, succeed
 from tests.harness.promises import metrics
 from tests.harness.tasks import TWO_LAYERS, overlay

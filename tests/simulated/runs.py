@@ -11,7 +11,7 @@ from lightning import Callback
 from lightning.pytorch.accelerators import Accelerator
 
 from lightning_llm.cli import main
-from lightning_llm.modeling.sampler import Sampler
+from lightning_llm.modeling.generation.completions import Sampler
 from tests.harness.launch import succeed
 from tests.simulated import device
 

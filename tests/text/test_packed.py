@@ -83,7 +83,7 @@ def test_the_name_of_a_special_token_in_a_document_is_text(tmp_path):
 def test_a_tokenizers_own_bos_opens_each_document_and_its_eos_is_not_doubled(tmp_path):
     from tokenizers.processors import TemplateProcessing
 
-    from lightning_llm.text.tokenizer import load_tokenizer
+    from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer("bytes")
     frame = TemplateProcessing(single="<system> $A </s>", special_tokens=[("<system>", 259), ("</s>", EOS)])

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from lightning_llm.engine.encoding import Dropped, Example, Outcome
-from lightning_llm.engine.hashing import digest
-from lightning_llm.engine.prepared import PreparedShard, ShardBuilder
-from lightning_llm.engine.sources import Source
+from lightning_llm.data.cache.prepared import PreparedShard, ShardBuilder
+from lightning_llm.data.encoding import Dropped, Example, Outcome
+from lightning_llm.data.hashing import digest
+from lightning_llm.data.sources.source import Source
 from lightning_llm.text.chunks import ChunkEncoder
 
 

@@ -10,12 +10,12 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 
 from lightning_llm.errors import UserError
 from lightning_llm.runtime import loop
+from lightning_llm.runtime.distributed import on_first_rank
 from lightning_llm.runtime.gradients import Gradient
 from lightning_llm.runtime.strategies.base import ShardedStrategy
 from lightning_llm.runtime.strategies.fsdp import Fsdp
 from lightning_llm.runtime.strategies.reading import AnyCheckpointIO
 from lightning_llm.runtime.strategies.zero import Zero
-from lightning_llm.runtime.together import on_first_rank
 
 
 def adopt(trainer: Trainer) -> None:

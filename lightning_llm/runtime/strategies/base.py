@@ -19,13 +19,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from lightning_llm.errors import UserError
+from lightning_llm.modeling.loading.offload import offloaded
+from lightning_llm.modeling.loading.sharding import fill, skeleton
 from lightning_llm.modeling.lockstep import layerdrop_setting, mark_sharded
-from lightning_llm.modeling.offload import offloaded
-from lightning_llm.modeling.sharding import fill, skeleton
+from lightning_llm.runtime.distributed import on_first_rank
 from lightning_llm.runtime.gradients import Gradient
 from lightning_llm.runtime.strategies.folder import LAYOUT, read_meta, write_meta
 from lightning_llm.runtime.strategies.reading import read_whole
-from lightning_llm.runtime.together import on_first_rank
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.offload import Releasing
+from lightning_llm.modeling.loading.offload import Releasing
 
 LAYOUT = "lightning_llm_shards"
 """The key of what a checkpoint says of its shards."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.lora import base_of
+from lightning_llm.modeling.loading.lora import base_of
 from lightning_llm.runtime.gradients import Gradient, ShardedGradient
 from lightning_llm.runtime.strategies import fsdp_files
 from lightning_llm.runtime.strategies.base import ShardedStrategy

@@ -18,11 +18,12 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import Tensor, nn
 
 from lightning_llm.console import say
-from lightning_llm.engine.atomic import partial_name, remove
+from lightning_llm.data.atomic import partial_name, remove
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.lora import base_of
-from lightning_llm.modeling.sharding import fill, layers_of
+from lightning_llm.modeling.loading.lora import base_of
+from lightning_llm.modeling.loading.sharding import fill, layers_of
 from lightning_llm.runtime import loop
+from lightning_llm.runtime.distributed import on_first_rank
 from lightning_llm.runtime.gradients import Gradient, ZeroGradient
 from lightning_llm.runtime.strategies import zero_files
 from lightning_llm.runtime.strategies.base import ShardedStrategy
@@ -30,7 +31,6 @@ from lightning_llm.runtime.strategies.folder import LAYOUT, refuse_resume, requi
 from lightning_llm.runtime.strategies.zero_config import require_supported
 from lightning_llm.runtime.strategies.zero_files import TAG, deepspeed
 from lightning_llm.runtime.strategies.zero_order import FixedOrder
-from lightning_llm.runtime.together import on_first_rank
 
 
 class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from lightning_llm.errors import UserError, import_extra
 from lightning_llm.modeling.state import overridden
+from lightning_llm.runtime.distributed import of_all_ranks
 from lightning_llm.runtime.strategies.folder import write_tensors
-from lightning_llm.runtime.together import of_all_ranks
 
 TAG = "zero"
 _RECORDS = (

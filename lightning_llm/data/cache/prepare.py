@@ -1,0 +1,144 @@
+"""From shards to prepared shards, once for each cache folder."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from lightning_llm.console import Meter
+from lightning_llm.data.atomic import remove
+from lightning_llm.data.cache.building import Built, build, folder_of, reader_of
+from lightning_llm.data.cache.folder import Cache
+from lightning_llm.data.cache.leases import Hold
+from lightning_llm.data.cache.prepared import PreparedShard
+from lightning_llm.data.cache.references import are_unchanged
+from lightning_llm.data.encoding import Encoder, RefersToFiles
+from lightning_llm.data.formats import file_kind
+from lightning_llm.data.hashing import digest
+from lightning_llm.data.planning.shards import Shard
+from lightning_llm.data.sources.files import DataFile, LocalFile, RemoteFile
+from lightning_llm.data.sources.remote.transfer import download
+from lightning_llm.data.sources.source import limits_of, reading_of
+from lightning_llm.data.threads import map_in_threads
+
+_DOWNLOADS_AT_ONCE = 8
+# What a table takes on disk besides its columns.
+TABLE_OVERHEAD = 2000
+
+
+class Preparer:
+    """Opens shards, and prepares those that the cache lacks."""
+
+    def __init__(self, encoder: Encoder, cache: Cache) -> None:
+        self.encoder = encoder
+        self.cache = cache
+        self.measured: dict[int, tuple[float, int]] = {}
+        """The stored and the prepared size of each shard that was met, by its number."""
+        self._file_keys: dict[int, str] = {}
+        self._references_checked: set[str] = set()
+
+    def hold(self, shards: Sequence[Shard]) -> Hold:
+        """Keep these in the cache, also if they are prepared only later."""
+        return self.cache.space.hold([self._key(shard, shard.index) for shard in shards])
+
+    def open(self, shards: Sequence[Shard]) -> list[PreparedShard]:
+        """Processes that want the same shards divide the work: each first takes those that no other has begun."""
+        hold = self.hold(shards)
+        ready = {shard.number: found for shard in shards if (found := self.cached(shard)) is not None}
+        if len(ready) < len(shards):
+            with Meter("Preparing data", done=len(ready) / len(shards)) as meter:
+                wait = False
+                while len(ready) < len(shards):
+                    for shard in shards:
+                        if shard.number not in ready and (found := self.prepare(shard, wait=wait)) is not None:
+                            ready[shard.number] = found
+                            meter.update(len(ready) / len(shards))
+                    wait = True
+        for prepared in ready.values():
+            # Deleting a mapped file would free no space.
+            prepared.hold = hold
+        return [ready[shard.number] for shard in shards]
+
+    def cached(self, shard: Shard) -> PreparedShard | None:
+        key = self._key(shard, shard.index)
+        if (table := self.cache.get(key)) is None or not self._references_hold(key):
+            return None
+        self.measured[shard.number] = shard.size, table.nbytes
+        return PreparedShard(table, [file.name for file in shard.files])
+
+    def prepare(self, shard: Shard, *, wait: bool) -> PreparedShard | None:
+        """Nothing if another process is at it and `wait` is off."""
+        only = shard.index if self.is_read_alone(shard) else None
+        with self.cache.lock(self._key(shard, only), wait=wait) as held:
+            if not held:
+                return None
+            if (found := self.cached(shard)) is not None:
+                return found
+            with self._on_disk(shard.files) as paths:
+                for built in build(shard, self.encoder, paths, only):
+                    self._store(shard, built)
+            return self.cached(shard)
+
+    def is_read_alone(self, shard: Shard) -> bool:
+        """A file that must be fetched, or can only be read from its start, gives all of its shards in one pass."""
+        file = shard.files[0]
+        if shard.count == 1 or isinstance(file, RemoteFile):
+            return shard.count == 1
+        file.require_unchanged()
+        return reader_of(shard, self.encoder, Path(file.path), file).seekable
+
+    def _key(self, shard: Shard, part: int | None) -> str:
+        first = shard.number - shard.index
+        if first not in self._file_keys:
+            content, kinds = self.cache.content_digest(shard.files), [file_kind(file.name) for file in shard.files]
+            folders = list(map(folder_of, shard.files)) if isinstance(self.encoder, RefersToFiles) else None
+            how = reading_of(shard.source), limits_of(shard.source)
+            self._file_keys[first] = digest(content, kinds, folders, shard.count, *how, self.encoder.key)
+        return f"{self._file_keys[first]}-{part}"
+
+    def _references_hold(self, key: str) -> bool:
+        if isinstance(self.encoder, RefersToFiles) and key not in self._references_checked:
+            table = self.cache.get(f"{key}.references")
+            if table is None or not are_unchanged(table):
+                return False
+            self._references_checked.add(key)
+        return True
+
+    def _store(self, shard: Shard, built: Built) -> None:
+        _require_unchanged(shard.files)
+        key = self._key(shard, built.part)
+        if self.cache.get(key) is not None and self._references_hold(key):
+            return
+        self.measured[shard.number - shard.index + built.part] = shard.size, built.table.nbytes
+        # First, so that a kill cannot leave new references beside an outdated table.
+        remove(self.cache.use(f"{key}.arrow"))
+        if isinstance(self.encoder, RefersToFiles):
+            self.cache.put(f"{key}.references", built.references.table())
+            self._references_checked.add(key)
+        self.cache.put(key, built.table)
+
+    @contextmanager
+    def _on_disk(self, files: Sequence[DataFile]) -> Iterator[list[Path]]:
+        """Where the files can be read. Downloads go when the block ends."""
+        _require_unchanged(files)
+        if all(isinstance(file, LocalFile) for file in files):
+            yield [Path(file.path) for file in files if isinstance(file, LocalFile)]
+            return
+        with self.cache.writing(), self.cache.space.room(download_size(files), download=True) as folder:
+
+            def path_of(number: int) -> Path:
+                file = files[number]
+                return Path(file.path) if isinstance(file, LocalFile) else download(file, folder / str(number))
+
+            yield map_in_threads(path_of, range(len(files)), _DOWNLOADS_AT_ONCE)
+
+
+def download_size(files: Sequence[DataFile]) -> int:
+    """With room for a client's notes beside each file, and for a streamed file to be larger than was estimated."""
+    remote = [file for file in files if isinstance(file, RemoteFile)]
+    return sum(file.size * (1 if file.streamed_records is None else 3) + 500 for file in remote)
+
+
+def _require_unchanged(files: Sequence[DataFile]) -> None:
+    for file in files:
+        if isinstance(file, LocalFile):
+            file.require_unchanged()

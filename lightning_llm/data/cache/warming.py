@@ -1,0 +1,86 @@
+"""Preparing a corpus ahead of a run, on all cores, or one part of it on each of several machines."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+from lightning_llm.console import Meter, say
+from lightning_llm.data.cache.eviction import NoRoom
+from lightning_llm.data.cache.leases import Hold
+from lightning_llm.data.cache.prepare import Preparer
+from lightning_llm.data.cache.prepared import PreparedShard
+from lightning_llm.data.corpus import Corpus
+from lightning_llm.data.planning.shards import Shard
+from lightning_llm.data.prefetch import Background, Unsendable
+from lightning_llm.data.sources.source import is_remote
+from lightning_llm.data.stats import Tally
+
+
+class Filled(NamedTuple):
+    shards: int
+    wanted: int
+    """More than `shards` if the cache became full."""
+    tally: Tally
+    hold: Hold
+    """Keep it while another corpus is filled, or that one may evict this."""
+
+
+def fill_cache(corpus: Corpus, part: int, parts: int, processes: int) -> Filled:
+    """Prepare every `parts`-th piece of work from number `part` on, in the order in which training needs them."""
+    preparer = corpus.preparer
+    order = [shard for stretches in corpus.epochs.openings() for all_, a, b in stretches for shard in all_[a:b]]
+    work = _pieces_of_work(corpus.shards, preparer)
+    shards = [shard for shard in order if work[shard.number] % parts == part]
+    hold = preparer.hold(shards if parts == 1 else _known_without_reading(order, shards))
+    helpers = _helpers(preparer, shards, min(processes, len(shards)) - 1)
+    done: dict[int, Tally] = {}
+    try:
+        with Meter("Preparing data") as meter:
+            for wait in (False, True):
+                for shard in (shard for shard in shards if shard.number not in done):
+                    if (ready := _ready(preparer, shard, wait)) is not None:
+                        done[shard.number] = ready.remarks() + Tally(len(ready), int(ready.lengths.sum()))
+                        meter.update(len(done) / len(shards))
+    except NoRoom:
+        if not done:
+            raise
+    finally:
+        for helper in helpers:
+            helper.stop()
+    tally = sum((done[shard.number] for shard in shards if shard.number in done), Tally())
+    tally.require_few_malformed(corpus.options.max_bad_fraction)
+    return Filled(len(done), len(shards), tally, hold)
+
+
+def _pieces_of_work(shards: Sequence[Shard], preparer: Preparer) -> list[int]:
+    """For each shard, the number of its piece. The shards of a file that is read in one pass share one."""
+    numbers: list[int] = []
+    for _, of_file in groupby(shards, key=lambda shard: shard.number - shard.index):
+        first = next(of_file)
+        start, step = numbers[-1] + 1 if numbers else 0, int(preparer.is_read_alone(first))
+        numbers += [start + step * index for index in range(first.count)]
+    return numbers
+
+
+def _known_without_reading(order: Sequence[Shard], own: Sequence[Shard]) -> list[Shard]:
+    """Holding the other parts too keeps this one from evicting them. Naming a local file would mean reading it."""
+    return [*own, *(shard for shard in order if is_remote(shard.source))]
+
+
+def _ready(preparer: Preparer, shard: Shard, wait: bool) -> PreparedShard | None:
+    found = preparer.cached(shard)
+    return preparer.prepare(shard, wait=wait) if found is None else found
+
+
+def _helpers(preparer: Preparer, shards: Sequence[Shard], count: int) -> list[Background]:
+    try:
+        return [Background(partial(_help, preparer, shards)) for _ in range(count)]
+    except Unsendable as error:
+        say(str(error))
+        return []
+
+
+def _help(preparer: Preparer, shards: Sequence[Shard]) -> None:
+    for shard in shards:
+        preparer.prepare(shard, wait=False)

@@ -1,0 +1,224 @@
+"""A corpus: sources as a series of windows of the records that are kept."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+from lightning_llm.console import say
+from lightning_llm.data.cache.building import folder_of
+from lightning_llm.data.cache.capacity import cache_needed
+from lightning_llm.data.cache.eviction import NoRoom
+from lightning_llm.data.cache.folder import Cache
+from lightning_llm.data.cache.prepare import Preparer
+from lightning_llm.data.cache.prepared import PreparedShard
+from lightning_llm.data.dedup import Ledger, LedgerIncomplete
+from lightning_llm.data.encoding import Encoder, JoinsRecords, RefersToFiles
+from lightning_llm.data.hashing import digest
+from lightning_llm.data.holdout import HeldOut
+from lightning_llm.data.planning.cursor import WindowStart
+from lightning_llm.data.planning.epochs import EachOnce, Epochs
+from lightning_llm.data.planning.mixing import Mix
+from lightning_llm.data.planning.shards import SHARDS_IN_A_WINDOW, cut_into_shards
+from lightning_llm.data.planning.window import Window
+from lightning_llm.data.selection import Selector
+from lightning_llm.data.sizes import format_size, parse_size
+from lightning_llm.data.sources.listing import Listed, join_single_files, list_sources
+from lightning_llm.data.sources.source import Sources, as_sources, is_mixed, is_remote, reading_of
+from lightning_llm.data.stats import Tally, add_up, describe, total
+from lightning_llm.errors import UserError, require_positive, require_share
+
+# Below this, preparing a window from local files takes less time than starting a process to do it.
+_WORTH_A_PROCESS = 8_000_000
+
+
+@dataclass(frozen=True)
+class CorpusOptions:
+    """The settings that all tasks share. `CorpusDataModule` explains each."""
+
+    seed: int
+    shuffle: bool
+    dedup: bool
+    window_size: int
+    cache_dir: str | os.PathLike[str] | None
+    max_bad_fraction: float
+    val_size: int | None = None
+    cache_limit: int | None = field(default=None, kw_only=True)
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "CorpusOptions":
+        """From those of a public constructor, which has the same names and takes sizes as people write them."""
+        given = {each.name: arguments.get(each.name) for each in fields(cls)}
+        sizes = {name: parse_size(name, arguments[name]) for name in ("window_size", "cache_limit")}
+        settings: dict[str, Any] = given | sizes | {"val_size": given["val_size"] or None}
+        return cls(**settings)
+
+    def __post_init__(self) -> None:
+        require_positive(val_size=self.val_size)
+        require_share(max_bad_fraction=self.max_bad_fraction)
+
+    def cache(self) -> Cache:
+        return Cache(self.cache_dir, self.cache_limit)
+
+    def for_evaluation(self) -> "CorpusOptions":
+        return replace(self, shuffle=False, dedup=False, val_size=None)
+
+
+class OpenWindow(NamedTuple):
+    window: Window
+    following: WindowStart
+    """Of the next epoch, if this window is the last of its own."""
+    tallies: dict[str, Tally]
+    """Of the epoch up to and with this window."""
+    share: tuple[float, float]
+    """How much of the epoch is done when the window begins and when it ends."""
+
+
+class Corpus:
+    """Reads nothing until a window is opened.
+
+    What later windows must know of earlier ones, the ledger and the held-out records, goes into `state_folder`.
+    A corpus of one window writes nothing there.
+    """
+
+    def __init__(self, listing: Sequence[Listed], encoder: Encoder, options: CorpusOptions, state_folder: Path) -> None:
+        self.options = options
+        self.state_folder = state_folder
+        self.preparer = Preparer(encoder, options.cache())
+        self._listing = join_single_files(listing)
+        self.shards = cut_into_shards(self._listing, -(-options.window_size // SHARDS_IN_A_WINDOW))
+        mixed = any(is_mixed(entry.source) for entry in listing)
+        seed = options.seed if options.shuffle else None
+        self.epochs: Epochs = (Mix if mixed else EachOnce)(self.shards, options.window_size, seed)
+        self.is_one_window = not mixed and sum(shard.size for shard in self.shards) <= options.window_size
+        self._room_checked = False
+        self.room_for_others = 0
+        """What validation data takes of the cache while this corpus is in use."""
+
+    def room_needed(self) -> int:
+        return cache_needed(self.shards, self.options.window_size, self.preparer) + self.room_for_others
+
+    @classmethod
+    def of(cls, sources: Sources, encoder: Encoder, options: CorpusOptions, state_folder: Path) -> "Corpus":
+        return cls(list_sources(as_sources(sources), options.cache(), {}), encoder, options, state_folder)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "held_out"}
+
+    @cached_property
+    def listing_digest(self) -> str:
+        """Of what the order of the data depends on. It stays the same when the files move to another place."""
+        return digest(
+            [(reading_of(s), [(PurePath(f.name).name, f.size) for f in files]) for s, _, files in self._listing]
+        )
+
+    @property
+    def mix(self) -> dict[str, list[float | None]]:
+        mixed = [entry.source for entry in self._listing] if isinstance(self.epochs, Mix) else []
+        return {name: [getattr(source, name) for source in mixed] for name in ("weight", "quota")}
+
+    def version_digest(self) -> str:
+        """Changes whenever a file is written to."""
+        return digest([file.stamp for entry in self._listing for file in entry.files])
+
+    def is_worth_prefetching(self) -> bool:
+        stored = min(self.options.window_size, sum(shard.size for shard in self.shards))
+        return not self.is_one_window and (stored > _WORTH_A_PROCESS or any(is_remote(s.source) for s in self.shards))
+
+    @cached_property
+    def held_out(self) -> HeldOut | None:
+        if self.options.val_size is None:
+            return None
+        encoder = self.preparer.encoder
+        # Records that name other files do so by their whole path, which ends when the data moves.
+        folders = {
+            folder_of(file) for shard in self.shards for file in shard.files if isinstance(encoder, RefersToFiles)
+        }
+        path = self.state_folder / f"held_out{'-' + digest(sorted(folders))[:16] if any(folders) else ''}.arrow"
+        if (held_out := HeldOut.load(path)) is None:
+            with self._explaining_room():
+                room = encoder.room if isinstance(encoder, JoinsRecords) else None
+                held_out = HeldOut.choose(self._candidates(), self.options.val_size, self.options.seed, room)
+            if not self.is_one_window:
+                held_out.save(path)
+        return held_out
+
+    def open(self, start: WindowStart) -> OpenWindow:
+        ledger = self._ledger(start)
+        selector = Selector(self.preparer, ledger, lambda: self.held_out)
+        with self._explaining_room():
+            window, counted, done, places = self.epochs.take(start, selector)
+        window.holds = selector.holds
+        tallies = add_up(start.tallies, counted)
+        total(tallies).require_few_malformed(self.options.max_bad_fraction)
+        entries = 0
+        if ledger is not None and not self.is_one_window:
+            ledger.save()
+            entries = ledger.count
+        if done < 1:
+            following = WindowStart(start.epoch, start.window + 1, entries, tallies, done, places)
+        else:
+            self._require_records(total(tallies))
+            following = WindowStart(start.epoch + 1, 0, entries)
+        return OpenWindow(window, following, tallies, (start.done, done))
+
+    def epoch(self) -> Iterator[OpenWindow]:
+        """The windows of the first epoch."""
+        start = WindowStart()
+        while start.epoch == 0:
+            yield (opened := self.open(start))
+            start = opened.following
+
+    @contextmanager
+    def _explaining_room(self) -> Iterator[None]:
+        """The first window shows how large prepared data gets, and so what the whole run will need."""
+        needed = 0
+        try:
+            yield
+        except NoRoom as error:
+            needed = error.needed
+        if needed or (not self._room_checked and not self.is_one_window):
+            self._room_checked = True
+            needed = max(needed, self.room_needed())
+            with self.preparer.cache.writing():
+                limit = self.preparer.cache.space.limit()
+            if needed > limit:
+                # A little more is named, since the next start may judge by other shards.
+                advice = f", or lower window_size from {format_size(self.options.window_size)}"
+                raise NoRoom(limit, int(needed * 1.1), advice)
+
+    def _candidates(self) -> Iterator[list[tuple[str, PreparedShard]]]:
+        """For holding out. Bad input must be named for what it is, before it can look like too few records."""
+        selector, tally = Selector(self.preparer, None, lambda: None), Tally()
+        for stretches in self.epochs.openings():
+            found = [
+                (shard.label if shard.source.name or is_mixed(shard.source) else "held_out", ready)
+                for order, start, stop in stretches
+                for shard, ready in zip(order[start:stop], selector.open(order, start, stop), strict=True)
+            ]
+            tally = sum((ready.remarks() + Tally(len(ready)) for _, ready in found), tally)
+            tally.require_few_malformed(self.options.max_bad_fraction)
+            yield found
+        self._require_records(tally)
+
+    def _ledger(self, start: WindowStart) -> Ledger | None:
+        if not self.options.dedup:
+            return None
+        try:
+            return Ledger(self.state_folder, start.ledger_entries)
+        except LedgerIncomplete:
+            say(f"The hashes of the documents seen so far are not in {self.state_folder}. Reading those again.")
+            replay = WindowStart()
+            while replay.ledger_entries < start.ledger_entries:
+                replay = self.open(replay).following
+            return Ledger(self.state_folder, start.ledger_entries)
+
+    def _require_records(self, tally: Tally) -> None:
+        if tally.records_kept == 0:
+            paths = ", ".join(str(entry.source) for entry in self._listing[:3])
+            first = next((f" The first is {places[0]}" for places in tally.examples.values()), "")
+            why = f"all were dropped ({describe(tally.dropped)}).{first}" if tally.dropped else "it is empty."
+            raise UserError(f"No record of {paths} is left to use: {why}")

@@ -1,0 +1,157 @@
+"""CSV and TSV as spreadsheets save them. The content decides the delimiter and which row is the header."""
+
+import csv
+import itertools
+import re
+from collections import Counter, deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lightning_llm.data.formats.lines import NOT_UTF8, Line, TextFile, is_utf8
+from lightning_llm.data.formats.records import Malformed, Record
+from lightning_llm.data.formats.shards import Shards
+from lightning_llm.data.formats.stored import CHUNK, StoredFile
+
+_DELIMITERS = ",\t;|"
+_SAMPLED_LINES = 100
+_EXCEL_HINT = re.compile(rb'"?sep=.?"?\s*\Z')
+
+
+class _Header(NamedTuple):
+    fit: tuple[int, ...]
+    """How well the delimiter explains the first lines. More is better."""
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+class DelimitedReader:
+    """A record is a row as a dict of strings, by the header's names."""
+
+    # A cell may hold line ends, so no line can be known to start a row without reading those before it.
+    seekable = False
+
+    def __init__(self, stored: StoredFile) -> None:
+        self._stored = stored
+        self._file = TextFile(stored)
+        csv.field_size_limit(max(csv.field_size_limit(), CHUNK, min(stored.options.max_record_size, 2**31 - 1)))
+        head = [b"" if _EXCEL_HINT.match(line) else line for line in self._file.head.splitlines()[:_SAMPLED_LINES]]
+        headers = (_find_header(head, delimiter, stored.options.columns or ()) for delimiter in _DELIMITERS)
+        _, self._header_line, self._delimiter, self._names = max(headers, key=lambda header: header.fit)
+
+    def records(self, count: int = 1, only: int | None = None) -> Iterator[Record]:
+        shards = Shards(count, only, self._file.size)
+        lines = _Lookahead(itertools.islice(self._file.lines(), self._header_line + 1, None))
+        while (line := lines.take()) and line[0] < shards.stop:
+            offset, position, data = line
+            value = self._record(self._row(data, lines))
+            if value is not None and offset >= shards.start:
+                yield Record(shards.of(offset), position, value)
+
+    def _row(self, data: bytes, lines: "_Lookahead") -> list[str] | Malformed:
+        """Quotes that do not add up to a row are text, as in the TSV files that no program has quoted."""
+        plain = _decoded(data).rstrip("\r\n").split(self._delimiter)
+        cells = _parse([data], self._delimiter)
+        if cells is None and (rest := self._rest_of_row(data, lines)):
+            joined = _parse([data, *rest], self._delimiter)
+            unquoted = self._delimiter == "\t" and len(plain) == len(self._names) == rest[0].count(b"\t") + 1 > 1
+            if joined is not None and len(joined) == len(self._names) and not unquoted:
+                lines.drop(len(rest))
+                data, cells = b"".join([data, *rest]), joined
+        if not is_utf8(data):
+            return NOT_UTF8
+        if cells is not None and self._is_whole(cells):
+            return cells
+        if len(self._names) == 1 and not data.startswith(b'"'):
+            # One column does not show its delimiter, and a program quotes only for its own.
+            return [self._delimiter.join(plain)]
+        if self._is_whole(plain) and (self._delimiter == "\t" or not _ends_inside_quotes(data)):
+            return plain
+        if cells is None:
+            return Malformed("broken quotes", "A cell opens a quote that does not close where the cell ends.")
+        return Malformed("wrong number of cells", f"The row has {len(cells)}, and the header {len(self._names)}.")
+
+    def _rest_of_row(self, first: bytes, lines: "_Lookahead") -> list[bytes]:
+        """The lines that follow, up to the one that closes the quote that `first` leaves open."""
+        rest, size = [], len(first)
+        if _ends_inside_quotes(first):
+            for _, _, data in lines.ahead():
+                rest.append(data)
+                self._stored.check_record_size(size := size + len(data))
+                if _ends_inside_quotes(data):
+                    return rest
+        return []
+
+    def _is_whole(self, cells: list[str]) -> bool:
+        """A spreadsheet may add empty cells to the right of any row, and an empty row may have any number."""
+        width = len(self._names)
+        return not any(map(str.strip, cells[width if len(cells) >= width else 0 :]))
+
+    def _record(self, row: list[str] | Malformed) -> dict[str, str] | Malformed | None:
+        """Nothing for an empty row, or for the header again, as where files were joined."""
+        if isinstance(row, Malformed):
+            return row
+        stripped = [cell.strip().removeprefix("\ufeff") for cell in row[: len(self._names)]]
+        if not any(stripped) or (stripped == self._names and len(stripped) > 1):
+            return None
+        cells = (cell.replace("\r\n", "\n").replace("\r", "\n") for cell in row)
+        return {name: cell for name, cell in zip(self._names, cells, strict=False) if name}
+
+
+class _Lookahead:
+    def __init__(self, lines: Iterator[Line]) -> None:
+        self._lines = lines
+        self._seen: deque[Line] = deque()
+
+    def take(self) -> Line | None:
+        return self._seen.popleft() if self._seen else next(self._lines, None)
+
+    def ahead(self) -> Iterator[Line]:
+        yield from self._seen
+        for line in self._lines:
+            self._seen.append(line)
+            yield line
+
+    def drop(self, count: int) -> None:
+        for _ in range(count):
+            self._seen.popleft()
+
+
+def _find_header(lines: list[bytes], delimiter: str, wanted: tuple[str, ...]) -> _Header:
+    """The first row that names the most `wanted` columns, else the first as full as most rows are: a title is not."""
+    rows = [[cell.strip() for cell in _parse([line], delimiter) or []] for line in lines] or [[]]
+    known = [len({cell.lower() for cell in row}.intersection(wanted)) for row in rows]
+    # Read as a whole this time, or each line of a long cell would count as a row.
+    widths = Counter(filter(None, map(_filled, csv.reader(map(_decoded, lines), delimiter=delimiter))))
+    usual, agreeing = max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
+    line = known.index(max(known)) if any(known) else _first_full_row(rows, usual)
+    names = list(itertools.dropwhile(lambda name: not name, reversed(rows[line])))[::-1]
+    return _Header((max(known), usual > 1 and not any(known), agreeing * (len(names) > 1)), line, delimiter, names)
+
+
+def _first_full_row(rows: list[list[str]], usual: int) -> int:
+    full = [number for number, row in enumerate(rows) if _filled(row) >= usual] or [0]
+    # Above one column a title is as full as any row, and only the gap below it tells.
+    is_title = usual == 1 and len(full) > 2 and full[1] - full[0] > 1 == full[2] - full[1]
+    return full[is_title]
+
+
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _parse(lines: list[bytes], delimiter: str) -> list[str] | None:
+    """The cells, if the lines are one well-quoted row."""
+    try:
+        rows = list(csv.reader(map(_decoded, lines), delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return None
+    return rows[0] if len(rows) == 1 else None
+
+
+def _ends_inside_quotes(line: bytes) -> bool:
+    return line.count(b'"') % 2 == 1
+
+
+def _decoded(line: bytes) -> str:
+    return line.decode(errors="replace")

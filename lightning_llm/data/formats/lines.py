@@ -1,0 +1,171 @@
+"""A text file as UTF-8 lines, whatever its encoding and its line ends."""
+
+import codecs
+import itertools
+from collections.abc import Iterable, Iterator
+
+from lightning_llm.data.formats.records import Malformed
+from lightning_llm.data.formats.stored import CHUNK, StoredFile
+from lightning_llm.errors import UserError
+
+Line = tuple[int, int, bytes]
+"""A line's byte offset, its position as a record has it, and its bytes with the line end."""
+
+NOT_UTF8 = Malformed("invalid UTF-8", "If the file is in another encoding, set encoding on the source.")
+
+# Past this offset lines are not numbered, as a shard would have to read all that lies before it.
+COUNTED_BYTES = 1_000_000_000
+
+# A character of another encoding is also one of UTF-8 about one time in twelve.
+_TELLING_CHARACTERS = 4
+
+# UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+
+class TextFile:
+    """Offsets count the bytes of the text as UTF-8, after any byte-order mark."""
+
+    def __init__(self, stored: StoredFile) -> None:
+        self.stored = stored
+        first = next(stored.chunks(), b"")
+        self._encoding = _encoding_of(first, stored)
+        self._mark_size = len(codecs.BOM_UTF8) if first.startswith(codecs.BOM_UTF8) else 0
+        self.seekable = stored.compression is None and self._encoding == "utf-8"
+        self.head = next(self.chunks(), b"")
+        if _looks_garbled(self.head):
+            raise self.wrong_encoding()
+
+    def size(self) -> int:
+        return self.stored.size() - self._mark_size if self.seekable else sum(map(len, self.chunks()))
+
+    def chunks(self, start: int = 0) -> Iterator[bytes]:
+        """The text as UTF-8. Only a seekable file can be read from a `start` above zero."""
+        if self.seekable:
+            return self.stored.chunks(start + self._mark_size)
+        chunks = self.stored.chunks() if self._encoding == "utf-8" else self._transcoded()
+        return itertools.chain([next(chunks, b"").removeprefix(codecs.BOM_UTF8)], chunks)
+
+    def lines(self, start: int = 0) -> Iterator[Line]:
+        """The lines that begin at or after the offset `start`."""
+        # The byte before `start` tells whether a line begins there.
+        offset = start - 1 if start and self.seekable else 0
+        lines = itertools.chain.from_iterable(self._line_batches(offset))
+        return itertools.dropwhile(lambda line: line[0] < start, lines)
+
+    def wrong_encoding(self) -> UserError:
+        return self.stored.fault(
+            f"is not {self._encoding} text. Set encoding on the source to the one it was saved in, "
+            "such as gb18030, shift_jis, euc_kr, cp1252 or utf-16-le."
+        )
+
+    def _line_batches(self, offset: int) -> Iterator[Iterable[Line]]:
+        number = 1 + self._line_ends_before(offset) if offset < COUNTED_BYTES else 0
+        for block in self._whole_lines(offset):
+            lines = block.splitlines(keepends=True)
+            if len(block) > self.stored.options.max_record_size:
+                self.stored.check_record_size(max(map(len, lines)))
+            offsets = list(itertools.accumulate(map(len, lines), initial=offset))
+            positions: Iterable[int] = itertools.count(number)
+            if offsets[-1] > COUNTED_BYTES:
+                positions = [n if at < COUNTED_BYTES else -at for n, at in enumerate(offsets, number)]
+            yield zip(offsets, positions, lines, strict=False)
+            offset, number = offsets[-1], number + len(lines)
+
+    def _whole_lines(self, offset: int) -> Iterator[bytes]:
+        rest = bytearray()
+        for chunk in self.chunks(offset):
+            # A CR at the very end may be the first half of a CRLF.
+            newline = chunk.rfind(b"\n")
+            if end := 1 + max(newline, chunk.rfind(b"\r", newline + 1, -1)):
+                yield b"".join((rest, memoryview(chunk)[:end]))
+                rest.clear()
+            rest += chunk[end:]
+            self.stored.check_record_size(len(rest))
+        yield bytes(rest)
+
+    def _line_ends_before(self, offset: int) -> int:
+        """Those that are complete before `offset`: a CRLF that is cut there is left for the reader to meet."""
+        if not offset:
+            return 0
+        ends, last = 0, b""
+        for chunk in self.chunks():
+            before = chunk[:offset]
+            ends += before.count(b"\n") - (last + chunk[:1] == b"\r\n")
+            if b"\r" in before:
+                ends += before.count(b"\r") - chunk.count(b"\r\n", 0, offset + 1)
+            offset, last = offset - len(chunk), chunk[-1:]
+            if offset < 0:
+                break
+        return ends
+
+    def _transcoded(self) -> Iterator[bytes]:
+        # A lone surrogate passes as invalid UTF-8, so that it spoils one record and not the file.
+        errors = "surrogatepass" if self._encoding.startswith("utf-") else "strict"
+        try:
+            for text in codecs.iterdecode(self.stored.chunks(), self._encoding, errors):
+                yield text.encode(errors="surrogatepass")
+        except UnicodeError as error:
+            raise self.wrong_encoding() from error
+
+
+def decode(data: bytes, stored: StoredFile) -> str:
+    """A whole text that is in memory, by the rules for a file."""
+    text = data.decode(_encoding_of(data, stored)).removeprefix("\ufeff")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding_of(start: bytes, stored: StoredFile) -> str:
+    """Of the text that begins so. What the bytes show beats the source's `encoding`, as a folder may hold both."""
+    if marked := next((encoding for mark, encoding in _MARKS.items() if start.startswith(mark)), None):
+        return marked
+    given = _codec_name(stored)
+    return given if given.startswith("utf-") or not _is_surely_utf8(start) else "utf-8"
+
+
+def is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _codec_name(stored: StoredFile) -> str:
+    encoding = stored.options.encoding or "utf-8"
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError) as error:
+        raise stored.fault(
+            f'cannot be read: encoding "{encoding}" is not a text encoding that Python knows.'
+        ) from error
+    return codecs.lookup(encoding).name.removesuffix("-sig")
+
+
+def _is_surely_utf8(start: bytes) -> bool:
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeDecodeError:
+        return False
+    return sum(not character.isascii() for character in set(text)) >= _TELLING_CHARACTERS
+
+
+def _looks_garbled(head: bytes) -> bool:
+    """Tell a file in another encoding from a UTF-8 file with a few damaged lines."""
+    # UTF-16 without a mark can be valid UTF-8, with a NUL in each ASCII character.
+    if head.count(0) > len(head) / 5 and b"\0" in head.rstrip(b"\0")[:64]:
+        return True
+    if len(head) > CHUNK // 2:
+        head = head.rstrip(bytes(range(128, 256)))  # A chunk can end inside a character.
+    if is_utf8(head):
+        return False
+    lines = head.splitlines()
+    foreign = [line for line in lines if not line.isascii()]
+    invalid = len(foreign) - sum(map(is_utf8, foreign))
+    return 2 * invalid > len(foreign) and (invalid > 2 or 2 * invalid > len(lines))

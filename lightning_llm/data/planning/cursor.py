@@ -1,0 +1,41 @@
+"""Where training stands in the data. It is the same on every rank, whatever their number."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from lightning_llm.data.stats import Tally
+
+
+@dataclass(frozen=True)
+class WindowStart:
+    """All that it takes to open a window without opening those before it."""
+
+    epoch: int = 0
+    window: int = 0
+    ledger_entries: int = 0
+    tallies: dict[str, Tally] = field(default_factory=dict)
+    """Of the epoch's earlier windows, by source."""
+    done: float = 0.0
+    """The share of the epoch that those windows were."""
+    places: tuple[int, ...] = ()
+    """How far each source of a mix has been read."""
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """The next optimiser step to take."""
+
+    start: WindowStart = field(default_factory=WindowStart)
+    step_in_window: int = 0
+    step_in_epoch: int = 0
+    window_digest: str = ""
+    """Of the window's examples, to tell whether `step_in_window` still means the same."""
+
+    def to_plain(self) -> dict[str, Any]:
+        """Without `missed`, which only evaluation reads."""
+        return asdict(self, dict_factory=lambda fields: {name: value for name, value in fields if name != "missed"})
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Cursor":
+        tallies = {label: Tally(**tally) for label, tally in plain["start"]["tallies"].items()}
+        return cls(**{**plain, "start": WindowStart(**{**plain["start"], "tallies": tallies})})

@@ -1,0 +1,126 @@
+"""Ways to lay a window's records out in micro-batches. They see lengths only."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from lightning_llm.data.hashing import Ints, permutation
+from lightning_llm.errors import UserError, require_positive
+
+
+class Span(NamedTuple):
+    """A stretch of one record."""
+
+    record: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Line:
+    """The records end to end in `order`, and the units cut from that line: whole records, or blocks."""
+
+    order: Ints
+    offsets: Ints
+    """Where each record of `order` starts on the line, and where the last one ends."""
+    starts: Ints
+    stops: Ints
+
+    def spans(self, unit: int) -> list[Span]:
+        start, stop = int(self.starts[unit]), int(self.stops[unit])
+        first, last = self.offsets.searchsorted([start + 1, stop]).tolist()
+        offsets = self.offsets[first - 1 : last + 1].tolist()
+        return [
+            Span(record, max(start - begin, 0), min(stop, end) - begin)
+            for record, begin, end in zip(self.order[first - 1 : last].tolist(), offsets, offsets[1:], strict=False)
+        ]
+
+
+@dataclass(frozen=True)
+class Layout(Line):
+    """A unit is never divided between micro-batches. Micro-batch i holds units `edges[i]` to `edges[i + 1]`."""
+
+    targets: Ints
+    edges: Ints
+
+
+class Packer(Protocol):
+    def pack(self, lengths: Ints, targets: Ints, seed: int | None) -> Layout:
+        """Lay out at least one record, in file order if there is no seed."""
+
+    def for_evaluation(self) -> "Packer":
+        """The same, but with every target counted once."""
+
+
+@dataclass(frozen=True)
+class WholeRecords:
+    """Fills each micro-batch with the next records that fit. Rows are not padded, so a gap costs nothing."""
+
+    batch_tokens: int
+
+    def __post_init__(self) -> None:
+        require_positive(batch_tokens=self.batch_tokens)
+
+    def pack(self, lengths: Ints, targets: Ints, seed: int | None) -> Layout:
+        order, offsets = _line_up(lengths, seed)
+        reach = np.searchsorted(offsets, offsets[:-1] + self.batch_tokens, side="right") - 1
+        edges = [0]
+        while edges[-1] < len(order):
+            edges.append(max(int(reach[edges[-1]]), edges[-1] + 1))
+        return Layout(order, offsets, offsets[:-1], offsets[1:], targets[order], np.array(edges))
+
+    def for_evaluation(self) -> Packer:
+        return self
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Cuts the line of documents into blocks of `max_length`, one every `stride` tokens. The last may be shorter.
+
+    Every token is a target but the first of a block and, with `isolate_documents`, the first of a document.
+    """
+
+    max_length: int
+    batch_tokens: int
+    stride: int | None
+    isolate_documents: bool
+
+    def __post_init__(self) -> None:
+        require_positive(max_length=self.max_length, batch_tokens=self.batch_tokens, stride=self.stride)
+        if self.max_length < 2:
+            raise UserError("max_length is 1, which leaves nothing to predict. It must be at least 2.")
+        require_room(self.max_length, self.batch_tokens)
+        if self.stride is not None and self.stride > self.max_length:
+            raise UserError(f"stride is {self.stride}, above max_length ({self.max_length}), which would skip text.")
+
+    def pack(self, lengths: Ints, targets: Ints, seed: int | None) -> Layout:
+        order, offsets = _line_up(lengths, seed)
+        stride = self.stride or self.max_length
+        count = 1 + max(0, -(-(int(offsets[-1]) - self.max_length) // stride))
+        # Shuffled, so that a long document does not fill a whole step.
+        starts = permutation(count, seed, "blocks") * stride
+        stops = np.minimum(starts + self.max_length, offsets[-1])
+        sequences = offsets.searchsorted(stops) - offsets.searchsorted(starts + 1) + 1 if self.isolate_documents else 1
+        edges = np.append(np.arange(0, count, self.batch_tokens // self.max_length), count)
+        return Layout(order, offsets, starts, stops, stops - starts - sequences, edges)
+
+    def for_evaluation(self) -> Packer:
+        return replace(self, stride=None)
+
+
+def default_budget(batch_tokens: int | None, max_length: int) -> int:
+    return max(4096, max_length) if batch_tokens is None else batch_tokens
+
+
+def require_room(max_length: int, batch_tokens: int) -> None:
+    if batch_tokens < max_length:
+        raise UserError(
+            f"batch_tokens is {batch_tokens}, too few for one sequence of max_length ({max_length}). "
+            "Raise batch_tokens or lower max_length."
+        )
+
+
+def _line_up(lengths: Ints, seed: int | None) -> tuple[Ints, Ints]:
+    order = permutation(len(lengths), seed, "records")
+    return order, np.concatenate([[0], np.cumsum(lengths[order])])

@@ -1,0 +1,64 @@
+"""The plan of a window: which units make each micro-batch of each optimiser step. It never sees the world size."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_llm.data.hashing import Ints, permutation
+from lightning_llm.data.planning.packing import Layout, Packer, Span
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: Layout
+    batches: Ints
+    """[steps, batches_per_step, 2]: each micro-batch's first unit and the one after its last. Fillers have none."""
+    targets: Ints
+    """[steps, batches_per_step]"""
+    tokens: Ints
+    """[steps, batches_per_step]"""
+    shortest_unit: int
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def is_filler(self, step: int, slot: int) -> bool:
+        return slot >= self.batches.shape[1] or not self.tokens[step, slot]
+
+    def units(self, step: int, slot: int) -> list[list[Span]]:
+        """A filler borrows the shortest unit: a rank with nothing to train must still run the model."""
+        units = [self.shortest_unit] if self.is_filler(step, slot) else range(*self.batches[step, slot])
+        return [self.layout.spans(unit) for unit in units]
+
+
+def plan_window(lengths: Ints, targets: Ints, packer: Packer, batches_per_step: int, seed: int | None) -> Plan:
+    """Plan at least one record. Without a seed everything stays in file order."""
+    layout = packer.pack(lengths, targets, seed)
+    batches = np.stack([layout.edges[:-1], layout.edges[1:]], axis=1)
+    batches = _fill_last_step(batches[permutation(len(batches), seed, "batches")], batches_per_step)
+    sizes = layout.stops - layout.starts
+    return Plan(layout, batches, _sums(layout.targets, batches), _sums(sizes, batches), int(sizes.argmin()))
+
+
+def slots_of_rank(batches_per_step: int, rank: int, world_size: int) -> range:
+    """A rank's slots in each step. Every rank has as many; those past `batches_per_step` are fillers."""
+    return range(rank, -(-batches_per_step // world_size) * world_size, world_size)
+
+
+def _fill_last_step(batches: Ints, batches_per_step: int) -> Ints:
+    """Halve the last micro-batches until the count is a multiple of a step. Fillers make up what halving cannot."""
+    while missing := -len(batches) % batches_per_step:
+        divisible = np.flatnonzero(batches[:, 1] - batches[:, 0] > 1)[-missing:]
+        if len(divisible) == 0:
+            batches = np.concatenate([batches, np.zeros((missing, 2), np.int64)])
+            break
+        middles = batches[divisible].sum(axis=1) // 2
+        second_halves = np.stack([middles, batches[divisible, 1]], axis=1)
+        batches[divisible, 1] = middles
+        batches = np.insert(batches, divisible + 1, second_halves, axis=0)
+    return batches.reshape(-1, batches_per_step, 2)
+
+
+def _sums(values: Ints, batches: Ints) -> Ints:
+    running = np.concatenate([[0], np.cumsum(values)])
+    return np.diff(running[batches]).squeeze(-1)

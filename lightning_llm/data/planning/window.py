@@ -1,0 +1,73 @@
+"""A window: the examples that are shuffled and packed together."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_llm.data.cache.prepared import PreparedShard
+from lightning_llm.data.encoding import Columns, Encoder, JoinsRecords, Rows
+from lightning_llm.data.formats import place
+from lightning_llm.data.hashing import Ints, digest
+
+
+class Selection(NamedTuple):
+    """The rows that a window takes from one shard, or from the chunks that its documents are `joined` into."""
+
+    shard: PreparedShard
+    rows: Ints
+    joined: Rows | None = None
+
+    @classmethod
+    def of(cls, shard: PreparedShard, rows: Ints, encoder: Encoder, skipped: Ints) -> "Selection":
+        if not isinstance(encoder, JoinsRecords):
+            return cls(shard, rows)
+        chunks = encoder.join(shard, rows, skipped)
+        return cls(shard, np.flatnonzero(chunks.targets), chunks)
+
+    @property
+    def records(self) -> Rows:
+        """What `rows` are the rows of."""
+        return self.shard if self.joined is None else self.joined
+
+    @property
+    def lengths(self) -> Ints:
+        return self.records.lengths[self.rows]
+
+
+class Window:
+    """Selections from several shards, numbered as one list of records."""
+
+    def __init__(self, selections: Sequence[Selection]) -> None:
+        nothing = np.empty(0, np.int64)
+        self.lengths: Ints = np.concatenate([nothing, *(each.lengths for each in selections)])
+        self.targets: Ints = np.concatenate([nothing, *(each.records.targets[each.rows] for each in selections)])
+        self.digest = digest([(each.records.digest(), len(each.rows)) for each in selections])
+        self.holds: Sequence[object] = ()
+        """Whatever must stay in the cache for as long as this window is in use."""
+        self.shards = [each.shard for each in selections]
+        self._records = [each.records for each in selections]
+        self._rows = np.concatenate([nothing, *(each.rows for each in selections)])
+        self._owners = np.repeat(np.arange(len(selections), dtype=np.int32), [len(each.rows) for each in selections])
+
+    @classmethod
+    def interleaved(cls, lanes: Sequence[Sequence[Selection]]) -> "Window":
+        """Each lane's records in their order, spread evenly among those of the others."""
+        window = cls([selection for lane in lanes for selection in lane])
+        counts = [sum(len(each.rows) for each in lane) for lane in lanes]
+        order = np.argsort(
+            np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts]), kind="stable"
+        )
+        window.lengths, window.targets = window.lengths[order], window.targets[order]
+        window._rows, window._owners = window._rows[order], window._owners[order]
+        return window
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def columns(self, record: int) -> Columns:
+        return self._records[int(self._owners[record])].columns(int(self._rows[record]))
+
+    def place(self, record: int) -> str:
+        """The file and line of a record."""
+        return place(*self._records[self._owners[record]].origin(int(self._rows[record])))

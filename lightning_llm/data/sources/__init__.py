@@ -1,0 +1,1 @@
+"""What to read: local files, demo data and remote files, and how they are listed."""

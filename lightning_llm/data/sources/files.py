@@ -1,0 +1,75 @@
+"""A source's files, as they were when it was listed."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lightning_llm.data.sources.source import Source, identity_of
+from lightning_llm.errors import UserError
+
+
+@dataclass(frozen=True)
+class LocalFile:
+    name: str
+    size: int
+    path: str
+    modified: int
+    changed: int
+    """The inode's change time, which a program that restores `modified` cannot set back."""
+    listed_at: str
+    """`path`, but for a link its own place. The files that it names lie beside that, as in a Hub's snapshot."""
+    is_generated: bool = False
+    """Several processes may each put it in place, always with the same content."""
+
+    @classmethod
+    def at(cls, path: Path, name: str | None = None) -> "LocalFile":
+        stat = path.stat()
+        listed_at = str(path.parent.resolve() / path.name)
+        return cls(name or str(path), stat.st_size, str(path.resolve()), stat.st_mtime_ns, stat.st_ctime_ns, listed_at)
+
+    @property
+    def stamp(self) -> tuple[object, ...]:
+        """Differs once the file has been written to."""
+        return self.path, self.size, self.modified, self.changed
+
+    def require_unchanged(self) -> None:
+        try:
+            now = LocalFile.at(Path(self.path))
+        except OSError as error:
+            raise UserError(f"{self.name} can no longer be read: {error.strerror}.") from error
+        if now.size != self.size or (now.modified != self.modified and not self.is_generated):
+            raise UserError(f"{self.name} changed while it was in use. Let it be, or start a new run.")
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """Only `source` can hold credentials, so all the rest may be shown and stored."""
+
+    source: Source = field(repr=False)
+    name: str
+    size: int
+    key: str = ""
+    """Its path in the repository or the file system."""
+    revision: str = ""
+    checksum: str = ""
+    """`sha256:`, `md5:` or `git:` and the digest, if the source gives one."""
+    version: str = ""
+    """Whatever else changes with the content, such as an ETag."""
+    streamed_records: int | None = None
+    """Set for a file that is written here from a stream, whose `size` is then an estimate. -1 takes all."""
+    builder: dict[str, Any] | None = None
+    """For such a file, the arguments with which `datasets` reads it. Finding them takes several calls to the Hub."""
+
+    @property
+    def stamp(self) -> tuple[object, ...]:
+        content = self.checksum or (identity_of(self.source), self.name, self.version)
+        return content, self.size, self.streamed_records, self.builder
+
+
+DataFile = LocalFile | RemoteFile
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A sorting key by which `part-9` comes before `part-10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name

@@ -1,0 +1,105 @@
+"""From sources to their files, with remote ones pinned as they were when a run began."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lightning_llm.console import say
+from lightning_llm.data.atomic import atomic
+from lightning_llm.data.cache.folder import Cache
+from lightning_llm.data.formats import is_data_file
+from lightning_llm.data.hashing import digest
+from lightning_llm.data.sources.demo import demo_file
+from lightning_llm.data.sources.files import DataFile, LocalFile, RemoteFile
+from lightning_llm.data.sources.local import Accept, list_local
+from lightning_llm.data.sources.remote.retry import Unreachable
+from lightning_llm.data.sources.remote.transfer import list_remote
+from lightning_llm.data.sources.source import (
+    Source,
+    distinct,
+    identity_of,
+    is_mixed,
+    is_remote,
+    limits_of,
+    reading_of,
+    scheme_of,
+    short_name,
+)
+from lightning_llm.data.threads import map_in_threads
+
+Pins = dict[str, list[dict[str, Any]]]
+"""Remote listings as plain values, by the source's identity. A checkpoint keeps them."""
+
+_LISTINGS_AT_ONCE = 16
+
+
+class Listed(NamedTuple):
+    source: Source
+    label: str
+    files: Sequence[DataFile]
+
+
+def pin(sources: Sequence[Source], cache: Cache, pins: Pins, accept: Accept = is_data_file) -> Pins:
+    """The listings of the remote sources that `pins` lacks."""
+    wanted = {identity_of(s): s for s in sources if is_remote(s) and identity_of(s) not in pins}
+    listings = map_in_threads(lambda source: _listing(source, cache, accept), list(wanted.values()), _LISTINGS_AT_ONCE)
+    return dict(zip(wanted, listings, strict=True))
+
+
+def list_sources(sources: Sequence[Source], cache: Cache, pins: Pins, accept: Accept = is_data_file) -> list[Listed]:
+    pins = pins | pin(sources, cache, pins, accept)
+    labels = distinct([short_name(source) for source in sources])
+    return [Listed(s, label, _files(s, cache, pins, accept)) for s, label in zip(sources, labels, strict=True)]
+
+
+def join_single_files(listing: Sequence[Listed]) -> list[Listed]:
+    """Files that are named one by one become one source, so that a list trains as the folder that holds them does."""
+
+    def kind(entry: Listed) -> object:
+        alone = len(entry.files) > 1 or entry.source.name or is_mixed(entry.source)
+        return entry.label if alone else (reading_of(entry.source), limits_of(entry.source))
+
+    joined = []
+    for _, run in groupby(listing, key=kind):
+        first, *others = run
+        label = f"{first.label} and {len(others)} more" if others else first.label
+        joined.append(Listed(first.source, label, [file for entry in (first, *others) for file in entry.files]))
+    return joined
+
+
+def _files(source: Source, cache: Cache, pins: Pins, accept: Accept) -> Sequence[DataFile]:
+    if is_remote(source):
+        return [RemoteFile(source, **file) for file in pins[identity_of(source)]]
+    if scheme_of(source) == "demo":
+        with cache.writing():
+            path = demo_file(source.path.partition("://")[2], cache.folder / "demo")
+        return [replace(LocalFile.at(path, f"{source.path}{path.suffix}"), is_generated=True)]
+    return list_local(source.path, accept)
+
+
+def _listing(source: Source, cache: Cache, accept: Accept) -> list[dict[str, Any]]:
+    """The cache keeps the last one, so that what has been prepared still trains when the source cannot be reached."""
+    note = cache.folder / "listings" / f"{digest(identity_of(source), accept.__name__)}.json"
+    last = _last_listing(note)
+    try:
+        files = list_remote(source, accept, patient=last is None)
+    except Unreachable as error:
+        if last is None:
+            raise
+        say(f"{error} Going on with its files as they were last listed.")
+        return last
+    plain = [{field.name: getattr(file, field.name) for field in fields(file)[1:]} for file in files]
+    if plain != last:
+        with cache.writing(), atomic(note) as partial:
+            partial.write_text(json.dumps(plain))
+    return plain
+
+
+def _last_listing(note: Path) -> list[dict[str, Any]] | None:
+    try:
+        return list(json.loads(note.read_bytes()))
+    except (OSError, ValueError):
+        return None

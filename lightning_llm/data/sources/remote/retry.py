@@ -1,0 +1,111 @@
+"""Trying again after a fault that may pass, and explaining one that will not."""
+
+import errno
+import os
+import random
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+from urllib3 import Retry
+from urllib3.exceptions import InvalidHeader
+
+from lightning_llm.console import say
+from lightning_llm.data.secrets import redact
+from lightning_llm.errors import UserError
+
+T = TypeVar("T")
+
+_LONGEST_PAUSE = 60
+# Hugging Face counts requests in windows of five minutes, and the machines of a large job may use up several.
+_PATIENCE_WITH_LIMITS = 1800
+_ADVICE = {
+    # To a caller with no token, Hugging Face answers 401 for a repository that does not exist.
+    401: "Check its name and your credentials, or whether a signed URL has expired.",
+    403: "Check your credentials, the terms of a gated repository, or whether a signed URL has expired.",
+    404: "Check its name and revision, and your credentials if it is private.",
+}
+_ADVICE |= {410: _ADVICE[404]}
+
+
+class Unreachable(UserError):
+    """The network or the server kept failing."""
+
+
+class _Fault(NamedTuple):
+    cause: str
+    pause: float = 0
+    """What the server asks for."""
+    is_rate_limit: bool = False
+
+
+def with_retries(name: str, attempt: Callable[[], T], *, patient: bool = True, progress: Callable[[], int] = int) -> T:
+    """`$LIGHTNING_LLM_ATTEMPTS` attempts with doubling pauses. One that raises `progress()` to a new high is free.
+
+    So is one that meets a rate limit, for half an hour. A full disk is left to the caller. No error is chained,
+    because a client's own can hold a signed URL.
+    """
+    allowed = int(os.environ.get("LIGHTNING_LLM_ATTEMPTS", "8"))
+    failures = limits = furthest = 0
+    waited = 0.0
+    while True:
+        try:
+            return attempt()
+        except UserError:
+            raise
+        except Exception as error:  # Each client has exception types of its own.
+            fault = _judge(name, error)
+        if progress() > furthest:
+            furthest, failures, limits, waited = progress(), 0, 0, 0
+        failures, limits = failures + (not fault.is_rate_limit), limits + fault.is_rate_limit
+        pause = _pause(fault.pause, failures + limits)
+        if not patient or failures >= allowed or (waited := waited + pause) > _PATIENCE_WITH_LIMITS:
+            raise Unreachable(f"{name} could not be fetched: {fault.cause}.")
+        say(f"{name}: {fault.cause}. Trying again in {pause:.1f} s.")
+        time.sleep(pause)
+
+
+def _pause(asked: float, faults: int) -> float:
+    """Partly drawn, or all the machines of a job would come back in the same moment."""
+    return asked + min(2.0 ** (faults - 1), _LONGEST_PAUSE) * random.uniform(0.5, 1)
+
+
+def _judge(name: str, error: BaseException) -> _Fault:
+    """Raises if another attempt cannot help."""
+    cause = redact(" ".join(str(error).split()))[:300].rstrip(".") or type(error).__name__
+    for link in _chain(error):
+        if isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(link.errno, link.strerror) from None
+        if "OfflineMode" in type(link).__name__:
+            raise Unreachable(f"{name} could not be fetched, as HF_HUB_OFFLINE is set.") from None
+        response = getattr(link, "response", None)
+        status = getattr(response, "status_code", None) or getattr(link, "status_code", None) or 0
+        if status in (408, 429) or status >= 500:
+            return _Fault(
+                f"the server answered {status}", _asked_pause(getattr(response, "headers", {})), status == 429
+            )
+        # ModelScope's client knows that a 403 in the middle of a listing passes, and wraps it in such an error.
+        if status >= 400 and not getattr(error, "retryable", False):
+            raise UserError(f"{name}: the server answered {status}. {_ADVICE.get(status, cause)}") from None
+    if type(error) is FileNotFoundError:
+        raise UserError(f"{name} is not there. {_ADVICE[404]}") from None
+    if type(error) is PermissionError or "Credentials" in type(error).__name__:
+        raise UserError(f"{name}: {cause}. {_ADVICE[401]}") from None
+    return _Fault(cause)
+
+
+def _asked_pause(headers: Mapping[str, str]) -> float:
+    """`RateLimit` lists each quota with what remains of it, `r`, and the seconds until it is renewed, `t`."""
+    quotas = [dict(re.findall(r"\b([rt])\s*=\s*(\d+)", quota)) for quota in headers.get("RateLimit", "").split(",")]
+    pauses = [float(quota.get("t", 0)) for quota in quotas if quota.get("r") == "0"]
+    with suppress(InvalidHeader):
+        pauses.append(Retry().parse_retry_after(headers.get("Retry-After", "0")))
+    return max(pauses, default=0)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__

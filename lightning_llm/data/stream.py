@@ -1,0 +1,186 @@
+"""One rank's micro-batches, from any cursor to the end of its epoch."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import call
+from typing import Any, NamedTuple
+
+from lightning_llm.console import say
+from lightning_llm.data.corpus import Corpus, OpenWindow
+from lightning_llm.data.encoding import Columns
+from lightning_llm.data.hashing import derive_seed
+from lightning_llm.data.planning.cursor import Cursor, WindowStart
+from lightning_llm.data.planning.packing import Packer
+from lightning_llm.data.planning.plan import Plan, plan_window, slots_of_rank
+from lightning_llm.data.planning.window import Window
+from lightning_llm.data.prefetch import Background, Unsendable
+from lightning_llm.data.stats import Tally
+from lightning_llm.errors import UserError
+
+_PLACES = 5
+
+Unit = list[Columns]
+"""One record, or the pieces of the documents that make up a block."""
+
+
+Together = Callable[[Callable[[], Any]], Any]
+"""Does a piece of work that every rank does at this point, and gives its result."""
+
+
+class Step(NamedTuple):
+    """An optimiser step, over all ranks."""
+
+    targets: int
+    tokens: int
+    before: Cursor
+    after: Cursor
+    epochs_done: float
+    """Once this step is taken."""
+    tallies: dict[str, Tally]
+    all_counted: bool
+    """Whether `tallies` cover the whole epoch."""
+    repeat: int = 0
+    """How many steps just before this one had the same micro-batches."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One micro-batch of a plan, not yet read."""
+
+    window: Window
+    plan: Plan
+    step: int
+    slot: int
+    seed: int
+    """For everything random about this micro-batch."""
+    noted_places: list[str] | None = None
+
+    @property
+    def is_filler(self) -> bool:
+        return self.plan.is_filler(self.step, self.slot)
+
+    @property
+    def targets(self) -> int:
+        return 0 if self.is_filler else int(self.plan.targets[self.step, self.slot])
+
+    @property
+    def tokens(self) -> int:
+        return 0 if self.is_filler else int(self.plan.tokens[self.step, self.slot])
+
+    def read(self) -> list[Unit]:
+        return [[self._piece(*span) for span in unit] for unit in self.plan.units(self.step, self.slot)]
+
+    def places(self) -> list[str]:
+        """The file and line of the first few records, for a message."""
+        if self.noted_places is not None:
+            return self.noted_places
+        units = [] if self.is_filler else range(*self.plan.batches[self.step, self.slot])[:_PLACES]
+        spans = [span for unit in units for span in self.plan.layout.spans(unit)][:_PLACES]
+        return list(dict.fromkeys(self.window.place(span.record) for span in spans))
+
+    def released(self) -> "Job":
+        """The same, for after it has been read: it no longer keeps its window in the cache."""
+        return replace(self, window=weakref.proxy(self.window), noted_places=self.places())
+
+    def _piece(self, record: int, start: int, stop: int) -> Columns:
+        columns = self.window.columns(record)
+        if stop - start == self.window.lengths[record]:
+            return columns
+        return {name: values[start:stop] for name, values in columns.items()}
+
+
+class Stream:
+    """Every rank computes the same plans and takes its own slots of them, so ranks exchange nothing."""
+
+    def __init__(self, corpus: Corpus, packer: Packer, *, prefetch: bool = True, together: Together = call) -> None:
+        self.last_epoch: int | None = None
+        """If it is known. Nothing is fetched for the one after it."""
+        self.steps_an_epoch: int | None = None
+        """Cuts each epoch short."""
+        self.repeats = 1
+        """How many steps in a row take the same micro-batches, with the same seeds."""
+        self._together = together
+        self.corpus = corpus
+        self.packer = packer
+        self._prefetch = prefetch and corpus.is_worth_prefetching()
+        self._background: Background | None = None
+
+    def steps(self, cursor: Cursor, batches_per_step: int, rank: int, world: int) -> Iterator[tuple[Step, list[Job]]]:
+        epoch, options = cursor.start.epoch, self.corpus.options
+        start, opened = self._first_with_records(cursor.start)
+        if cursor.step_in_window and opened.window.digest != cursor.window_digest:
+            raise UserError("The content of train changed after the checkpoint. Put it back, or start a new run.")
+        while start.epoch == epoch:
+            window, (begin, end) = opened.window, opened.share
+            seed = derive_seed(options.seed, epoch, start.window)
+            shuffle_seed = seed if options.shuffle else None
+            plan = plan_window(window.lengths, window.targets, self.packer, batches_per_step, shuffle_seed)
+            turns = len(plan) * self.repeats
+            for turn in range(cursor.step_in_window, turns):
+                index, repeat = divmod(turn, self.repeats)
+                after = Cursor(start, turn + 1, cursor.step_in_epoch + 1, window.digest)
+                done = epoch + begin + (end - begin) * (turn + 1) / turns
+                done = max(done, epoch + after.step_in_epoch / (self.steps_an_epoch or math.inf))
+                if after.step_in_epoch == self.steps_an_epoch:
+                    start = WindowStart(epoch + 1, ledger_entries=opened.following.ledger_entries)
+                    after = Cursor(start)
+                elif turn + 1 == turns:
+                    # Only the next window tells whether the epoch ends here: the rest may be all duplicates.
+                    start = opened.following
+                    if start.epoch == epoch:
+                        start, opened = self._first_with_records(start)
+                    after = Cursor(start, 0, after.step_in_epoch if start.epoch == epoch else 0)
+                    done = done if start.epoch == epoch else epoch + 1
+                targets, tokens = int(plan.targets[index].sum()), int(plan.tokens[index].sum())
+                yield (
+                    Step(targets, tokens, cursor, after, done, opened.tallies, opened.following.epoch != epoch, repeat),
+                    _jobs(window, plan, index, seed, rank, world),
+                )
+                cursor = after
+                if start.epoch != epoch:
+                    return
+
+    def close(self) -> None:
+        if self._background is not None:
+            self._background.stop()
+            self._background = None
+
+    def _should_prefetch(self, start: WindowStart) -> bool:
+        """A window that a cut epoch never reaches would leave wrong entries in the ledger."""
+        within_run = self.last_epoch is None or start.epoch <= self.last_epoch
+        return self._prefetch and within_run and self.steps_an_epoch is None
+
+    def _first_with_records(self, start: WindowStart) -> tuple[WindowStart, OpenWindow]:
+        """The first window from `start` on that has a record. If none has: the next epoch's start and the last one."""
+        while True:
+            opened = self._together(partial(self.corpus.open, start))
+            self.close()
+            if self._should_prefetch(opened.following):
+                try:
+                    self._background = Background(partial(self.corpus.open, opened.following))
+                except Unsendable as error:
+                    say(str(error))
+                    self._prefetch = False
+            if len(opened.window):
+                return start, opened
+            if opened.following.epoch != start.epoch:
+                return opened.following, opened
+            start = opened.following
+
+
+def evaluation_jobs(window: Window, packer: Packer, seed: int, rank: int, world: int) -> Iterator[Job]:
+    """A rank's share of a window in file order. The micro-batches are the same for any number of ranks."""
+    if len(window):
+        plan = plan_window(window.lengths, window.targets, packer.for_evaluation(), 1, None)
+        for index in slots_of_rank(len(plan), rank, world):
+            # A second slot in a step of one is a filler.
+            step, slot = (index, 0) if index < len(plan) else (0, 1)
+            yield Job(window, plan, step, slot, derive_seed(seed, "evaluation", index))
+
+
+def _jobs(window: Window, plan: Plan, step: int, seed: int, rank: int, world: int) -> list[Job]:
+    slots = slots_of_rank(plan.batches.shape[1], rank, world)
+    return [Job(window, plan, step, slot, derive_seed(seed, step, slot)) for slot in slots]

@@ -1,0 +1,1 @@
+"""Sampling from a model while it trains, or from an export."""

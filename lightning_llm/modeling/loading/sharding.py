@@ -1,0 +1,94 @@
+"""Sending a model from the first rank's host to all devices, so that none holds more than a layer whole."""
+
+import io
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import distributed, nn
+from transformers import PreTrainedModel
+
+from lightning_llm.modeling.loading.lora import base_of
+from lightning_llm.modeling.loading.offload import release
+
+
+class _WithoutWeights(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, nn.Parameter):
+            return _empty_weight, (tuple(value.shape), value.dtype, value.requires_grad)
+        return super().reducer_override(value)
+
+
+def _empty_weight(shape: tuple[int, ...], dtype: torch.dtype, trains: bool) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), trains)
+
+
+def skeleton(value: object) -> Any:
+    """A copy of the first rank's `value`, on every rank, whose weights have shapes and ties but take no memory."""
+    packed = io.BytesIO()
+    if distributed.get_rank() == 0:
+        _WithoutWeights(packed).dump(value)
+    sent = [packed.getvalue()]
+    distributed.broadcast_object_list(sent)
+    return pickle.loads(sent[0])
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """The units whose weights are gathered together: the members of lists, unless they share weights with the rest."""
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+
+    def stands_alone(layer: nn.Module) -> bool:
+        own = Counter(id(weight) for _, weight in layer.named_parameters(remove_duplicate=False))
+        return bool(own) and all(uses[weight] == count for weight, count in own.items())
+
+    def below(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            is_called = type(child).forward is not nn.Module.forward
+            if isinstance(module, nn.ModuleList) and is_called and stands_alone(child):
+                yield child
+            else:
+                yield from below(child)
+
+    return list(below(model))
+
+
+def fill(
+    copy: nn.Module,
+    whole: nn.Module,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    shard: Callable[[nn.Module, bool], None] | None = None,
+) -> None:
+    """Give the skeleton `copy` the weights of the first rank's `whole`, in `dtype` if there is one.
+
+    `shard` is called with each layer as soon as it has arrived, and last with the model and True.
+    """
+    sources = dict(zip(map(id, copy.parameters()), whole.parameters(), strict=True))
+    for buffer in copy.buffers():
+        buffer.data = buffer.data.to(device)
+    root = base_of(copy)
+    _introduce(root)
+    for unit in [*layers_of(root), root]:
+        for weight in (weight for weight in unit.parameters() if weight.is_meta):
+            own = dtype if dtype is not None and weight.is_floating_point() else weight.dtype
+            arrived = torch.empty(weight.shape, dtype=own, device=device)
+            if distributed.get_rank() == 0:
+                arrived.copy_(sources[id(weight)].detach())
+                release(sources[id(weight)])
+            distributed.broadcast(arrived, 0)
+            torch.utils.swap_tensors(weight, nn.Parameter(arrived, weight.requires_grad))
+        if shard is not None:
+            shard(unit, unit is root)
+
+
+def _introduce(model: nn.Module) -> None:
+    """transformers learns which outputs a class has, such as a router's, only when this process constructs one."""
+    if isinstance(model, PreTrainedModel):
+        # A class that needs more arguments was given as an object, which every rank has constructed.
+        with torch.device("meta"), suppress(TypeError):
+            type(model)(deepcopy(model.config))

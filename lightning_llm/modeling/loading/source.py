@@ -1,0 +1,125 @@
+"""Where a run's model comes from. That is enough to build it again, so a checkpoint need not hold frozen weights."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import xxhash
+from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from lightning_llm.data.sources.local import expand_home
+from lightning_llm.errors import UserError
+from lightning_llm.modeling.loading.lora import (
+    add_adapter,
+    base_of,
+    find_adapter,
+    has_adapter,
+    load_adapter,
+    trained_rows,
+    with_trained_rows,
+)
+from lightning_llm.modeling.loading.pretrained import load_model
+from lightning_llm.modeling.loading.vocabulary import fit_to_tokenizer, vocabulary_size
+from lightning_llm.modeling.state import quiet, seeded
+from lightning_llm.text.tokenization.tokenizer import load_tokenizer
+
+_SAMPLED = 4096
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A module's settings of these names, as plain values. `seed` decides every weight that no file holds."""
+
+    model: str | None = None
+    model_config: dict[str, Any] | None = None
+    model_kwargs: dict[str, Any] = field(default_factory=dict)
+    lora: dict[str, Any] | None = None
+    seed: int = 0
+    token_rows: list[int] = field(default_factory=list)
+    """Of tokens that the model has, but never learnt. They train beside the adapter."""
+
+    def build(self, auto_class: Any, tokenizer: PreTrainedTokenizerBase | None, given: Any = None) -> PreTrainedModel:
+        """The model before training. `given` is a model object to use in place of `model`."""
+        source, options = self.model if given is None else given, self.model_kwargs
+        if isinstance(source, str):
+            _refuse_unfinished_run(source)
+        if (adapter := find_adapter(source, options) if isinstance(source, str) else None) is not None:
+            source, options = adapter.base, options | {"revision": adapter.config.get("revision")}
+        with seeded(self.seed, torch.device("cpu")):
+            config = self.model_config if given is None else None
+            model = load_model(auto_class, source, config, None if config is None else tokenizer, options)
+            if adapter is not None:
+                # The adapter may have trained rows for tokens that its base lacks.
+                if (adapter.folder / "tokenizer_config.json").is_file():
+                    fit_to_tokenizer(model, load_tokenizer(adapter.folder))
+                model = load_adapter(model, adapter, self.lora)
+            new_tokens = range(0) if tokenizer is None else fit_to_tokenizer(base_of(model), tokenizer)
+            if tokenizer is not None and self.lora is not None and (adapter is not None or not has_adapter(model)):
+                new_tokens = self._with_spare_rows(new_tokens, str(adapter.folder) if adapter else model.name_or_path)
+            if new_tokens and has_adapter(model):
+                raise UserError(
+                    f"The tokenizer has {len(new_tokens)} tokens that the model's adapter was made without, and it "
+                    "could not learn them. Start from its merged export."
+                )
+            if self.lora is not None and not has_adapter(model):
+                # An exported adapter names its base, and must find it from any working folder.
+                model.name_or_path = anchored(model.name_or_path or "")
+                model = add_adapter(model, {"revision": options.get("revision")} | self.lora, new_tokens)
+        if self.token_rows:
+            model = with_trained_rows(model, [*trained_rows(model), *self.token_rows])
+        return model
+
+    def tokenizer(self, name: str) -> PreTrainedTokenizerBase:
+        """That of the model `name`. An adapter without one has its base's."""
+        _refuse_unfinished_run(name)
+        given = {key: self.model_kwargs[key] for key in self.model_kwargs.keys() & {"revision", "trust_remote_code"}}
+        # Left unset, transformers stops to ask on the terminal.
+        hub = {"trust_remote_code": False} | given
+        adapter = find_adapter(name, self.model_kwargs)
+        if adapter is not None and not (adapter.folder / "tokenizer_config.json").is_file():
+            return load_tokenizer(adapter.base, **hub | {"revision": adapter.config.get("revision")})
+        return load_tokenizer(name, **hub)
+
+    def _with_spare_rows(self, grown: range, name: str | None) -> range:
+        """Qwen and others have more rows than tokens. A token that gets such a row is as new as one that adds a row."""
+        if not name:
+            return grown
+        try:
+            with quiet():
+                known = vocabulary_size(self.tokenizer(name))
+        except UserError:
+            return grown
+        return range(min(known, grown.start), grown.stop)
+
+
+def export_in(name: str) -> str:
+    """The final export of a run's folder, and any other name as it is."""
+    folder = expand_home(name)
+    is_run = any(folder.glob("model/config.json")) and not any(folder.glob("*config.json"))
+    return str(folder / "model") if is_run else name
+
+
+def _refuse_unfinished_run(name: str) -> None:
+    """Only when it is read, so that the data of a later stage can be prepared while the one before it trains."""
+    folder = expand_home(name)
+    if any(folder.glob("checkpoints/step-*.ckpt")) and not any(folder.glob("*config.json")) and export_in(name) == name:
+        raise UserError(
+            f'"{name}" is a run that has not finished. Finish it, or name the folder that this writes: '
+            f"lightning-llm export {name} DIR"
+        )
+
+
+def anchored(name: str) -> str:
+    """A folder's absolute path, and any other name as it is."""
+    folder = expand_home(name)
+    return str(folder.absolute()) if name and folder.is_dir() else name
+
+
+def fingerprint(weights: list[nn.Parameter]) -> str:
+    """Tells one set of weights from another by a sample of each, whichever precision they were loaded in."""
+    hashed = xxhash.xxh3_64()
+    for weight in weights:
+        sample = weight.detach().flatten()[:: weight.numel() // _SAMPLED + 1]
+        hashed.update(sample.bfloat16().float().cpu().numpy().tobytes())
+    return hashed.hexdigest()

@@ -1,0 +1,124 @@
+"""The useful arithmetic of a pass, and the most that a device could do.
+
+Useful are the matrix products that the result needs: none for padding, for a masked score, for an expert that a token
+does not visit, for a frozen weight's gradient or for a recomputed activation.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from lightning_llm.modeling.packed.segments import Segments
+from lightning_llm.modeling.precision import holds_experts
+
+# Dense half-precision TFLOP/s with float32 sums, from the makers' data sheets. The first name that matches counts.
+_PEAKS = {
+    "GB200": 2500,
+    "B200": 2250,
+    "H[12]00 NVL": 835,
+    "H[18]00 PCIe": 756,
+    "H[128]00|GH200": 989,
+    "A[18]00": 312,
+    "L40S": 362,
+    "L40": 181,
+    "L4": 121,
+    "A40": 150,
+    "A10": 125,
+    "RTX A6000": 155,
+    "RTX 6000 Ada": 364,
+    "RTX 5090$": 210,
+    "RTX 4090$": 165,
+    "RTX 3090$": 71,
+    "V100-SXM2": 125,
+    "T4": 65,
+    "MI300X": 1307,
+}
+
+
+def peak_flops(device: torch.device) -> float | None:
+    """A second, in half precision, whatever precision the run has. Nothing for a device that is not listed."""
+    name_of = getattr(torch.get_device_module(device), "get_device_name", None)
+    # A MIG slice has an unknown share of its GPU.
+    if name_of is None or "MIG" in (name := name_of(device)):
+        return None
+    return next((peak * 1e12 for pattern, peak in _PEAKS.items() if re.search(rf"\b({pattern})\b", name)), None)
+
+
+class Attending(NamedTuple):
+    """One attention layer: the multiplications for each pair of a query and a key, and its window."""
+
+    size: int
+    window: int | None
+
+
+class Count:
+    flops = 0.0
+
+
+_count: ContextVar[Count | None] = ContextVar("count", default=None)
+
+
+@contextmanager
+def counting() -> Iterator[Count]:
+    """Adds up the passes of the block, a reference's and a sampler's too."""
+    token = _count.set(count := Count())
+    try:
+        yield count
+    finally:
+        _count.reset(token)
+
+
+class Cost:
+    """Of a language model's passes. A vision tower and a recurrence's own arithmetic are left out."""
+
+    def __init__(self, model: PreTrainedModel, attention: Sequence[Attending], causal: bool) -> None:
+        config = model.config.get_text_config()
+        body = list((model.get_decoder() if causal else model.base_model).modules())
+        head = model.get_output_embeddings() or nn.Identity()
+        after = head.modules() if causal else set(model.modules()) - set(body)
+        visited = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+        self._body, self._head = _sizes(set(body) - set(head.modules()), visited), _sizes(after, visited)
+        self._attention = attention
+
+    def add(self, segments: Segments, targets: int) -> None:
+        """Count a pass, and its backward pass if it will have one."""
+        if (count := _count.get()) is None:
+            return
+        learns = torch.is_grad_enabled()
+        for rows, (size, trained) in ((sum(segments.lengths), self._body), (targets, self._head)):
+            count.flops += 2 * rows * (2 * size + trained if learns else size)
+        pairs = {window: _pairs(segments, window) for window in {layer.window for layer in self._attention}}
+        count.flops += 2 * (3 if learns else 1) * sum(size * pairs[window] for size, window in self._attention)
+
+
+def _sizes(modules: Iterable[nn.Module], experts_visited: int | None) -> tuple[float, float]:
+    """The weights that multiply each token: all of them, and those that train."""
+    size = trained = 0.0
+    for module in (module for module in modules if not isinstance(module, nn.Embedding)):
+        for name, weight in module.named_parameters(recurse=False):
+            # ZeRO-3 leaves an empty tensor in a weight's place.
+            shape = getattr(weight, "ds_shape", weight.shape)
+            if len(shape) > 1 and "bias" not in name:
+                used = math.prod(shape) * (
+                    experts_visited / shape[0] if experts_visited and holds_experts(module) else 1
+                )
+                size, trained = size + used, trained + used * weight.requires_grad
+    return size, trained
+
+
+def _pairs(segments: Segments, window: int | None) -> int:
+    def causal(length: int) -> int:
+        full = min(length, window or length)
+        return full * (full + 1) // 2 + (length - full) * full
+
+    if not segments.causal:
+        return sum(2 * causal(length) - length for length in segments.lengths)
+    spans = zip(segments.lengths, segments.keys.lengths, strict=True)
+    return sum(causal(keys) - causal(keys - own) for own, keys in spans)

@@ -1,0 +1,181 @@
+"""The output head and cross-entropy in one pass over chunks of positions, with no whole logits tensor."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_llm.modeling.packed.attention import Unsupported
+from lightning_llm.modeling.packed.chunked_loss import Linear, LogitTransform, Sweep, TaughtSweep, Teaching, TiledSweep
+from lightning_llm.modeling.packed.chunked_loss_compiled import CompiledSweep, compiled_kernel
+from lightning_llm.modeling.packed.token_rows import trains_rows, with_trained_rows
+from lightning_llm.modeling.precision import product_dtype
+
+
+class Distilled(NamedTuple):
+    """Sums over the targets. Only `total` has a gradient."""
+
+    total: Tensor
+    nll: Tensor
+    kl: Tensor
+    correct: Tensor | None
+
+
+def as_linear(head: Any) -> Linear:
+    """What the head computes just now, if it is a plain linear layer, or one of which some rows train."""
+    layer = getattr(head, "token_adapter", head)
+    plain = layer.base_layer if trains_rows(layer) else layer
+    # An adapter on the head starts at zero, so only its type gives it away.
+    if type(plain).forward is not nn.Linear.forward:
+        raise Unsupported(f"{type(plain).__name__} is not a plain linear layer")
+    return Linear(with_trained_rows(layer, layer.active_adapters) if trains_rows(layer) else plain.weight, plain.bias)
+
+
+def fused_cross_entropy(
+    hidden: Tensor,
+    head: Linear,
+    targets: Tensor,
+    transform: LogitTransform,
+    count_correct: bool = False,
+    chunk: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Summed cross-entropy of `hidden` [N, width] against `targets` [N], and the argmax hits if asked for."""
+    inputs = (hidden, head.weight, head.bias)
+    wanted = _wanted(inputs)
+    sweep = _fastest(hidden.detach().to(_product_dtype(hidden, head)), head, transform, wanted, chunk, count_correct)
+    total = -sweep.run(targets).sum()
+    if any(wanted):
+        total = _KnownGradient.apply(total, sweep.gradients, sweep.factor, *inputs)
+    return total, sweep.correct
+
+
+def fused_log_probs(
+    hidden: Tensor,
+    head: Linear,
+    targets: Tensor,
+    transform: LogitTransform,
+    chunk: int | None = None,
+    slopes: Tensor | None = None,
+) -> Tensor:
+    """The log-probability of each of `targets` [N] given `hidden` [N, width], in float32 or more.
+
+    `slopes` [N] promises that the loss's gradient at the result is a multiple of them, which saves the second sweep.
+    """
+    inputs = (hidden, head.weight, head.bias)
+    begin = partial(_fastest, head=head, transform=transform, chunk=chunk)
+    dtype, wanted = _product_dtype(hidden, head), _wanted(inputs)
+    if slopes is None or not any(wanted):
+        log_probs: Tensor = _LogProbs.apply(begin, dtype, wanted, targets, *inputs)
+        return log_probs
+    sweep, slopes = begin(hidden.detach().to(dtype), wanted=wanted), slopes / _largest(slopes)
+    log_probs = sweep.run(targets, slopes)
+    # A zero with the gradient of the weighted sum. Whatever multiple of `slopes` reaches the result scales it.
+    carrier: Tensor = _KnownGradient.apply(log_probs.new_zeros(()), sweep.gradients, -sweep.factor, *inputs)
+    return log_probs + carrier * (slopes / slopes.square().sum().clamp_min(1))
+
+
+def fused_distillation(
+    hidden: Tensor,
+    head: Linear,
+    targets: Tensor,
+    transform: LogitTransform,
+    teaching: Teaching,
+    count_correct: bool = False,
+    chunk: int | None = None,
+) -> Distilled:
+    """Cross-entropy blended with the forward KL from a teacher, in the same single pass."""
+    inputs = (hidden, head.weight, head.bias)
+    wanted = _wanted(inputs)
+    narrowed = hidden.detach().to(_product_dtype(hidden, head))
+    sweep = TaughtSweep(teaching, narrowed, head, transform, wanted, chunk, count_correct)
+    nll = -sweep.run(targets).sum()
+    total = teaching.blend(nll, sweep.kl)
+    if any(wanted):
+        total = _KnownGradient.apply(total, sweep.gradients, sweep.factor, *inputs)
+    return Distilled(total, nll, sweep.kl, sweep.correct)
+
+
+def chunked_logits(
+    hidden: Tensor, head: Linear, transform: LogitTransform, chunk: int | None = None
+) -> Callable[[slice], Tensor]:
+    """A function from a chunk of the rows of `hidden` to their logits, in one buffer and without a gradient."""
+    sweep = Sweep(hidden.detach().to(_product_dtype(hidden, head)), head, transform, [False] * 3, chunk)
+
+    def logits(rows: slice) -> Tensor:
+        with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
+            return sweep.score(rows)
+
+    return logits
+
+
+def _fastest(hidden: Tensor, *arguments: Any, **options: Any) -> Sweep:
+    if hidden.is_cpu:
+        return TiledSweep(hidden, *arguments, **options)
+    is_compiled = hidden.is_cuda and hidden.itemsize == 2 and compiled_kernel(hidden.device)
+    return (CompiledSweep if is_compiled else Sweep)(hidden, *arguments, **options)
+
+
+def _largest(weights: Tensor) -> Tensor:
+    return torch.cat([weights.abs(), weights.new_full((1,), 1e-30)]).max()
+
+
+def _product_dtype(hidden: Tensor, head: Linear) -> torch.dtype:
+    return product_dtype(hidden.device, head.weight.dtype)
+
+
+def _wanted(inputs: tuple[Tensor | None, ...]) -> list[bool]:
+    return [tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in inputs]
+
+
+class _LogProbs(torch.autograd.Function):
+    """The head's own gradient depends on each token's weight in the loss, so it takes a second sweep.
+
+    The gradient of the hidden states does not, so a frozen head needs only the first.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        begin: Callable[..., Sweep],
+        dtype: torch.dtype,
+        wanted: list[bool],
+        targets: Tensor,
+        hidden: Tensor,
+        *_: Tensor | None,
+    ) -> Tensor:
+        ctx.begin, ctx.wanted, ctx.sweeps_again = begin, wanted, any(wanted[1:])
+        sweep = begin(hidden.to(dtype), wanted=[False] * 3 if ctx.sweeps_again else wanted)
+        ctx.factor = sweep.factor
+        ctx.save_for_backward(targets, sweep.hidden if ctx.sweeps_again else sweep.hidden_gradient)
+        return sweep.run(targets)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        targets, saved = ctx.saved_tensors
+        if not ctx.sweeps_again:
+            return None, None, None, None, saved * (upstream[:, None] * -ctx.factor), None, None
+        # The size of the weights, and with it the loss scale, meets the gradients only when they are float32.
+        size = _largest(upstream)
+        sweep = ctx.begin(saved, wanted=ctx.wanted)
+        sweep.run(targets, upstream / size)
+        return None, None, None, None, *(None if g is None else g.mul_(size * -ctx.factor) for g in sweep.gradients)
+
+
+class _KnownGradient(torch.autograd.Function):
+    """Joins a loss to the graph, given its gradients. The loss scale meets them while they are still float32."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, gradients: list[Tensor | None], factor: float, *_: Tensor | None) -> Tensor:
+        ctx.gradients, ctx.factor = gradients, factor
+        return total.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # Scaling in place and letting go saves a second copy of the head's gradient at the peak of memory.
+        gradients, ctx.gradients = ctx.gradients, None
+        if gradients is None:
+            raise RuntimeError("The fused head allows one backward pass. Add the losses first, then call backward.")
+        factor = upstream * ctx.factor
+        return None, None, None, *(None if gradient is None else gradient.mul_(factor) for gradient in gradients)

@@ -1,0 +1,191 @@
+"""The loss of a language model on a packed row, by the fastest route that gives the model's own result."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from lightning_llm.data.dataset import IGNORE
+from lightning_llm.modeling import lockstep
+from lightning_llm.modeling.packed.attention import PackedMask
+from lightning_llm.modeling.packed.flops import Cost
+from lightning_llm.modeling.packed.forward import Runner, at_rows, feeding, narrowing
+from lightning_llm.modeling.packed.head import as_linear, fused_cross_entropy
+from lightning_llm.modeling.packed.probe import probe
+from lightning_llm.modeling.packed.segments import Segments, padded_batches, share_prompts
+from lightning_llm.modeling.precision import product_dtype
+from lightning_llm.modeling.transfer import on_host, send, send_ahead
+
+
+class Loss(NamedTuple):
+    """One micro-batch: summed cross-entropy, its number of targets, the unscaled balancing loss, and argmax hits."""
+
+    total: Tensor
+    targets: int
+    aux: Tensor | None
+    correct: Tensor | None = None
+
+
+class Pass(NamedTuple):
+    """One forward pass at the `places` that predict a label: hidden states for the fused head, or else logits.
+
+    Only the places are on the host.
+    """
+
+    states: Tensor
+    targets: Tensor
+    places: Tensor
+    aux: Tensor | None
+
+
+class PackedModel:
+    """Computes the loss of `model`, which stays an ordinary transformers model between calls.
+
+    Build it once the model is on its device and has its final layers. `fallback` is None on the full fast path, and
+    otherwise one line that says what is slower and why. With `scoring`, dropout is off whatever the model's mode, and
+    sequences may share their prompts. Rows come on the host, where their shapes cost the device no wait.
+    """
+
+    causal: ClassVar[bool]
+    """Whether a position sees only its past and predicts the next label, or sees its sequence and predicts its own."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        torch_compile: bool = False,
+        scoring: bool = False,
+        announce: Callable[[str], None] | None = None,
+    ) -> None:
+        """`announce` is told, after the first pass that trains, which attention and which head it took."""
+        self.model, self._announce = model, announce
+        self._runner = Runner(model, dropout=not scoring)
+        self.route = probe(model, sharing=scoring, causal=self.causal)
+        self.cost = Cost(model, self.route.attention, self.causal)
+        self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
+        notes = list(self.route.notes)
+        if torch_compile and not self._runner.compile():
+            notes.append("torch_compile has no effect, as it has no standard transformers layers")
+        self.fallback = f"{type(model).__name__}: {'; '.join(notes)}." if notes else None
+
+    def loss(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        labels: Tensor,
+        lengths: Sequence[int],
+        count_correct: bool = False,
+        token_type_ids: Tensor | None = None,
+    ) -> Loss:
+        """The loss of sequences that lie end to end in tensors [1, T]. Labels are unshifted, and -100 is ignored."""
+        states, targets, _, aux = self._pass(input_ids, position_ids, labels, lengths, types=token_type_ids)
+        if self.route.transform is None:
+            total = functional.cross_entropy(states.float(), targets, reduction="sum")
+            correct = (states.argmax(1) == targets).sum() if count_correct else None
+        else:
+            head = as_linear(self.model.get_output_embeddings())
+            total, correct = fused_cross_entropy(states, head, targets, self.route.transform, count_correct)
+        return Loss(total, len(targets), aux, correct)
+
+    def _pass(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        labels: Tensor,
+        lengths: Sequence[int],
+        shared: Sequence[int] = (),
+        types: Tensor | None = None,
+    ) -> Pass:
+        if not ids.shape == positions.shape == labels.shape == (1, sum(lengths)):
+            shapes = [list(tensor.shape) for tensor in (ids, positions, labels)]
+            raise ValueError(f"The lengths call for tensors of shape [1, {sum(lengths)}], but they have {shapes}.")
+        ids, positions, labels = map(on_host, (ids, positions, labels))
+        segments = Segments(lengths, self.model.device, causal=self.causal)
+        predicted = segments.next_labels(labels) if self.causal else labels.flatten().long()
+        inputs = {"input_ids": ids}
+        if self.route.packed or self.route.takes_positions:
+            inputs["position_ids"] = positions + self.route.first_position
+        if types is not None and self._takes_types:
+            inputs["token_type_ids"] = types
+        if not self.route.packed:
+            result = self._forward_padded(inputs, predicted, segments)
+        elif not any(shared):
+            result = self._forward(inputs, predicted, PackedMask(segments, self.route.kernels, self.route.mixing))
+        else:
+            segments, kept = share_prompts(lengths, shared, segments.device)
+            inputs = {name: row[:, kept] for name, row in inputs.items()}
+            result = self._forward(inputs, predicted[kept], PackedMask(segments, self.route.branch_kernels))
+            result = result._replace(places=kept[result.places])
+        self.cost.add(segments, len(result.places))
+        return result
+
+    def _forward(self, inputs: dict[str, Any], predicted: Tensor, mask: PackedMask | None = None) -> Pass:
+        places, device = (predicted != IGNORE).nonzero().flatten(), self.model.device
+        rows, targets = send(torch.stack([places, predicted[places]]), device)
+        inputs = send_ahead(inputs, device)
+        if self.route.balanced:
+            inputs = inputs | {"output_router_logits": True}
+        if self.route.narrows:
+            with narrowing(self.model.base_model, rows):
+                output, states = self._states(inputs, mask, torch.arange(len(rows), device=rows.device))
+        else:
+            output, states = self._states(inputs, mask, rows)
+        if self._announce is not None and torch.is_grad_enabled():
+            self._announce(
+                f"{self._attention_of(mask)} and {'its own' if self.route.transform is None else 'the fused'} head"
+            )
+            self._announce = None
+        return Pass(states, targets, places, output.aux_loss if self.route.balanced else None)
+
+    def _attention_of(self, mask: PackedMask | None) -> str:
+        if mask is None:
+            return "its own attention"
+        dtype = product_dtype(self.model.device, self.model.dtype)
+        kernels = dict.fromkeys(mask.kernels.get((shape, dtype)) for shape in mask.seen)
+        ways = (f"by the {kernel.__name__} kernel" if kernel else "on each sequence in turn" for kernel in kernels)
+        return f"packed attention {' or '.join(ways)}" if kernels else "no attention"
+
+    def _states(self, inputs: dict[str, Any], mask: PackedMask | None, rows: Tensor) -> tuple[Any, Tensor]:
+        """The model's output, and at `rows` the hidden states for the fused head, or else the logits."""
+        head = self.model.get_output_embeddings()
+        if self.route.transform is not None:
+            with feeding(head, lambda hidden: hidden.detach()[:, :0]) as collected:
+                return self._runner(inputs, mask), at_rows(collected[0], rows)
+        if self.route.selects_rows:
+            with feeding(head, lambda hidden: at_rows(hidden, rows)[None]):
+                output = self._runner(inputs, mask)
+            return output, output.logits.squeeze(0)
+        output = self._runner(inputs, mask)
+        return output, at_rows(output.logits, rows)
+
+    def _forward_padded(self, rows: dict[str, Tensor], predicted: Tensor, segments: Segments) -> Pass:
+        ids = rows["input_ids"][0]
+        if not self.route.padded:
+            batches = padded_batches(segments.lengths, most_padding=0)
+        elif self.route.balanced:
+            # A balancing loss is not a sum over sequences, so the model must see them all at once.
+            batches = padded_batches(segments.lengths, most_padding=torch.inf)
+        else:
+            batches = padded_batches(segments.lengths)
+        planned = list(batches)
+        # The ranks of a sharded model make equally many passes. A spare one has no targets.
+        spare = lockstep.most(self.model, len(planned)) - len(planned)
+        parts = []
+        for number, (index, real) in enumerate(planned + planned[-1:] * spare):
+            inputs = {name: row[0, index] for name, row in rows.items()}
+            counted = real & (number < len(planned))
+            if self.route.padded:
+                inputs["attention_mask"] = real.long()
+            part = self._forward(inputs, predicted[index].where(counted, IGNORE).flatten())
+            parts.append((part._replace(places=index.flatten()[part.places]), int(counted.sum()) / len(ids)))
+        return joined(parts)
+
+
+def joined(parts: Sequence[tuple[Pass, float]]) -> Pass:
+    """Passes over parts of a row, each with its share of the row's tokens, as one."""
+    states, targets, places = map(torch.cat, zip(*(part[:3] for part, _ in parts), strict=True))
+    balancing = [part.aux * share for part, share in parts if part.aux is not None]
+    return Pass(states, targets, places, torch.stack(balancing).sum() if balancing else None)

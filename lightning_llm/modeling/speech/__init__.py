@@ -1,0 +1,1 @@
+"""The speech recogniser: its encoder, CTC, and transcription."""

@@ -1,0 +1,1 @@
+"""Loading tokenizers, and running them quickly and safely."""

@@ -1,0 +1,120 @@
+"""Loading a tokenizer, the built-in `bytes` tokenizer, and a tokenizer's identity."""
+
+import os
+import re
+from typing import Any
+
+import orjson
+import xxhash
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from lightning_llm.data.sources.local import expand_home
+from lightning_llm.data.sources.remote.models import model_folder
+from lightning_llm.data.sources.remote.once import asking_hub_once
+from lightning_llm.errors import UserError
+from lightning_llm.text.tokenization.bulk import byte_alphabet
+
+CORTEX_TOKENS = (
+    "</s>",
+    "<pad>",
+    "<unk>",
+    "<system>",
+    "<user>",
+    "<assistant>",
+    "<think>",
+    "</think>",
+    "<answer>",
+    "</answer>",
+    "<image>",
+)
+
+CORTEX_TEMPLATE = """\
+{%- for message in messages -%}
+    {%- if message.role == "assistant" -%}
+        <assistant>
+        {%- if message.think is defined -%}<think>{{ message.think or "" }}</think>{%- endif -%}
+        {%- if answer_tags is not defined or answer_tags -%}
+            <answer>{{ message.content or "" }}</answer>
+        {%- else -%}
+            {{ message.content or "" }}
+        {%- endif -%}
+    {%- elif message.role in ("system", "user") -%}
+        <{{ message.role }}>{{ message.content or "" }}
+    {%- else -%}
+        {{ raise_exception('role "' ~ message.role ~ '" is not one of system, user, assistant.') }}
+    {%- endif -%}
+    </s>
+{%- endfor -%}
+{%- if add_generation_prompt -%}<assistant>{%- endif -%}
+"""
+
+
+def load_tokenizer(
+    tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase, **kwargs: Any
+) -> PreTrainedTokenizerBase:
+    """A Hub or `ms://` name, a folder, `bytes`, or a tokenizer. `kwargs` go to transformers, such as `revision`."""
+    if isinstance(tokenizer, PreTrainedTokenizerBase):
+        return tokenizer
+    if tokenizer == "bytes":
+        return _bytes_tokenizer()
+    name = os.fspath(tokenizer)
+    way_out = "Give a Hub name, a folder with a saved tokenizer, or bytes."
+    source = expand_home(name) if name.startswith("~") else name
+    if name.startswith("ms://"):
+        source = model_folder(name, kwargs.pop("revision", None), weights=False)
+    try:
+        # Left unset, transformers offers on the terminal to run a folder's own code, even one from a checkpoint.
+        options = {"trust_remote_code": False} | kwargs
+        with asking_hub_once():
+            loaded: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(source, **options)
+    except Exception as error:  # The Hub's client and the Rust parser share no narrower type.
+        cause = str(error).strip().partition("\n")[0].rstrip(". ")
+        raise UserError(f'tokenizer "{name}" cannot be loaded: {cause}. {way_out}') from error
+    # From a folder that holds only a model, transformers builds a tokenizer that knows no text.
+    if not loaded.encode("a1", add_special_tokens=False) or len(loaded) <= len(loaded.all_special_ids) + 1:
+        raise UserError(f'tokenizer "{name}" has no vocabulary. {way_out}')
+    for key in loaded.chat_template if isinstance(loaded.chat_template, dict) else ():
+        # Saving the tokenizer makes it the name of a file.
+        if re.search(r"[/\\:]", str(key)):
+            raise UserError(f'tokenizer "{name}" has a chat template whose name is a path, {key}. {way_out}')
+    return loaded
+
+
+def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    """A hash of all that decides ids. The name, the chat template, truncation and padding have no part in it."""
+    content: dict[str, Any] = {
+        "roles": {role: getattr(tokenizer, f"{role}_id") for role in tokenizer.SPECIAL_TOKENS_ATTRIBUTES},
+        # A post-processor has several spellings, which loading exchanges, so its effect stands for it.
+        "frame": [tokenizer.encode("a"), tokenizer.encode("a", "b")],
+    }
+    if tokenizer.is_fast:
+        spec = orjson.loads(tokenizer.backend_tokenizer.to_str())
+        content |= {part: spec[part] for part in ("added_tokens", "normalizer", "pre_tokenizer", "model")}
+    else:
+        content |= {
+            "class": type(tokenizer).__name__,
+            "vocabulary": tokenizer.get_vocab(),
+            "merges": list(getattr(tokenizer, "bpe_ranks", ())),
+            "probe": tokenizer.encode(" Déjà VU,  it's 2048\t年\n", add_special_tokens=False),
+        }
+    return xxhash.xxh3_128_hexdigest(orjson.dumps(content, option=orjson.OPT_SORT_KEYS))
+
+
+def _bytes_tokenizer() -> PreTrainedTokenizerBase:
+    """Ids 0 to 255 are the bytes of UTF-8, and the Cortex tokens follow."""
+    backend = Tokenizer(models.BPE(vocab={symbol: byte for byte, symbol in enumerate(byte_alphabet())}, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(list(CORTEX_TOKENS))
+    eos, pad, unk, *others = CORTEX_TOKENS
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        eos_token=eos,
+        pad_token=pad,
+        unk_token=unk,
+        extra_special_tokens=others,
+        chat_template=CORTEX_TEMPLATE,
+        clean_up_tokenization_spaces=False,
+        model_input_names=["input_ids", "attention_mask"],
+    )

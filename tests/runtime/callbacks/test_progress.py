@@ -1,0 +1,16 @@
+import pytest
+
+from lightning_llm import PretrainDataModule, PretrainModule, StepProgressBar
+from tests.harness.tiny import LLAMA, documents, trainer, write_jsonl
+
+
+@pytest.mark.parametrize(("stage", "title"), [("validate", "Validating"), ("test", "Testing")])
+@pytest.mark.parametrize("is_long", [False, True])
+def test_only_a_long_evaluation_shows_its_progress(tmp_path, monkeypatch, capsys, stage, title, is_long):
+    monkeypatch.setattr("lightning_llm.runtime.callbacks.progress._BRIEF_SECONDS", -1 if is_long else 1000)
+    monkeypatch.setattr("lightning_llm.console._Lines.seconds_between", 0)
+    path = write_jsonl(tmp_path / "a.jsonl", documents(4))
+    data = PretrainDataModule(path, val=path, test=path, max_length=32, batch_tokens=32)
+    shown = trainer(tmp_path, enable_progress_bar=True, callbacks=[StepProgressBar()])
+    getattr(shown, stage)(PretrainModule(model_config=LLAMA), data)
+    assert (f"{title}  batch 2\n" in capsys.readouterr().err) == is_long
