@@ -12,7 +12,7 @@ import torch
 from lightning_llm.audio.augment import Augmentation
 from lightning_llm.audio.clips import ClipRules, StoredClip
 from lightning_llm.audio.features import BINS, Features, Normalize, normalise
-from lightning_llm.audio.reading import SAMPLE_RATE, AudioReader, Samples, Unusable, change_speed
+from lightning_llm.audio.reading import SAMPLE_RATE, AudioReader, Samples, UnusableAudio, change_speed
 from lightning_llm.audio.transcripts import Labels
 from lightning_llm.audio.vad import keep
 from lightning_llm.data.cache.folder import Cache
@@ -86,7 +86,7 @@ def _read_again(clip: StoredClip, reader: AudioReader) -> Samples:
     """Skipping a clip now would change the plan on this rank alone, so a file that changed stops the run."""
     try:
         samples = reader.read(clip.clip, clip.samples / SAMPLE_RATE + 1)
-    except Unusable as fault:
+    except UnusableAudio as fault:
         cause = fault.reason
     else:
         if len(samples) == clip.samples:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from lightning_llm.audio import manifests
 from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.manifests import Entry, Located
-from lightning_llm.audio.reading import SAMPLE_RATE, AudioReader, Clip, Samples, Unusable
+from lightning_llm.audio.reading import SAMPLE_RATE, AudioReader, Clip, Samples, UnusableAudio
 from lightning_llm.audio.transcripts import Labeller, Labels, fold, frames_for_ctc
 from lightning_llm.audio.vad import is_silent
 from lightning_llm.data.encoding import Columns, Dropped, Example, Outcome
@@ -135,7 +135,7 @@ class ClipEncoder:
             for clip in clips:
                 try:
                     outcomes.append(self._example(*clip, reader))
-                except Unusable as fault:
+                except UnusableAudio as fault:
                     detail = ": ".join(filter(None, (clip.entry.name, fault.detail)))
                     missed = {"clips": 1, "words": len(clip.text.split()), "characters": len(clip.text)}
                     outcomes.append(Dropped(fault.reason, detail, {} if fault.reason in _NOT_THE_MODELS else missed))
@@ -143,7 +143,7 @@ class ClipEncoder:
 
     def _example(self, entry: Entry, text: str, labels: Labels, reader: AudioReader) -> Example:
         if len(labels) == 0:
-            raise Unusable("empty transcript")
+            raise UnusableAudio("empty transcript")
         frontend, hasher = self._rules.frontend, xxhash.xxh3_128()
         samples = reader.read(entry.clip, frontend.max_seconds * (_BEFORE_TRIMMING if frontend.vad else 1), hasher)
         stretches = self._speech_in(samples)
@@ -160,23 +160,25 @@ class ClipEncoder:
     def _speech_in(self, samples: Samples) -> Ints:
         frontend = self._rules.frontend
         if (frames := frontend.fbank.frames(len(samples))) < self._rules.min_clip_frames:
-            raise Unusable("too short", f"{frames} frames")
+            raise UnusableAudio("too short", f"{frames} frames")
         if is_silent(samples):
-            raise Unusable("silent")
+            raise UnusableAudio("silent")
         if len(stretches := frontend.stretches(samples)) == 0:
-            raise Unusable("no speech")
+            raise UnusableAudio("no speech")
         return stretches
 
     def _require_fit(self, frames: int, labels: Labels) -> None:
         rules = self._rules
         if frames < rules.min_clip_frames:
-            raise Unusable("too short", f"{frames} frames")
+            raise UnusableAudio("too short", f"{frames} frames")
         if frames > rules.frontend.max_clip_frames:
-            raise Unusable("too long", f"{frames:,} frames")
+            raise UnusableAudio("too long", f"{frames:,} frames")
         if frames < (needed := rules.fewest_frames(labels)):
-            raise Unusable("transcript too long for CTC", f"it needs {needed:,} frames, and the clip has {frames:,}")
+            raise UnusableAudio(
+                "transcript too long for CTC", f"it needs {needed:,} frames, and the clip has {frames:,}"
+            )
         if frames + len(labels) > rules.room:
-            raise Unusable("too long for a batch", f"{frames:,} frames and {len(labels):,} labels")
+            raise UnusableAudio("too long for a batch", f"{frames:,} frames and {len(labels):,} labels")
 
 
 def _as_array(data: bytes) -> NDArray[np.uint8]:

@@ -12,7 +12,7 @@ from lightning_llm.audio.task import SpeechTask, TokenizerChoice
 from lightning_llm.data.corpus import CorpusOptions
 from lightning_llm.data.dataset import Batch, PlannedDataset
 from lightning_llm.data.sources.source import Sources
-from lightning_llm.data.stats import Tally, total
+from lightning_llm.data.stats import DataStats, total
 from lightning_llm.data.stream import Unit
 
 
@@ -81,7 +81,7 @@ class ASRDataset(PlannedDataset):
         return (batch if batch["targets"] else _blank(batch) for batch in super().__iter__())
 
     @cached_property
-    def _tally(self) -> Tally:
+    def _tally(self) -> DataStats:
         (last,) = deque(self._corpus.epoch(), maxlen=1)
         return total(last.tallies)
 

@@ -20,7 +20,7 @@ _BITRATE_RANGE = 20
 _UNKNOWN_LENGTH = 2**40
 
 
-class Decoder(soundfile.SoundFile):  # type: ignore[misc]
+class WholeFileReader(soundfile.SoundFile):  # type: ignore[misc]
     """`frames` is only an upper bound."""
 
     @property
@@ -40,17 +40,17 @@ class Decoder(soundfile.SoundFile):  # type: ignore[misc]
         return samples
 
 
-def open_decoder(audio: str | bytes) -> Decoder:
+def open_decoder(audio: str | bytes) -> WholeFileReader:
     """Of a path or of a file's bytes. The content decides the format, never the name."""
     flags = os.O_RDONLY | getattr(os, "O_BINARY", 0)
-    decoder = Decoder(io.BytesIO(audio) if isinstance(audio, bytes) else os.open(audio, flags))
+    decoder = WholeFileReader(io.BytesIO(audio) if isinstance(audio, bytes) else os.open(audio, flags))
     if decoder.frames == 0 and decoder.format in ("WAV", "WAVEX"):
         # A program that streams a WAV file may leave its length at zero. The largest length stands for "all of it".
         decoder.close()
-        return Decoder(io.BytesIO(_content(audio).replace(b"data\0\0\0\0", b"data\xff\xff\xff\xff", 1)))
+        return WholeFileReader(io.BytesIO(_content(audio).replace(b"data\0\0\0\0", b"data\xff\xff\xff\xff", 1)))
     if decoder.format == "MP3" and not _states_its_length(audio):
         decoder.close()
-        return Decoder(_Overstated(_content(audio)))
+        return WholeFileReader(_Overstated(_content(audio)))
     return decoder
 
 

@@ -25,7 +25,7 @@ class Frame(NamedTuple):
 
 
 @dataclass
-class Stream:
+class Mp3Stream:
     """What was once a file. Its `stop` lies past the end if its last frame is cut."""
 
     start: int
@@ -64,9 +64,9 @@ def is_as_long_as_stated(content: Any, first: int) -> bool:
     return frame is not None and len(content) - first - _header(content, first, frame)[1] in (0, _CLOSING_TAG_SIZE)
 
 
-def streams_in(content: Any) -> list[Stream]:
+def streams_in(content: Any) -> list[Mp3Stream]:
     """A new one begins at a header, after the frames that a header states, and where the format changes."""
-    streams: list[Stream] = []
+    streams: list[Mp3Stream] = []
     place = 0
     while found := _FRAME_OR_TAG.search(content, place):
         place, last = found.start(), streams[-1] if streams else None
@@ -77,7 +77,7 @@ def streams_in(content: Any) -> list[Stream]:
             continue
         stated, _ = _header(content, place, frame)
         if last is None or stated or last.first.kind != frame.kind or (last.stated and last.frames > last.stated):
-            streams.append(last := Stream(place, place, frame, stated))
+            streams.append(last := Mp3Stream(place, place, frame, stated))
         place = last.stop = place + frame.size
         last.frames += 1
     return [stream for stream in streams if stream.frames >= _FEWEST_FRAMES]

@@ -15,7 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from lightning_llm.audio.containers import CutShort, Part, parts_of, require_stated_size
-from lightning_llm.audio.decoder import Decoder, open_decoder
+from lightning_llm.audio.decoder import WholeFileReader, open_decoder
 from lightning_llm.data.formats import stand_in
 
 SAMPLE_RATE = 16_000
@@ -39,7 +39,7 @@ class Clip(NamedTuple):
     duration: float | None = None
 
 
-class Unusable(Exception):
+class UnusableAudio(Exception):
     """A clip to skip. `reason` is a short, fixed label to count by."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
@@ -47,13 +47,13 @@ class Unusable(Exception):
         self.reason, self.detail = reason, detail
 
 
-class _PastTheEnd(Unusable):
+class _PastTheEnd(UnusableAudio):
     """Of the first of several files that were joined, as far as is known."""
 
 
 class _Decoded(NamedTuple):
     blocks: list[Samples]
-    decoder: Decoder
+    decoder: WholeFileReader
     reached: int | None
     """The frame at which the file ended, if it did."""
 
@@ -62,7 +62,7 @@ class AudioReader:
     """Keeps the last file open, since the clips of a long recording tend to follow one another."""
 
     def __init__(self) -> None:
-        self._open: tuple[str | bytes, Decoder] | None = None
+        self._open: tuple[str | bytes, WholeFileReader] | None = None
 
     def read(self, clip: Clip, max_seconds: float, hasher: Hasher = None) -> Samples:
         """Decoding stops at `max_seconds`, so a longer clip is refused in bounded time and memory.
@@ -73,17 +73,17 @@ class AudioReader:
             _require_content(clip.audio)
             blocks = self._blocks(clip, max_seconds, hasher)
         except CutShort as cut:
-            raise Unusable("cut audio", str(cut)) from None
+            raise UnusableAudio("cut audio", str(cut)) from None
         except soundfile.SoundFileError as error:
             self.close()
             if found := stand_in(_head_of(clip.audio)):
-                raise Unusable("corrupt audio", f"it is {found}") from error
+                raise UnusableAudio("corrupt audio", f"it is {found}") from error
             cause = getattr(error, "error_string", "").removeprefix("Error : ").rstrip(". ")
-            raise Unusable("corrupt audio", f"{cause}. WAV, FLAC, MP3 and Ogg can be read") from error
+            raise UnusableAudio("corrupt audio", f"{cause}. WAV, FLAC, MP3 and Ogg can be read") from error
         except OSError as error:
-            raise Unusable("missing audio", error.strerror or "") from error
+            raise UnusableAudio("missing audio", error.strerror or "") from error
         if not any(map(len, blocks)):
-            raise Unusable("empty audio")
+            raise UnusableAudio("empty audio")
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
 
     def close(self) -> None:
@@ -119,7 +119,7 @@ class AudioReader:
             blocks, decoder, reached = self._decode(rest, max_seconds, hasher)
             offset, seconds = 0.0, seconds + sum(map(len, blocks)) / SAMPLE_RATE
             if len(parts) > 1 and seconds > max_seconds:
-                raise Unusable("too long", f"more than {max_seconds:g} s")
+                raise UnusableAudio("too long", f"more than {max_seconds:g} s")
             yield from blocks
             if reached is None:
                 return
@@ -137,7 +137,7 @@ class AudioReader:
         is_full = clip.duration is not None and sum(sizes) >= round(clip.duration * rate)
         return _Decoded(blocks, decoder, None if is_full else round(clip.offset * rate) + sum(sizes))
 
-    def _decoder_at(self, clip: Clip) -> Decoder:
+    def _decoder_at(self, clip: Clip) -> WholeFileReader:
         # A lossy decoder carries state over a seek, which would make a clip depend on the one read before it.
         fresh = self._open is None or self._open[0] != clip.audio or self._open[1].format not in ("WAV", "FLAC")
         if self._open is None or fresh:
@@ -157,11 +157,11 @@ def change_speed(samples: Samples, speed: float) -> Samples:
     return samples if speed == 1 else soxr.resample(samples, SAMPLE_RATE * speed, SAMPLE_RATE)
 
 
-def _open(audio: str | bytes) -> Decoder:
+def _open(audio: str | bytes) -> WholeFileReader:
     decoder = open_decoder(audio)
     if decoder.samplerate not in _RATES:
         decoder.close()
-        raise Unusable("corrupt audio", f"its sample rate is {decoder.samplerate:,} Hz")
+        raise UnusableAudio("corrupt audio", f"its sample rate is {decoder.samplerate:,} Hz")
     return decoder
 
 
@@ -185,10 +185,10 @@ def _require_content(audio: str | bytes) -> None:
         status = Path(audio).stat()
         # Opening a pipe or a device could wait for ever.
         if not stat.S_ISREG(status.st_mode):
-            raise Unusable("missing audio", "not a file")
+            raise UnusableAudio("missing audio", "not a file")
         size = status.st_size
     if size == 0:
-        raise Unusable("empty audio")
+        raise UnusableAudio("empty audio")
 
 
 def _head_of(audio: str | bytes) -> bytes:
@@ -197,7 +197,7 @@ def _head_of(audio: str | bytes) -> bytes:
     return b""
 
 
-def _mono_blocks(decoder: Decoder, duration: float | None, max_seconds: float) -> Iterator[Samples]:
+def _mono_blocks(decoder: WholeFileReader, duration: float | None, max_seconds: float) -> Iterator[Samples]:
     most = round(max_seconds * decoder.samplerate)
     wanted = most + 1 if duration is None else min(round(duration * decoder.samplerate), most + 1)
     done = 0
@@ -205,9 +205,9 @@ def _mono_blocks(decoder: Decoder, duration: float | None, max_seconds: float) -
         block = decoder.floats(size)
         done += len(block)
         if done > most:
-            raise Unusable("too long", f"more than {max_seconds:g} s")
+            raise UnusableAudio("too long", f"more than {max_seconds:g} s")
         if decoder.subtype in ("FLOAT", "DOUBLE") and not np.abs(block).max(initial=0) < _LOUDEST:
-            raise Unusable("corrupt audio", "its samples are not finite, or far beyond full scale")
+            raise UnusableAudio("corrupt audio", "its samples are not finite, or far beyond full scale")
         yield block if block.ndim == 1 else block @ np.full(decoder.channels, 1 / decoder.channels, np.float32)
         if len(block) < size:
             return

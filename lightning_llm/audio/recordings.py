@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lightning_llm.audio import manifests
 from lightning_llm.audio.manifests import Entry, Located
-from lightning_llm.audio.reading import AudioReader, Clip, Samples, Unusable
+from lightning_llm.audio.reading import AudioReader, Clip, Samples, UnusableAudio
 from lightning_llm.data.formats import Malformed, ReadOptions, is_data_file, open_reader, place
 from lightning_llm.data.sources.files import natural_order
 from lightning_llm.data.sources.local import expand_home
@@ -34,7 +34,7 @@ def read_recordings(paths: Iterable[str], max_seconds: float, encoding: str | No
                 continue
             try:
                 yield Recording(entry.name or where, entry.clip.offset, reader.read(entry.clip, max_seconds))
-            except Unusable as fault:
+            except UnusableAudio as fault:
                 yield Skipped(": ".join(filter(None, (where, entry.name, str(fault)))))
 
 

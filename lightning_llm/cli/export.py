@@ -23,7 +23,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
         from lightning_llm.modeling.loading.exports import is_fixed, require_replaceable
         from lightning_llm.modeling.loading.offload import offloaded
         from lightning_llm.modules.restoring import restore
-        from lightning_llm.runtime.checkpoint_state import own_section
+        from lightning_llm.runtime.checkpoint_state import module_state
         from lightning_llm.runtime.checkpoints import find_checkpoint
         from lightning_llm.runtime.strategies.reading import read_whole
 
@@ -32,7 +32,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     # A model that was trained in shards may not fit into this machine's memory.
     with offloaded(folder if is_fixed(folder) else folder.resolve().parent) if path.is_dir() else nullcontext():
         checkpoint = read_whole(path)
-        if (section := own_section(checkpoint)).get("kind") == "speech":
+        if (section := module_state(checkpoint)).get("kind") == "speech":
             from lightning_llm.modeling.speech.recogniser import export_checkpoint
 
             export_checkpoint(checkpoint, folder)

@@ -36,14 +36,14 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
         from lightning_llm.modeling.generation.replies import complete, reply
         from lightning_llm.modeling.loading.blueprint import is_chat_model, template_options_of
         from lightning_llm.modeling.loading.exports import is_recogniser
-        from lightning_llm.modeling.loading.source import Origin, export_in
+        from lightning_llm.modeling.loading.source import ModelSource, export_in
         from lightning_llm.modeling.packed.image_text import needs_images
 
     device = usable_device(options.device)
     name = export_in(options.model)
     if is_recogniser(folder := Path(name).expanduser()):
         raise UserError(f"{folder} is a speech model. Use lightning-llm transcribe.")
-    origin = Origin(name, model_kwargs={"trust_remote_code": options.trust_remote_code})
+    origin = ModelSource(name, model_kwargs={"trust_remote_code": options.trust_remote_code})
     sees = options.image or needs_images(origin)
     model: Any = origin.build(AutoModelForImageTextToText if sees else AutoModelForCausalLM, None)
     model.to(device)

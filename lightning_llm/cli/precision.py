@@ -8,7 +8,7 @@ import torch
 import yaml
 from lightning.pytorch.plugins import Precision
 
-from lightning_llm.runtime.checkpoint_state import SECTION
+from lightning_llm.runtime.checkpoint_state import STATE_KEY
 from lightning_llm.runtime.checkpoints import Checkpoints
 from lightning_llm.runtime.hardware import first_device, has_bfloat16
 from lightning_llm.runtime.strategies.folder import is_whole, read_meta
@@ -36,7 +36,7 @@ def choose_precision(trainer: Mapping[str, Any], checkpoint: Path | None) -> Any
 
 def _precision_of(checkpoint: Path) -> Any:
     """One that does not say has the precision of its run's `config.yaml`."""
-    precision = read_meta(checkpoint).get(SECTION, {}).get("precision")
+    precision = read_meta(checkpoint).get(STATE_KEY, {}).get("precision")
     if precision is None and (config := checkpoint.parent.parent / "config.yaml").is_file():
         precision = yaml.safe_load(config.read_bytes()).get("trainer", {}).get("precision")
     return None if precision == "32-true" else precision

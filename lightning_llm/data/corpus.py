@@ -28,7 +28,7 @@ from lightning_llm.data.selection import Selector
 from lightning_llm.data.sizes import format_size, parse_size
 from lightning_llm.data.sources.listing import Listed, join_single_files, list_sources
 from lightning_llm.data.sources.source import Sources, as_sources, is_mixed, is_remote, reading_of
-from lightning_llm.data.stats import Tally, add_up, describe, total
+from lightning_llm.data.stats import DataStats, add_up, describe, total
 from lightning_llm.errors import UserError, require_positive, require_share
 
 # Below this, preparing a window from local files takes less time than starting a process to do it.
@@ -71,7 +71,7 @@ class OpenWindow(NamedTuple):
     window: Window
     following: WindowStart
     """Of the next epoch, if this window is the last of its own."""
-    tallies: dict[str, Tally]
+    tallies: dict[str, DataStats]
     """Of the epoch up to and with this window."""
     share: tuple[float, float]
     """How much of the epoch is done when the window begins and when it ends."""
@@ -192,14 +192,14 @@ class Corpus:
 
     def _candidates(self) -> Iterator[list[tuple[str, PreparedShard]]]:
         """For holding out. Bad input must be named for what it is, before it can look like too few records."""
-        selector, tally = Selector(self.preparer, None, lambda: None), Tally()
+        selector, tally = Selector(self.preparer, None, lambda: None), DataStats()
         for stretches in self.epochs.openings():
             found = [
                 (shard.label if shard.source.name or is_mixed(shard.source) else "held_out", ready)
                 for order, start, stop in stretches
                 for shard, ready in zip(order[start:stop], selector.open(order, start, stop), strict=True)
             ]
-            tally = sum((ready.remarks() + Tally(len(ready)) for _, ready in found), tally)
+            tally = sum((ready.remarks() + DataStats(len(ready)) for _, ready in found), tally)
             tally.require_few_malformed(self.options.max_bad_fraction)
             yield found
         self._require_records(tally)
@@ -216,7 +216,7 @@ class Corpus:
                 replay = self.open(replay).following
             return Ledger(self.state_folder, start.ledger_entries)
 
-    def _require_records(self, tally: Tally) -> None:
+    def _require_records(self, tally: DataStats) -> None:
         if tally.records_kept == 0:
             paths = ", ".join(str(entry.source) for entry in self._listing[:3])
             first = next((f" The first is {places[0]}" for places in tally.examples.values()), "")

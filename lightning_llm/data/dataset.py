@@ -76,9 +76,14 @@ class PlannedDataset(IterableDataset[Batch]):
         stream.last_epoch = epoch
         steps = stream.steps(Cursor(WindowStart(epoch)), self._batches_per_step, self.rank, self.world_size)
         try:
-            for step, job in islice(((step, job) for step, jobs in steps for job in jobs), turn, None, workers):
-                batch = make_batch(self._collate, job.read(), job.seed, job.is_filler)
-                yield batch | {"targets": job.targets, "step_targets": step.targets}
+            for step, micro_batch in islice(
+                ((step, micro_batch) for step, micro_batches in steps for micro_batch in micro_batches),
+                turn,
+                None,
+                workers,
+            ):
+                batch = make_batch(self._collate, micro_batch.read(), micro_batch.seed, micro_batch.is_filler)
+                yield batch | {"targets": micro_batch.targets, "step_targets": step.targets}
         finally:
             stream.close()
 

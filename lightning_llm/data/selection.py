@@ -15,13 +15,13 @@ from lightning_llm.data.hashing import Ints
 from lightning_llm.data.holdout import HeldOut
 from lightning_llm.data.planning.shards import Shard, rest_of_file
 from lightning_llm.data.planning.window import Selection
-from lightning_llm.data.stats import Tally
+from lightning_llm.data.stats import DataStats
 from lightning_llm.errors import UserError
 
 
 class Kept(NamedTuple):
     selection: Selection
-    left_out: Tally
+    left_out: DataStats
     records: int
     """How many the shard would give if none were left out."""
 
@@ -60,7 +60,7 @@ class Selector:
         if isinstance(encoder, JoinsRecords):
             dropped["nothing to predict"] = len(selection.records.lengths) - len(selection.rows)
             records = math.ceil(shard.lengths.sum() / encoder.room)
-        return Kept(selection, shard.remarks() + Tally(dropped=dropped), records)
+        return Kept(selection, shard.remarks() + DataStats(dropped=dropped), records)
 
     def _distinct(self, shards: Sequence[Shard], ready: list[PreparedShard]) -> list[Ints]:
         if self._ledger is None:

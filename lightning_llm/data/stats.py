@@ -12,7 +12,7 @@ EXAMPLES_OF_A_REASON = 10
 
 
 @dataclass(frozen=True)
-class Tally:
+class DataStats:
     """Counts of one source, or of several added up. Every record read is either kept or dropped."""
 
     records_kept: int = 0
@@ -36,12 +36,12 @@ class Tally:
     def records_read(self) -> int:
         return self.records_kept + sum(self.dropped.values())
 
-    def __add__(self, other: "Tally") -> "Tally":
+    def __add__(self, other: "DataStats") -> "DataStats":
         examples = {
             reason: [*self.examples.get(reason, []), *other.examples.get(reason, [])][:EXAMPLES_OF_A_REASON]
             for reason in self.examples | other.examples
         }
-        return Tally(
+        return DataStats(
             self.records_kept + other.records_kept,
             self.tokens + other.tokens,
             dict(Counter(self.dropped) + Counter(other.dropped)),
@@ -73,7 +73,7 @@ def describe(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
 
 
-def announce(split: str, tally: Tally, unit: str, announced: Tally | None = None) -> Tally:
+def announce(split: str, tally: DataStats, unit: str, announced: DataStats | None = None) -> DataStats:
     """Say what the data holds: at first, and again whenever more of it turns out to be malformed."""
     if announced is None or announced.malformed != tally.malformed:
         drops = f"; left out: {describe(tally.dropped)}" if tally.dropped else ""
@@ -84,22 +84,22 @@ def announce(split: str, tally: Tally, unit: str, announced: Tally | None = None
     return tally
 
 
-Tallies = Mapping[str, Tally]
+StatsBySource = Mapping[str, DataStats]
 """By the source's label."""
 
 
-def add_up(tallies: Tallies, more: Iterable[tuple[str, Tally]]) -> dict[str, Tally]:
+def add_up(tallies: StatsBySource, more: Iterable[tuple[str, DataStats]]) -> dict[str, DataStats]:
     result = dict(tallies)
     for label, tally in more:
-        result[label] = result.get(label, Tally()) + tally
+        result[label] = result.get(label, DataStats()) + tally
     return result
 
 
-def total(tallies: Tallies) -> Tally:
-    return sum(tallies.values(), Tally())
+def total(tallies: StatsBySource) -> DataStats:
+    return sum(tallies.values(), DataStats())
 
 
-def as_report(tallies: Tallies) -> dict[str, Any]:
+def as_report(tallies: StatsBySource) -> dict[str, Any]:
     """`share` is of all the tokens that are trained on, and `passes` is how often a kept record comes on average."""
     whole = total(tallies)
     sources = {

@@ -17,7 +17,7 @@ from lightning_llm.data.planning.packing import Packer
 from lightning_llm.data.planning.plan import Plan, plan_window, slots_of_rank
 from lightning_llm.data.planning.window import Window
 from lightning_llm.data.prefetch import Background, Unsendable
-from lightning_llm.data.stats import Tally
+from lightning_llm.data.stats import DataStats
 from lightning_llm.errors import UserError
 
 _PLACES = 5
@@ -39,7 +39,7 @@ class Step(NamedTuple):
     after: Cursor
     epochs_done: float
     """Once this step is taken."""
-    tallies: dict[str, Tally]
+    tallies: dict[str, DataStats]
     all_counted: bool
     """Whether `tallies` cover the whole epoch."""
     repeat: int = 0
@@ -47,7 +47,7 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class MicroBatch:
     """One micro-batch of a plan, not yet read."""
 
     window: Window
@@ -81,7 +81,7 @@ class Job:
         spans = [span for unit in units for span in self.plan.layout.spans(unit)][:_PLACES]
         return list(dict.fromkeys(self.window.place(span.record) for span in spans))
 
-    def released(self) -> "Job":
+    def released(self) -> "MicroBatch":
         """The same, for after it has been read: it no longer keeps its window in the cache."""
         return replace(self, window=weakref.proxy(self.window), noted_places=self.places())
 
@@ -108,7 +108,9 @@ class Stream:
         self._prefetch = prefetch and corpus.is_worth_prefetching()
         self._background: Background | None = None
 
-    def steps(self, cursor: Cursor, batches_per_step: int, rank: int, world: int) -> Iterator[tuple[Step, list[Job]]]:
+    def steps(
+        self, cursor: Cursor, batches_per_step: int, rank: int, world: int
+    ) -> Iterator[tuple[Step, list[MicroBatch]]]:
         epoch, options = cursor.start.epoch, self.corpus.options
         start, opened = self._first_with_records(cursor.start)
         if cursor.step_in_window and opened.window.digest != cursor.window_digest:
@@ -137,7 +139,7 @@ class Stream:
                 targets, tokens = int(plan.targets[index].sum()), int(plan.tokens[index].sum())
                 yield (
                     Step(targets, tokens, cursor, after, done, opened.tallies, opened.following.epoch != epoch, repeat),
-                    _jobs(window, plan, index, seed, rank, world),
+                    _micro_batches(window, plan, index, seed, rank, world),
                 )
                 cursor = after
                 if start.epoch != epoch:
@@ -171,16 +173,16 @@ class Stream:
             start = opened.following
 
 
-def evaluation_jobs(window: Window, packer: Packer, seed: int, rank: int, world: int) -> Iterator[Job]:
+def evaluation_batches(window: Window, packer: Packer, seed: int, rank: int, world: int) -> Iterator[MicroBatch]:
     """A rank's share of a window in file order. The micro-batches are the same for any number of ranks."""
     if len(window):
         plan = plan_window(window.lengths, window.targets, packer.for_evaluation(), 1, None)
         for index in slots_of_rank(len(plan), rank, world):
             # A second slot in a step of one is a filler.
             step, slot = (index, 0) if index < len(plan) else (0, 1)
-            yield Job(window, plan, step, slot, derive_seed(seed, "evaluation", index))
+            yield MicroBatch(window, plan, step, slot, derive_seed(seed, "evaluation", index))
 
 
-def _jobs(window: Window, plan: Plan, step: int, seed: int, rank: int, world: int) -> list[Job]:
+def _micro_batches(window: Window, plan: Plan, step: int, seed: int, rank: int, world: int) -> list[MicroBatch]:
     slots = slots_of_rank(plan.batches.shape[1], rank, world)
-    return [Job(window, plan, step, slot, derive_seed(seed, step, slot)) for slot in slots]
+    return [MicroBatch(window, plan, step, slot, derive_seed(seed, step, slot)) for slot in slots]

@@ -16,14 +16,14 @@ from lightning_llm.audio.transcripts import char_tokenizer, characters_of
 from lightning_llm.data.dataset import Batch, Collate
 from lightning_llm.data.encoding import Encoder
 from lightning_llm.data.planning.packing import Packer
-from lightning_llm.data.stats import Tallies
+from lightning_llm.data.stats import StatsBySource
 from lightning_llm.data.stream import Unit
 from lightning_llm.datamodules.corpora import Inputs
-from lightning_llm.datamodules.loader import SlotLoader
+from lightning_llm.datamodules.loader import BatchLoader
 from lightning_llm.datamodules.migrations.asr import FirstPartReader
 from lightning_llm.datamodules.planned import PlannedDataModule
 from lightning_llm.datamodules.tables import Sample
-from lightning_llm.runtime.batch_info import Slot
+from lightning_llm.runtime.batch_info import BatchInfo
 from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
 
 
@@ -107,7 +107,7 @@ class ASRDataModule(PlannedDataModule):
             self._read_tokenizer = char_tokenizer(characters)
             vars(self).pop("_collators", None)
 
-    def _tallies_of(self, split: str) -> Tallies:
+    def _tallies_of(self, split: str) -> StatsBySource:
         """By source. Clips that are held out of `train` have passed its filters, so none of them is left out."""
         return self._evaluations[split].tallies if split in self._evaluations else {}
 
@@ -165,7 +165,7 @@ class ASRDataModule(PlannedDataModule):
         given = self._given.known_tokenizer
         return super()._task_settings() | self._task.settings() | {"tokenizer": given and tokenizer_digest(given)}
 
-    def _loader(self, slots: Callable[[], Iterator[Slot]], collate: Collate) -> SlotLoader:
+    def _loader(self, slots: Callable[[], Iterator[BatchInfo]], collate: Collate) -> BatchLoader:
         # Before the workers start, or each of them would read the alphabet for itself.
         _ = self._collators
         return super()._loader(slots, collate)

@@ -25,12 +25,12 @@ from lightning_llm.data.sources.source import Source
 from lightning_llm.data.stats import announce, total
 from lightning_llm.data.stream import Stream, Unit
 from lightning_llm.datamodules.evaluation import Labelled, SourceWindows, evaluation_slots, held_out_windows
-from lightning_llm.datamodules.loader import SlotLoader
+from lightning_llm.datamodules.loader import BatchLoader
 from lightning_llm.datamodules.splits import Splits
 from lightning_llm.datamodules.survey import Preview, Report
 from lightning_llm.datamodules.tables import Sample
 from lightning_llm.errors import UserError, require_not_negative
-from lightning_llm.runtime.batch_info import Slot
+from lightning_llm.runtime.batch_info import BatchInfo
 from lightning_llm.runtime.checkpoint_state import is_plain
 from lightning_llm.runtime.distributed import together
 
@@ -117,7 +117,7 @@ class CorpusDataModule(LightningDataModule):
         warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
         return []
 
-    def test_dataloader(self) -> SlotLoader:
+    def test_dataloader(self) -> BatchLoader:
         return self._evaluation_loader("test")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -225,12 +225,12 @@ class CorpusDataModule(LightningDataModule):
             self._evaluations[split] = SourceWindows(corpora, self._options.window_size, self._together)
         return self._evaluations[split]
 
-    def _evaluation_loader(self, split: str) -> SlotLoader:
-        def slots() -> Iterator[Slot]:
+    def _evaluation_loader(self, split: str) -> BatchLoader:
+        def slots() -> Iterator[BatchInfo]:
             return evaluation_slots(self._windows_of(split), self._packer(), self._options.seed, *self._place_in_job())
 
         return self._loader(slots, self._collate_for_evaluation)
 
-    def _loader(self, slots: Callable[[], Iterator[Slot]], collate: Collate) -> SlotLoader:
+    def _loader(self, slots: Callable[[], Iterator[BatchInfo]], collate: Collate) -> BatchLoader:
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        return SlotLoader(slots, collate, self._workers, pin_memory=on_gpu)
+        return BatchLoader(slots, collate, self._workers, pin_memory=on_gpu)

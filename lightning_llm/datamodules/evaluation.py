@@ -10,11 +10,11 @@ from lightning_llm.data.corpus import Corpus
 from lightning_llm.data.planning.cursor import WindowStart
 from lightning_llm.data.planning.packing import Packer
 from lightning_llm.data.planning.window import Selection, Window
-from lightning_llm.data.stats import Tally
-from lightning_llm.data.stream import Together, evaluation_jobs
-from lightning_llm.runtime.batch_info import Slot
+from lightning_llm.data.stats import DataStats
+from lightning_llm.data.stream import Together, evaluation_batches
+from lightning_llm.runtime.batch_info import BatchInfo
 
-Labelled = tuple[str, Window, dict[str, Tally]]
+Labelled = tuple[str, Window, dict[str, DataStats]]
 """A window with its source's label, and the tallies up to and with it."""
 
 
@@ -26,7 +26,7 @@ class SourceWindows:
         self._together = together
         self._is_small = sum(shard.size for corpus in corpora.values() for shard in corpus.shards) <= window_size
         self._kept: list[Labelled] = []
-        self.tallies: dict[str, Tally] = {}
+        self.tallies: dict[str, DataStats] = {}
         """Of the windows that have been opened, those with no record too."""
 
     def __iter__(self) -> Iterator[Labelled]:
@@ -53,16 +53,18 @@ class SourceWindows:
 
 def held_out_windows(corpus: Corpus, together: Together) -> Iterator[Labelled]:
     held_out = together(lambda: corpus.held_out)
-    tallies: dict[str, Tally] = {}
+    tallies: dict[str, DataStats] = {}
     for label, rows in held_out.rows.items():
         window = Window([Selection.of(held_out.shard, rows, corpus.preparer.encoder, np.zeros_like(rows))])
-        tallies = tallies | {label: Tally(len(window), int(window.lengths.sum()))}
+        tallies = tallies | {label: DataStats(len(window), int(window.lengths.sum()))}
         yield label, window, tallies
 
 
-def evaluation_slots(windows: Iterable[Labelled], packer: Packer, seed: int, rank: int, world: int) -> Iterator[Slot]:
+def evaluation_slots(
+    windows: Iterable[Labelled], packer: Packer, seed: int, rank: int, world: int
+) -> Iterator[BatchInfo]:
     content = 0
     for label, window, tallies in windows:
         content += sum(int(shard.hashes.high.sum()) for shard in window.shards)
-        for job in evaluation_jobs(window, packer, seed, rank, world):
-            yield Slot(job, source=label, tallies=tallies, content=content)
+        for micro_batch in evaluation_batches(window, packer, seed, rank, world):
+            yield BatchInfo(micro_batch, source=label, tallies=tallies, content=content)

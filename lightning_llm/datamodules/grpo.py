@@ -13,9 +13,9 @@ from lightning_llm.data.planning.packing import Layout, Packer, WholeRecords
 from lightning_llm.data.stream import Stream, Unit
 from lightning_llm.datamodules.chat import ChatDataModule, pack_marked
 from lightning_llm.datamodules.corpora import Inputs
-from lightning_llm.datamodules.loader import SlotLoader
+from lightning_llm.datamodules.loader import BatchLoader
 from lightning_llm.errors import UserError
-from lightning_llm.runtime.batch_info import Slot
+from lightning_llm.runtime.batch_info import BatchInfo
 from lightning_llm.text.chat.examples import TruncationMode
 from lightning_llm.text.chat.prompts import PromptEncoder
 
@@ -64,7 +64,7 @@ class GRPODataModule(ChatDataModule):
         self._size = getattr(module, "_rollout_size", self._size)
         self._generation_batch_size = getattr(module, "_generation_batch_size", self._generation_batch_size)
 
-    def _loader(self, slots: Callable[[], Iterator[Slot]], collate: Collate) -> SlotLoader:
+    def _loader(self, slots: Callable[[], Iterator[BatchInfo]], collate: Collate) -> BatchLoader:
         """The micro-batches that are sampled together. Their number must be the same on every rank."""
         loader, most_completions = super()._loader(slots, collate), self.batch_tokens
         most_completions //= max(self._rollouts().max_completion_length, 1)

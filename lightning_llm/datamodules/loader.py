@@ -9,20 +9,22 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_llm.data.dataset import Batch, Collate, make_batch
 from lightning_llm.data.stream import Unit
-from lightning_llm.runtime.batch_info import Slot
+from lightning_llm.runtime.batch_info import BatchInfo
 from lightning_llm.runtime.callbacks.signals import spare_worker
 
 _Work = tuple[list[Unit], int, bool]
 
 
-class SlotLoader:
+class BatchLoader:
     """Yields the batch of each slot that `slots()` gives, with the slot under the key `slot`.
 
     It is no DataLoader itself, so Lightning adds no distributed sampler to what is already divided between ranks.
     `group_size` batches of a step are made before the first is handed out, whose slot shows the others.
     """
 
-    def __init__(self, slots: Callable[[], Iterator[Slot]], collate: Collate, workers: int, pin_memory: bool) -> None:
+    def __init__(
+        self, slots: Callable[[], Iterator[BatchInfo]], collate: Collate, workers: int, pin_memory: bool
+    ) -> None:
         # Lightning sets this off with every loader that it is handed, and a user can do nothing about it.
         warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")
         self._slots = slots
@@ -32,13 +34,13 @@ class SlotLoader:
         self.group_size = 1
 
     def __iter__(self) -> Iterator[Batch]:
-        under_way: deque[Slot] = deque()
+        under_way: deque[BatchInfo] = deque()
 
         def work() -> Iterator[_Work]:
             for slot in self._slots():
-                units, slot.job = slot.job.read(), slot.job.released()
+                units, slot.micro_batch = slot.micro_batch.read(), slot.micro_batch.released()
                 under_way.append(slot)
-                yield units, slot.job.seed, slot.job.is_filler
+                yield units, slot.micro_batch.seed, slot.micro_batch.is_filler
 
         # Its own generator keeps the DataLoader from drawing on the global one.
         loader = DataLoader(
@@ -53,7 +55,7 @@ class SlotLoader:
         )
         group: list[Batch] = []
         for batch in loader:
-            group.append(batch | {"slot": (slot := under_way.popleft())})
+            group.append(batch | {"batch_info": (slot := under_way.popleft())})
             if slot.ends_step or len(group) == self.group_size:
                 yield from _linked(group)
                 group = []
@@ -62,7 +64,7 @@ class SlotLoader:
 
 def _linked(group: list[Batch]) -> list[Batch]:
     for place, batch in enumerate(group):
-        batch["slot"].ahead = None if place else group[1:]
+        batch["batch_info"].ahead = None if place else group[1:]
     return group
 
 

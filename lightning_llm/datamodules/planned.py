@@ -9,13 +9,13 @@ import torch
 
 from lightning_llm.console import say
 from lightning_llm.data.planning.cursor import Cursor
-from lightning_llm.data.stats import Tally, announce, total
+from lightning_llm.data.stats import DataStats, announce, total
 from lightning_llm.datamodules.corpora import CorpusDataModule, Inputs
-from lightning_llm.datamodules.loader import SlotLoader
+from lightning_llm.datamodules.loader import BatchLoader
 from lightning_llm.datamodules.position import Position
 from lightning_llm.errors import UserError, require_positive, require_readable_version
 from lightning_llm.runtime import loop
-from lightning_llm.runtime.batch_info import Slot, slot_of
+from lightning_llm.runtime.batch_info import BatchInfo, info_of
 from lightning_llm.runtime.checkpoint_state import require_same_settings
 
 
@@ -37,7 +37,7 @@ class PlannedDataModule(CorpusDataModule):
         self._chosen_batches_per_step = self._batches_per_step = batches_per_step
         self._position = Position()
         self._restored = False
-        self._announced: Tally | None = None
+        self._announced: DataStats | None = None
 
     def setup(self, stage: str) -> None:
         if stage != "fit":
@@ -55,7 +55,7 @@ class PlannedDataModule(CorpusDataModule):
         if self._splits.are_local:
             self._check_data()
 
-    def train_dataloader(self) -> SlotLoader:
+    def train_dataloader(self) -> BatchLoader:
         if self.trainer is not None and self.trainer.training:
             if self.trainer.global_step > 0 and not self._restored and self._cursor() == Cursor():
                 raise UserError(
@@ -69,9 +69,9 @@ class PlannedDataModule(CorpusDataModule):
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """Lightning reads a batch ahead, so this is the first moment at which a batch is known to be trained on."""
-        slot = slot_of(batch)
+        slot = info_of(batch)
         if slot is not None and self.trainer is not None:
-            torch.manual_seed(slot.job.seed)
+            torch.manual_seed(slot.micro_batch.seed)
             if self.trainer.training:
                 self._position.hand_out(slot, self.trainer.global_step)
                 loop.align_logger_step(self.trainer)
@@ -140,17 +140,17 @@ class PlannedDataModule(CorpusDataModule):
     def _cursor(self) -> Cursor:
         return self._position.cursor(self.trainer.global_step if self.trainer else 0)
 
-    def _training_slots(self) -> Iterator[Slot]:
+    def _training_slots(self) -> Iterator[BatchInfo]:
         if self.trainer is not None and self.trainer.training and loop.is_finished(self.trainer):
             return
         if self.trainer is not None and (self.trainer.max_epochs or 0) > 0:
             self._stream().last_epoch = (self.trainer.max_epochs or 0) - 1
         self._stream().steps_an_epoch = self._steps_an_epoch()
-        for step, jobs in self._stream().steps(self._cursor(), self._step_size(), *self._place_in_job()):
+        for step, micro_batches in self._stream().steps(self._cursor(), self._step_size(), *self._place_in_job()):
             if step.before.start.epoch == 0:
                 name = "train" if step.all_counted else "train, so far"
                 self._announced = announce(name, total(step.tallies), self._unit, self._announced)
-            for job in jobs:
-                yield Slot(job, step, ends_step=job is jobs[-1])
+            for micro_batch in micro_batches:
+                yield BatchInfo(micro_batch, step, ends_step=micro_batch is micro_batches[-1])
         if self.trainer is None:
             self._position = Position(step.after)

@@ -1,7 +1,7 @@
 """The cursor of the steps that have been trained, as opposed to fetched."""
 
 from lightning_llm.data.planning.cursor import Cursor
-from lightning_llm.runtime.batch_info import Slot
+from lightning_llm.runtime.batch_info import BatchInfo
 
 
 class Position:
@@ -11,7 +11,7 @@ class Position:
         self._before = self._after = cursor or Cursor()
         self._global_step = 0
 
-    def hand_out(self, slot: Slot, global_step: int) -> None:
+    def hand_out(self, slot: BatchInfo, global_step: int) -> None:
         if slot.step is not None:
             self._before = slot.step.before
             self._after = slot.step.after if slot.ends_step else slot.step.before

@@ -12,7 +12,7 @@ from lightning_llm.data.cache.folder import Cache
 from lightning_llm.data.dataset import IGNORE
 from lightning_llm.demos.data.sums import sums
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.loading.source import Origin
+from lightning_llm.modeling.loading.source import ModelSource
 from lightning_llm.modeling.state import seeded
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 
@@ -55,7 +55,7 @@ def with_demo_model(name: _T) -> _T | str:
 def _train(name: str, folder: Path) -> None:
     """A plain loop, because a Trainer would join the job that asks for the model."""
     tokenizer = load_tokenizer("bytes")
-    model: Any = Origin(model_config=_CONFIG).build(AutoModelForCausalLM, tokenizer)
+    model: Any = ModelSource(model_config=_CONFIG).build(AutoModelForCausalLM, tokenizer)
     texts = ["<user>{question}</s><assistant><answer>{answer}</answer></s>".format(**record) for record in sums()]
     ids = torch.tensor(tokenizer(texts)["input_ids"])
     labels = ids.where(ids.eq(tokenizer.get_vocab()["<answer>"]).cumsum(1) > 0, IGNORE)

@@ -22,7 +22,7 @@ from lightning_llm.images.reading import Picture, Unreadable, content_digest, re
 from lightning_llm.images.records import Illustrated, illustrated
 from lightning_llm.text.chat.conversations import Conversation, Dialogue
 from lightning_llm.text.chat.examples import ChatOptions, ConversationEncoder
-from lightning_llm.text.chat.messages import IMAGE, Unusable, malformed
+from lightning_llm.text.chat.messages import IMAGE, UnusableConversation, malformed
 from lightning_llm.text.chat.rendering import Renderer
 from lightning_llm.text.tokenization.spans import Encoded, Rendered, Span
 
@@ -58,7 +58,7 @@ class ImageEncoder(ConversationEncoder):
         return self._options.renderer(self._tokenizer, self._images.token)
 
     def _drafts(self, record: Illustrated) -> list[Rendered | Encoded]:
-        if isinstance(record.pictures, Unusable):
+        if isinstance(record.pictures, UnusableConversation):
             raise record.pictures
         (dialogue,) = self._read(record.record)
         draft = self._draft(_with_marks(dialogue, len(record.pictures)))
@@ -79,13 +79,13 @@ class ImageEncoder(ConversationEncoder):
         return [draft._replace(text="".join(pieces), turns=turns)]
 
     def _example_of(self, record: Illustrated, sides: Sequence[Encoded]) -> Example:
-        assert not isinstance(record.pictures, Unusable)
+        assert not isinstance(record.pictures, UnusableConversation)
         example, feature = self._example(self._opened(record, *sides)), self._images.feature_id
         is_feature = example.columns["input_ids"] == feature
         if is_feature.sum() != (sides[0].ids == feature).sum():
-            raise Unusable(Dropped("image cut by max_length", f"{len(sides[0].ids):,} tokens"))
+            raise UnusableConversation(Dropped("image cut by max_length", f"{len(sides[0].ids):,} tokens"))
         if not (trained := example.columns["trained"] & ~is_feature).any():
-            raise Unusable(Dropped("no label"))
+            raise UnusableConversation(Dropped("no label"))
         stored = [each if isinstance(each, bytes) else os.fsencode(each) for each in record.pictures]
         signs = [1 if isinstance(each, bytes) else -1 for each in record.pictures]
         columns = {"trained": trained, "pictures": np.frombuffer(b"".join(stored), np.uint8)}
@@ -107,9 +107,9 @@ class ImageEncoder(ConversationEncoder):
         try:
             return self._images.ids_of(read_image(picture, self._own.max_image_pixels))
         except Unreadable as fault:
-            raise Unusable(Dropped(*fault.args)) from fault
+            raise UnusableConversation(Dropped(*fault.args)) from fault
         except ValueError as error:
-            raise Unusable(Dropped("image refused by the processor", one_line(error, 200))) from error
+            raise UnusableConversation(Dropped("image refused by the processor", one_line(error, 200))) from error
 
 
 def model_inputs(record: Mapping[str, NDArray[Any]], images: Images, max_pixels: int) -> dict[str, Tensor]:
@@ -139,7 +139,7 @@ def _with_marks(dialogue: Dialogue, count: int) -> Dialogue:
 
 
 def _require_count(marks: int, record: Illustrated) -> None:
-    assert not isinstance(record.pictures, Unusable)
+    assert not isinstance(record.pictures, UnusableConversation)
     if marks != len(record.pictures):
         detail = f"the conversation has {marks} {IMAGE}, and the record {len(record.pictures)} image(s)"
         cause = f". There is no {record.absent_tags}" if record.absent_tags else ""

@@ -12,7 +12,7 @@ import orjson
 
 from lightning_llm.data.formats.tags import Tagged
 from lightning_llm.images.reading import Picture
-from lightning_llm.text.chat.messages import IMAGE, Unusable, first_of, malformed
+from lightning_llm.text.chat.messages import IMAGE, UnusableConversation, first_of, malformed
 from lightning_llm.text.fields import folded
 
 _PARTS = ("image", "image_url", "input_image")
@@ -21,7 +21,7 @@ _NOT_IN_A_PATH = re.compile("[\0\ud800-\udfff]")
 
 class Illustrated(NamedTuple):
     record: Any
-    pictures: list[Picture] | Unusable
+    pictures: list[Picture] | UnusableConversation
     absent_tags: str = ""
     """The tags file that was looked for in vain."""
 
@@ -40,7 +40,7 @@ def illustrated(value: Any, folder: str, path_form: str) -> tuple[Illustrated, l
     record = _with_marks(record, inline)
     try:
         pictures = [_picture(item, folder, path_form) for item in given or inline]
-    except Unusable as fault:
+    except UnusableConversation as fault:
         return Illustrated(record, fault), files
     return Illustrated(record, pictures, absent), files + [each for each in pictures if isinstance(each, str)]
 

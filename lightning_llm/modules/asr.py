@@ -12,10 +12,10 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.audio.dataset import ASRDataset
 from lightning_llm.audio.frontend import Frontend
-from lightning_llm.audio.reading import AudioReader, Clip, Unusable
+from lightning_llm.audio.reading import AudioReader, Clip, UnusableAudio
 from lightning_llm.audio.transcripts import characters_of
 from lightning_llm.data.sources.local import expand_home
-from lightning_llm.data.stats import Tally
+from lightning_llm.data.stats import DataStats
 from lightning_llm.datamodules.asr import ASRDataModule
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.speech.conformer import ConformerConfig
@@ -24,8 +24,14 @@ from lightning_llm.modeling.speech.recogniser import KIND, Recogniser, measure
 from lightning_llm.modeling.speech.transcription import LONGEST_RECORDING, text_of, transcribe
 from lightning_llm.modules.stepping import SteppingModule
 from lightning_llm.runtime import loop
-from lightning_llm.runtime.batch_info import slot_of
-from lightning_llm.runtime.checkpoint_state import FORMAT_VERSION, SECTION, is_plain, own_section, require_same_settings
+from lightning_llm.runtime.batch_info import info_of
+from lightning_llm.runtime.checkpoint_state import (
+    FORMAT_VERSION,
+    STATE_KEY,
+    is_plain,
+    module_state,
+    require_same_settings,
+)
 from lightning_llm.runtime.strategies import with_whole_weights
 from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
 
@@ -89,7 +95,7 @@ class ASRModule(SteppingModule):
             for file in [files] if isinstance(files, str | os.PathLike) else files:
                 try:
                     samples = reader.read(Clip(str(expand_home(file))), LONGEST_RECORDING)
-                except Unusable as fault:
+                except UnusableAudio as fault:
                     raise UserError(f"{file}: {fault}.") from fault
                 texts += map(text_of, transcribe(self._built(), [samples]))
         return texts
@@ -114,7 +120,7 @@ class ASRModule(SteppingModule):
         if self.trainer.training:
             return sums
         heard = self.model.decode(logits, lengths)
-        if not ((slot := slot_of(batch)) and slot.job.is_filler):
+        if not ((slot := info_of(batch)) and slot.micro_batch.is_filler):
             self._keep_samples(batch, heard)
         real = [number for number, said in enumerate(batch["transcripts"]) if said]
         return {
@@ -156,11 +162,11 @@ class ASRModule(SteppingModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._description = self._description or self.model.description()
-        checkpoint[SECTION] = {"version": FORMAT_VERSION, "kind": KIND, "description": self._description}
+        checkpoint[STATE_KEY] = {"version": FORMAT_VERSION, "kind": KIND, "description": self._description}
         super().on_save_checkpoint(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        section = own_section(checkpoint)
+        section = module_state(checkpoint)
         if section.get("kind") != KIND:
             raise UserError("This checkpoint is not of a speech model. Start a new run in another default_root_dir.")
         saved = Recogniser.described(section["description"], self._own_encoder[0])
@@ -196,7 +202,7 @@ class ASRModule(SteppingModule):
             if isinstance(dataset := getattr(loader, "dataset", loader), ASRDataset):
                 tallies[str(number)] = dataset._tally
         for source, sums in self._evaluation_sums.items():
-            tally = tallies.get(source, Tally()) if self.trainer.is_global_zero else Tally()
+            tally = tallies.get(source, DataStats()) if self.trainer.is_global_zero else DataStats()
             missed = {f"missed_{name}": tally.missed.get(name, 0) for name in ("clips", "words", "characters")}
             sums.add(missed | {"kept_clips": tally.records_kept})
 

@@ -27,11 +27,17 @@ from lightning_llm.modeling.loading.lora import (
 )
 from lightning_llm.modeling.loading.pretrained import position_limit
 from lightning_llm.modeling.loading.sharding import skeleton
-from lightning_llm.modeling.loading.source import Origin, anchored, export_in
+from lightning_llm.modeling.loading.source import ModelSource, anchored, export_in
 from lightning_llm.modeling.packed.isolation import Isolation
 from lightning_llm.modules.restoring import add_frozen_weights, frozen_fingerprint, frozen_weights, restore
 from lightning_llm.modules.stepping import SteppingModule
-from lightning_llm.runtime.checkpoint_state import FORMAT_VERSION, SECTION, is_plain, own_section, require_same_settings
+from lightning_llm.runtime.checkpoint_state import (
+    FORMAT_VERSION,
+    STATE_KEY,
+    is_plain,
+    module_state,
+    require_same_settings,
+)
 from lightning_llm.runtime.strategies import sharding_weights, with_whole_weights
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 
@@ -87,7 +93,7 @@ class TaskModule(SteppingModule):
             self.hparams["model_kwargs"] = self._hparams_initial["model_kwargs"] = without_secrets(model_kwargs)
         settings = lora_settings(lora)
         self.hparams["lora"] = self._hparams_initial["lora"] = settings
-        self._origin = Origin(_name_of(model), model_config, model_kwargs or {}, settings)
+        self._origin = ModelSource(_name_of(model), model_config, model_kwargs or {}, settings)
         self._is_drawn = self._is_loaded = False
         self._frozen_fingerprint = ""
         self._tokenizer = tokenizer
@@ -167,12 +173,14 @@ class TaskModule(SteppingModule):
             name: value for name, value in vars(self._origin).items() if is_plain(value) and name != "model_kwargs"
         }
         section = {"version": FORMAT_VERSION, "origin": origin, "blueprint": self._blueprint} | self._extras()._asdict()
-        checkpoint[SECTION] = section | {"base": self._leave_out_base(checkpoint) if has_adapter(self.model) else None}
+        checkpoint[STATE_KEY] = section | {
+            "base": self._leave_out_base(checkpoint) if has_adapter(self.model) else None
+        }
         super().on_save_checkpoint(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        section = own_section(checkpoint)
-        saved = Origin(**section["origin"], model_kwargs=self._origin.model_kwargs)
+        section = module_state(checkpoint)
+        saved = ModelSource(**section["origin"], model_kwargs=self._origin.model_kwargs)
         self._is_loaded = True
         if self._trainer is None:
             self.model, self._tokenizer = restore(checkpoint, bool(saved.model_kwargs.get("trust_remote_code")))

@@ -28,8 +28,8 @@ from lightning_llm.modules.rollouts import Rollout, RolloutStore, shared_row
 from lightning_llm.modules.sums import mean_of
 from lightning_llm.objectives.policy import PolicyLoss, RatioLevel, Reduction, RewardScale
 from lightning_llm.objectives.scoring import Rewards
-from lightning_llm.runtime.batch_info import Slot, slot_of
-from lightning_llm.runtime.checkpoint_state import SECTION, is_plain
+from lightning_llm.runtime.batch_info import BatchInfo, info_of
+from lightning_llm.runtime.checkpoint_state import STATE_KEY, is_plain
 from lightning_llm.text.chat.prompts import Transcriber
 from lightning_llm.text.chat.template import ChatTemplate
 
@@ -132,21 +132,21 @@ class GRPOModule(ReferenceModule):
         super().setup(stage)
 
     def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
-        if (slot := slot_of(batch)) is None or "records" not in batch:
+        if (slot := info_of(batch)) is None or "records" not in batch:
             raise UserError("GRPOModule needs batches of prompts. Give it a GRPODataModule.")
         prompts, records = _prompts_of(batch), [orjson.loads(record) for record in batch["records"]]
         is_fresh = slot.step is None or slot.step.repeat == 0
         if is_fresh:
             rollout = self._roll_out(prompts, records, slot)
         else:
-            rollout = self._idle_rollout(len(prompts)) if slot.job.is_filler else self._store.of(slot)
+            rollout = self._idle_rollout(len(prompts)) if slot.micro_batch.is_filler else self._store.of(slot)
         rewards = self._rewards.total(rollout.scores)
         advantages, spreads = self._loss.compare(rewards.view(len(prompts), -1))
         sums = self._rollout_sums(rollout, rewards, spreads)
         sums["tokens"] = sum(map(len, prompts)) + sum(map(len, rollout.completions))
         if slot.step is None:
             return sums | mean_of("loss", -rewards)
-        if slot.job.slot == 0:
+        if slot.micro_batch.slot == 0:
             self._note_group(records[0]["prompt"], rollout, rewards, advantages)
         sums |= self._policy_sums(prompts, rollout, advantages, is_fresh)
         if is_fresh:
@@ -171,22 +171,22 @@ class GRPOModule(ReferenceModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[SECTION]["rollouts"] = self._store.state(self.trainer.global_step)
+        checkpoint[STATE_KEY]["rollouts"] = self._store.state(self.trainer.global_step)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         if self._trainer is not None and self.trainer.state.fn == "fit":
-            self._store.load(checkpoint[SECTION].get("rollouts"))
+            self._store.load(checkpoint[STATE_KEY].get("rollouts"))
 
     def _forget_paths(self) -> None:
         super()._forget_paths()
         self._sampler = None
 
-    def _roll_out(self, prompts: Sequence[Tensor], records: list[dict[str, Any]], slot: Slot) -> Rollout:
+    def _roll_out(self, prompts: Sequence[Tensor], records: list[dict[str, Any]], slot: BatchInfo) -> Rollout:
         sampler, size = self._probed_sampler(), self._rollout_size
-        own = [] if slot.job.is_filler else [Prompts(prompts, slot.job.seed)]
+        own = [] if slot.micro_batch.is_filler else [Prompts(prompts, slot.micro_batch.seed)]
         if slot.ahead is not None or (own and _key(*own) not in self._sampled):
-            later = [(batch, batch["slot"].job) for batch in slot.ahead or ()]
+            later = [(batch, batch["batch_info"].micro_batch) for batch in slot.ahead or ()]
             wanted = own + [Prompts(_prompts_of(batch), job.seed) for batch, job in later if not job.is_filler]
             sampled = sampler.sample(wanted, size.num_generations, size.max_completion_length)
             self._sampled = dict(zip(map(_key, wanted), sampled, strict=True))
@@ -207,7 +207,7 @@ class GRPOModule(ReferenceModule):
             "max_completion_length": size.max_completion_length,
             "trainer_state": SimpleNamespace(**progress),
         }
-        scores = self._rewards.score(arguments, [record["fields"] for record in records], slot.job.places())
+        scores = self._rewards.score(arguments, [record["fields"] for record in records], slot.micro_batch.places())
         return Rollout(completions, stopped, scores)
 
     def _idle_rollout(self, prompts: int) -> Rollout:

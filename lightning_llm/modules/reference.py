@@ -17,12 +17,12 @@ from lightning_llm.errors import UserError
 from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.loading.lora import base_of, snapshot
 from lightning_llm.modeling.loading.pretrained import position_limit
-from lightning_llm.modeling.loading.source import Origin, export_in, fingerprint
+from lightning_llm.modeling.loading.source import ModelSource, export_in, fingerprint
 from lightning_llm.modeling.packed.causal import CausalLM
 from lightning_llm.modeling.packed.segments import Row
 from lightning_llm.modeling.state import exact_frequencies
 from lightning_llm.modules.causal import CausalModule
-from lightning_llm.runtime.checkpoint_state import SECTION, require_same_settings
+from lightning_llm.runtime.checkpoint_state import STATE_KEY, require_same_settings
 
 
 class Reference:
@@ -86,11 +86,11 @@ class ReferenceModule(CausalModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[SECTION]["reference"] = self._reference and self._reference.fingerprint
+        checkpoint[STATE_KEY]["reference"] = self._reference and self._reference.fingerprint
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        if self._reference is not None and (saved := checkpoint[SECTION].get("reference")):
+        if self._reference is not None and (saved := checkpoint[STATE_KEY].get("reference")):
             name = self._reference_title
             require_same_settings({name: saved}, {name: self._reference.fingerprint}, opaque=(name,))
 
@@ -130,7 +130,7 @@ class ReferenceModule(CausalModule):
         if options is None:
             options = {k: v for k, v in self._origin.model_kwargs.items() if k not in ("revision", "subfolder")}
         # Its seed is fixed, so that a resumed run draws the same for any weight that its files lack.
-        origin = Origin(with_demo_model(name), model_kwargs=options)
+        origin = ModelSource(with_demo_model(name), model_kwargs=options)
         try:
             theirs = origin.tokenizer(str(origin.model)).get_vocab()
         except UserError as error:

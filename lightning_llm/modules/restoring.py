@@ -8,8 +8,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.blueprint import rebuild
-from lightning_llm.modeling.loading.source import Origin, fingerprint
-from lightning_llm.runtime.checkpoint_state import own_section
+from lightning_llm.modeling.loading.source import ModelSource, fingerprint
+from lightning_llm.runtime.checkpoint_state import module_state
 
 _PREFIX = "model."
 
@@ -26,7 +26,7 @@ def frozen_fingerprint(model: PreTrainedModel) -> str:
 
 def add_frozen_weights(checkpoint: dict[str, Any], model: PreTrainedModel, found: str) -> None:
     """Complete a LoRA checkpoint from `model`, whose frozen weights have the fingerprint `found`."""
-    if (base := own_section(checkpoint).get("base")) is None:
+    if (base := module_state(checkpoint).get("base")) is None:
         return
     if found != base["fingerprint"]:
         raise UserError(
@@ -38,7 +38,7 @@ def add_frozen_weights(checkpoint: dict[str, Any], model: PreTrainedModel, found
 
 def restore(checkpoint: dict[str, Any], trust_remote_code: bool) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The trained model and its tokenizer."""
-    section = own_section(checkpoint)
+    section = module_state(checkpoint)
     model, tokenizer = rebuild(section["blueprint"], trust_remote_code, _origin_of_base(section))
     add_frozen_weights(checkpoint, model, frozen_fingerprint(model))
     weights = checkpoint["state_dict"].items()
@@ -46,10 +46,10 @@ def restore(checkpoint: dict[str, Any], trust_remote_code: bool) -> tuple[PreTra
     return model, tokenizer
 
 
-def _origin_of_base(section: Mapping[str, Any]) -> Origin | None:
+def _origin_of_base(section: Mapping[str, Any]) -> ModelSource | None:
     if (base := section.get("base")) is None:
         return None
-    origin = replace(Origin(**section["origin"]), model=base["model"], model_kwargs=base["model_kwargs"])
+    origin = replace(ModelSource(**section["origin"]), model=base["model"], model_kwargs=base["model_kwargs"])
     if origin.lora is None or not (origin.model or origin.model_config):
         raise UserError(
             "This checkpoint holds only an adapter, and its model was given as an object. "

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_llm.data.dataset import IGNORE
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.packed.segments import Row
-from lightning_llm.runtime.batch_info import Slot
+from lightning_llm.runtime.batch_info import BatchInfo
 from lightning_llm.runtime.checkpoint_state import require_same_settings
 from lightning_llm.runtime.distributed import of_all_ranks
 
@@ -68,22 +68,22 @@ class RolloutStore:
         self._of_step: dict[int, Rollout] = {}
         self._first_step = 0
 
-    def add(self, slot: Slot, rollout: Rollout, trainer: Trainer) -> None:
+    def add(self, slot: BatchInfo, rollout: Rollout, trainer: Trainer) -> None:
         """Called by every rank for each micro-batch of a rollout's first step."""
         if self._iterations == 1:
             return
-        if not slot.job.is_filler:
-            self._own[slot.job.seed] = rollout
+        if not slot.micro_batch.is_filler:
+            self._own[slot.micro_batch.seed] = rollout
         if slot.ends_step:
             _bring_to_host(list(self._own.values()))
             gathered = of_all_ranks(self._own, trainer.world_size)
             self._of_step = {seed: rollout for own in gathered for seed, rollout in own.items()}
             self._own, self._first_step = {}, trainer.global_step
 
-    def of(self, slot: Slot) -> Rollout:
-        if slot.job.seed not in self._of_step:
+    def of(self, slot: BatchInfo) -> Rollout:
+        if slot.micro_batch.seed not in self._of_step:
             raise UserError("The checkpoint lacks the completions that its next step trains on. Use an earlier one.")
-        return self._of_step[slot.job.seed]
+        return self._of_step[slot.micro_batch.seed]
 
     def state(self, global_step: int) -> dict[str, Any] | None:
         if not self._of_step or not self._first_step < global_step < self._first_step + self._iterations:

@@ -14,7 +14,7 @@ from lightning_llm.errors import UserError
 from lightning_llm.images.processing import Images, SavedProcessor
 from lightning_llm.modeling.generation.replies import reply
 from lightning_llm.modeling.loading.lora import base_of, lora_settings
-from lightning_llm.modeling.loading.source import Origin
+from lightning_llm.modeling.loading.source import ModelSource
 from lightning_llm.modeling.packed.image_text import (
     ImageTextLM,
     Shown,
@@ -25,7 +25,7 @@ from lightning_llm.modeling.packed.image_text import (
 )
 from lightning_llm.modules.causal import default_rate
 from lightning_llm.modules.next_token import NextTokenModule
-from lightning_llm.runtime.checkpoint_state import SECTION, own_section, require_same_settings
+from lightning_llm.runtime.checkpoint_state import STATE_KEY, module_state, require_same_settings
 
 _IN_VISION_TOWER = r"(.*\.)?(vision_tower|vision_model|visual)\..*"
 
@@ -90,11 +90,11 @@ class SFTModule(NextTokenModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[SECTION] |= self._freezing
+        checkpoint[STATE_KEY] |= self._freezing
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._trainer is not None and self.trainer.state.fn == "fit":
-            require_same_settings(own_section(checkpoint), self._freezing)
+            require_same_settings(module_state(checkpoint), self._freezing)
         super().on_load_checkpoint(checkpoint)
 
     def _sample(self, prompt: str) -> str:
@@ -117,7 +117,7 @@ class SFTModule(NextTokenModule):
     @cached_property
     def _needs_images(self) -> bool:
         given = self.model.config.model_type if self._is_built() else None
-        return needs_images(Origin(model_config={"model_type": given}) if given else self._origin)
+        return needs_images(ModelSource(model_config={"model_type": given}) if given else self._origin)
 
     def _own_processor(self) -> SavedProcessor | None:
         """For data that names none."""

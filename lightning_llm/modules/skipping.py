@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_llm.console import say
 from lightning_llm.errors import UserError
-from lightning_llm.runtime.batch_info import Slot
+from lightning_llm.runtime.batch_info import BatchInfo
 from lightning_llm.runtime.distributed import of_all_ranks
 
 # Float16's loss scale starts high on purpose, and halves at each overflow.
@@ -19,9 +19,9 @@ _MOST_NAMED = 5
 class Skips:
     def __init__(self) -> None:
         self.count = self.in_a_row = 0
-        self._losses: list[tuple[Slot, Tensor]] = []
+        self._losses: list[tuple[BatchInfo, Tensor]] = []
 
-    def note(self, slot: Slot | None, loss: Tensor | float) -> None:
+    def note(self, slot: BatchInfo | None, loss: Tensor | float) -> None:
         """A micro-batch of the step under way."""
         if slot is not None:
             self._losses.append((slot, torch.as_tensor(loss).detach()))
@@ -44,9 +44,9 @@ class Skips:
         return True
 
 
-def _suspects(trainer: Trainer, losses: list[tuple[Slot, Tensor]]) -> str:
+def _suspects(trainer: Trainer, losses: list[tuple[BatchInfo, Tensor]]) -> str:
     """Names the records of the micro-batches whose loss is to blame, on whichever rank. Else those of the step."""
-    own = [(math.isfinite(loss), list(slot.job.places())[:_MOST_NAMED]) for slot, loss in losses]
+    own = [(math.isfinite(loss), list(slot.micro_batch.places())[:_MOST_NAMED]) for slot, loss in losses]
     batches = [batch for of_rank in of_all_ranks(own, trainer.world_size) for batch in of_rank]
     if blamed := [place for is_finite, places in batches if not is_finite for place in places]:
         return f" The records of the micro-batches at fault begin with {', '.join(blamed[:_MOST_NAMED])}."

@@ -22,9 +22,9 @@ from lightning_llm.modules.skipping import Skips
 from lightning_llm.modules.sums import Sums, per_target, summed_over_ranks
 from lightning_llm.objectives.schedules import Schedule, ScheduleName
 from lightning_llm.runtime import loop
-from lightning_llm.runtime.batch_info import Slot, slot_of
+from lightning_llm.runtime.batch_info import BatchInfo, info_of
 from lightning_llm.runtime.callbacks.heap import KeepFreedMemory
-from lightning_llm.runtime.checkpoint_state import SECTION, is_plain, require_same_settings
+from lightning_llm.runtime.checkpoint_state import STATE_KEY, is_plain, require_same_settings
 from lightning_llm.runtime.hardware import advise_on_precision, peak_memory
 from lightning_llm.runtime.strategies import adopt, gradient_of
 from lightning_llm.runtime.strategies.reading import as_one_file
@@ -65,7 +65,7 @@ class SteppingModule(WaryModule):
         self._recipe = OptimizerRecipe(optimizer, learning_rate, weight_decay)
         self._schedule = Schedule(schedule, warmup_steps, min_lr_ratio, decay_share)
         self._step_sums = Sums()
-        self._step_slots: list[Slot] = []
+        self._step_slots: list[BatchInfo] = []
         self._evaluation_sums: dict[str, Sums] = defaultdict(Sums)
         self._skips = Skips()
         self._unused: UnusedWeights | None = None
@@ -127,8 +127,8 @@ class SteppingModule(WaryModule):
             # Lightning drops the last step's gradients only after this forward pass, at the peak of memory.
             self.zero_grad()
         with counting() as count:
-            sums, slot = self._sums_of(batch), slot_of(batch)
-        self._step_sums.add(sums | {_FLOPS: 0 if slot and slot.job.is_filler else count.flops})
+            sums, slot = self._sums_of(batch), info_of(batch)
+        self._step_sums.add(sums | {_FLOPS: 0 if slot and slot.micro_batch.is_filler else count.flops})
         self._step_slots += [slot] if slot else []
         self._skips.note(slot, sums["loss"])
         # Lightning divides the loss by the accumulation, and DDP averages over ranks, so both are undone.
@@ -171,7 +171,7 @@ class SteppingModule(WaryModule):
             self._gradient.scale(factor)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        slot = slot_of(batch)
+        slot = info_of(batch)
         self._evaluation_sums[slot.source if slot else str(dataloader_idx)].add(self._sums_of(batch))
 
     test_step = validation_step
@@ -193,12 +193,12 @@ class SteppingModule(WaryModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         settings = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {k: v for k, v in settings.items() if is_plain(v)}
-        checkpoint[SECTION] |= {"optimizer": self._optimizer_name, "skipped_steps": self._skips.count}
-        checkpoint[SECTION]["precision"] = self._trainer and self.trainer.precision
+        checkpoint[STATE_KEY] |= {"optimizer": self._optimizer_name, "skipped_steps": self._skips.count}
+        checkpoint[STATE_KEY]["precision"] = self._trainer and self.trainer.precision
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._saved_optimizer = checkpoint[SECTION]["optimizer"]
-        self._skips.count = checkpoint[SECTION]["skipped_steps"]
+        self._saved_optimizer = checkpoint[STATE_KEY]["optimizer"]
+        self._skips.count = checkpoint[STATE_KEY]["skipped_steps"]
 
     def teardown(self, stage: str) -> None:
         # Under ZeRO and FSDP it would keep the sharded copy on the device.
@@ -209,13 +209,13 @@ class SteppingModule(WaryModule):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """After `ddp_spawn` the caller's module may have no model yet, and Lightning would drop the trained weights."""
-        if SECTION not in state_dict:
+        if STATE_KEY not in state_dict:
             return super().load_state_dict(state_dict, strict, assign)
-        weights = {name: value for name, value in state_dict.items() if name != SECTION}
+        weights = {name: value for name, value in state_dict.items() if name != STATE_KEY}
         # A model that was given as an object is replaced below, but its owner expects it to be trained too.
         if _shapes(weights) == _shapes(self.state_dict()):
             super().load_state_dict(weights)
-        checkpoint = {"state_dict": weights, SECTION: state_dict[SECTION]}
+        checkpoint = {"state_dict": weights, STATE_KEY: state_dict[STATE_KEY]}
         self.on_load_checkpoint(checkpoint)
         return super().load_state_dict(checkpoint["state_dict"], strict, assign)
 
@@ -233,13 +233,13 @@ class SteppingModule(WaryModule):
         """Drop whatever was built around `model` at its first use, since another model takes its place."""
 
     def _sums_of(self, batch: Any) -> dict[str, Tensor | float]:
-        sums, slot = dict(self.compute_loss(batch)), slot_of(batch)
+        sums, slot = dict(self.compute_loss(batch)), info_of(batch)
         if slot is None:
             if "targets" not in sums:
                 raise UserError("With your own DataLoader, compute_loss must also return the number of targets.")
             return sums
-        sums = {"targets": slot.job.targets, "tokens": slot.job.tokens} | sums
-        return {name: value * 0 for name, value in sums.items()} if slot.job.is_filler else sums
+        sums = {"targets": slot.micro_batch.targets, "tokens": slot.micro_batch.tokens} | sums
+        return {name: value * 0 for name, value in sums.items()} if slot.micro_batch.is_filler else sums
 
     def _read_step(self) -> tuple[dict[str, float], float]:
         """All that the host needs of a step, in one read: its sums over the ranks, and the peak memory of any."""
@@ -299,7 +299,7 @@ class SteppingModule(WaryModule):
 def _add_own_section(module: LightningModule, state_dict: dict[str, Any], *_: object) -> None:
     checkpoint: dict[str, Any] = {"state_dict": state_dict}
     module.on_save_checkpoint(checkpoint)
-    state_dict[SECTION] = checkpoint[SECTION]
+    state_dict[STATE_KEY] = checkpoint[STATE_KEY]
 
 
 def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:

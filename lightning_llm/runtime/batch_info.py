@@ -1,14 +1,14 @@
-"""The note that travels with a batch, under its key `slot`, and says where it stands in the plan."""
+"""The note that travels with a batch, under its key `batch_info`, and says where it stands in the plan."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_llm.data.stats import Tallies
-from lightning_llm.data.stream import Job, Step
+from lightning_llm.data.stats import StatsBySource
+from lightning_llm.data.stream import MicroBatch, Step
 
 
 # A plain class: Lightning would look inside a dataclass or a tuple for tensors to move, on every batch.
-class Slot:
+class BatchInfo:
     """`step` is set in training; `source`, `tallies` and the hash `content` describe the evaluation so far.
 
     A loader hands out its batches in groups, by default of one. `ahead` holds the others for the first of a group,
@@ -17,15 +17,15 @@ class Slot:
 
     def __init__(
         self,
-        job: Job,
+        micro_batch: MicroBatch,
         step: Step | None = None,
         *,
         ends_step: bool = False,
         source: str = "",
-        tallies: Tallies | None = None,
+        tallies: StatsBySource | None = None,
         content: int = 0,
     ) -> None:
-        self.job = job
+        self.micro_batch = micro_batch
         self.step = step
         self.ends_step = ends_step
         self.source = source
@@ -34,12 +34,12 @@ class Slot:
         self.ahead: list[Any] | None = []
 
 
-def slot_of(batch: Any) -> Slot | None:
+def info_of(batch: Any) -> BatchInfo | None:
     """Nothing for a batch from a user's own DataLoader."""
-    slot = batch.get("slot") if isinstance(batch, Mapping) else None
-    return slot if isinstance(slot, Slot) else None
+    info = batch.get("batch_info") if isinstance(batch, Mapping) else None
+    return info if isinstance(info, BatchInfo) else None
 
 
 def step_of(batch: Any) -> Step | None:
-    slot = slot_of(batch)
-    return slot.step if slot else None
+    info = info_of(batch)
+    return info.step if info else None

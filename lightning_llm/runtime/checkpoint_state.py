@@ -6,14 +6,14 @@ from typing import Any
 from lightning_llm.errors import UserError, require_readable_version
 
 FORMAT_VERSION = 1
-SECTION = "lightning_llm"
+STATE_KEY = "lightning_llm"
 """The key of what a task's module adds to Lightning's checkpoint."""
 
 
-def own_section(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    if SECTION not in checkpoint:
+def module_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    if STATE_KEY not in checkpoint:
         raise UserError("This checkpoint was not written by a lightning_llm module.")
-    section: dict[str, Any] = checkpoint[SECTION]
+    section: dict[str, Any] = checkpoint[STATE_KEY]
     require_known_version(section)
     return section
 

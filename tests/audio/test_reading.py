@@ -7,7 +7,7 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_llm.audio.reading import AudioReader, Clip, Unusable
+from lightning_llm.audio.reading import AudioReader, Clip, UnusableAudio
 from lightning_llm.audio.vad import cut_at_pauses, find_speech, keep
 from lightning_llm.demos.data.speech import speak
 from tests.audio.clips import RATE, encoded, silence
@@ -65,14 +65,14 @@ def test_a_file_that_is_cut_short_is_refused(tmp_path, container, share):
     assert len(read(audio)) == len(SPEECH)
     (tmp_path / "cut").write_bytes(cut := audio[: int(len(audio) * share)])
     for each in (cut, str(tmp_path / "cut")):
-        with pytest.raises(Unusable, match="cut audio"):
+        with pytest.raises(UnusableAudio, match="cut audio"):
             read(each)
 
 
 @pytest.mark.parametrize(("container", "mark"), [("OGG", b"OggS"), ("MP3", b"\xff\xf3"), ("FLAC", b"\xff\xf8\xc5")])
 def test_a_file_that_is_cut_between_two_frames_or_pages_is_refused(container, mark):
     audio = encoded(np.tile(SPEECH, 3), format=container)
-    with pytest.raises(Unusable, match="cut audio"):
+    with pytest.raises(UnusableAudio, match="cut audio"):
         read(audio[: audio.index(mark, len(audio) // 2)])
 
 
@@ -82,7 +82,7 @@ def test_a_stretch_of_a_cut_file_is_refused_only_if_the_cut_reaches_it(container
     cut = audio[: len(audio) // 2]
     np.testing.assert_array_equal(read(cut, 0.5, 1.0), read(audio, 0.5, 1.0))
     for offset in (2, 4):
-        with pytest.raises(Unusable, match="cut audio"):
+        with pytest.raises(UnusableAudio, match="cut audio"):
             read(cut, offset * len(SPEECH) / RATE, len(SPEECH) / RATE)
 
 
@@ -107,14 +107,14 @@ def test_files_that_were_joined_with_cat_are_read_to_the_end(tmp_path, container
     for offset in (len(SPEECH) / RATE - 0.25, len(SPEECH) / RATE + 0.25):
         part = read(str(joined), offset, 0.5)
         assert np.abs(part - expected[round(offset * RATE) :][: RATE // 2])[200:-200].max() < 0.02
-    with pytest.raises(Unusable, match="too long"):
+    with pytest.raises(UnusableAudio, match="too long"):
         read(str(joined), max_seconds=len(expected) / RATE - 0.1)
 
 
 def test_audio_past_the_limit_is_refused_without_being_held():
     bomb = encoded(np.zeros(RATE * 1200, np.int16), format="FLAC")
     tracemalloc.start()
-    with pytest.raises(Unusable, match="too long"):
+    with pytest.raises(UnusableAudio, match="too long"):
         read(bomb, max_seconds=50)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -126,7 +126,7 @@ def test_a_pipe_is_not_waited_for_and_no_descriptor_leaks(tmp_path):
     (tmp_path / "bad.wav").write_text("not audio")
     before = len(list(os.scandir("/dev/fd")))
     for name, reason in [("pipe.wav", "missing audio"), ("bad.wav", "corrupt audio")] * 5:
-        with pytest.raises(Unusable, match=reason):
+        with pytest.raises(UnusableAudio, match=reason):
             read(str(tmp_path / name))
     assert len(list(os.scandir("/dev/fd"))) <= before
 
@@ -139,7 +139,7 @@ FILES = [encoded(SPEECH[4000:8000], format=container) for container in ("WAV", "
 def test_damaged_audio_gives_finite_samples_or_a_reason(audio, at, damage, size):
     try:
         samples = read((audio[:at] + damage + audio[at + len(damage) :])[:size])
-    except Unusable as fault:
+    except UnusableAudio as fault:
         outcome = fault.reason
     else:
         outcome = "finite" if len(samples) and np.isfinite(samples).all() else "bad samples"

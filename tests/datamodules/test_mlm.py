@@ -193,7 +193,7 @@ def test_the_plan_counts_the_masks_of_chunks_with_unknown_tokens_and_drops_those
     texts = [f"{text} {'zebra ' * (number % 5 * 9)}" for number, text in enumerate(TEXTS[:60])]
     ours = data(write_jsonl(tmp_path / "a.jsonl", texts * 2), max_length=12, val_size=5)
     for batch in [*ours.train_dataloader(), *ours.val_dataloader()]:
-        assert batch["slot"].job.targets == (batch["labels"] != -100).sum() > 0
+        assert batch["batch_info"].micro_batch.targets == (batch["labels"] != -100).sum() > 0
     assert ours.report()["dropped"]["nothing to predict"] > 0
 
 

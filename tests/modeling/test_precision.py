@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from lightning_llm.modeling.loading.pretrained import load_model
 from lightning_llm.modeling.packed.causal import CausalLM
 from lightning_llm.modeling.packed.chunked_loss import LogitTransform
-from lightning_llm.modeling.packed.chunked_loss_compiled import CompiledSweep, compiled_kernel
+from lightning_llm.modeling.packed.chunked_loss_compiled import CompiledLoss, compiled_kernel
 from lightning_llm.modeling.precision import with_right_products
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -78,16 +78,16 @@ def test_the_compiled_head_gives_autograds_results_for_any_number_of_rows(transf
         targets, weights = torch.randint(777, (rows,), device=device), torch.rand(rows, device=device)
         logits = transform(head(hidden))
         expected = logits.log_softmax(1).gather(1, targets[:, None])[:, 0]
-        sweep = CompiledSweep(hidden.detach().bfloat16(), head, transform, [True] * 3, 48, True)
+        sweep = CompiledLoss(hidden.detach().bfloat16(), head, transform, [True] * 3, 48, True)
         torch.testing.assert_close(sweep.run(targets, weights), expected, atol=0.02, rtol=0)
         theirs = torch.autograd.grad(-expected @ weights, [hidden, head.weight, head.bias])
         for ours, right in zip(sweep.gradients, theirs, strict=True):
             assert (ours * sweep.factor - right).norm() < 0.01 * right.norm()
-        sweep = CompiledSweep(hidden.detach().bfloat16(), head, transform, [False] * 3, 48, True)
+        sweep = CompiledLoss(hidden.detach().bfloat16(), head, transform, [False] * 3, 48, True)
         sweep.run(logits.argmax(1))
         assert sweep.correct > 0.9 * rows
         graphs.append(counters["stats"]["unique_graphs"])
     assert graphs[0] == graphs[-1]
     with torch.inference_mode():
-        alone = CompiledSweep(hidden[:1].bfloat16(), head, transform, [False] * 3, None).run(targets[:1])
+        alone = CompiledLoss(hidden[:1].bfloat16(), head, transform, [False] * 3, None).run(targets[:1])
     torch.testing.assert_close(alone, expected[:1], atol=0.02, rtol=0)

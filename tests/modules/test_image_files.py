@@ -16,7 +16,7 @@ from lightning_llm.data.formats import ReadOptions, open_reader
 from lightning_llm.data.formats.tags import TaggedReader
 from lightning_llm.images.reading import read_image
 from lightning_llm.images.records import illustrated
-from lightning_llm.text.chat.messages import Unusable
+from lightning_llm.text.chat.messages import UnusableConversation
 from tests.harness.tiny import write_jsonl
 from tests.modules import test_images
 from tests.modules.test_images import chat, data_of, png, shown
@@ -97,7 +97,9 @@ VALUES = st.recursive(LEAVES, lambda v: st.lists(v, max_size=3) | st.dictionarie
 def test_any_record_gives_images_or_a_counted_reason(value, start):
     found, files = illustrated(value, start, "{tag}")
     References().add(files)
-    assert isinstance(found.pictures, Unusable) or all(isinstance(each, str | bytes) for each in found.pictures)
+    assert isinstance(found.pictures, UnusableConversation) or all(
+        isinstance(each, str | bytes) for each in found.pictures
+    )
 
 
 def test_a_table_or_another_library_may_name_an_image_in_its_own_way(folder):

@@ -51,7 +51,7 @@ class _Shortage(NamedTuple):
     """Every other process that takes room is stalled too."""
 
 
-class Space:
+class Evictor:
     """The files of `folder / "entries"` may be evicted. An entry's key is its name up to the first dot."""
 
     def __init__(self, folder: Path, limit: int | None) -> None:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import xxhash
 
 from lightning_llm.data.atomic import atomic
-from lightning_llm.data.cache.eviction import Space
+from lightning_llm.data.cache.eviction import Evictor
 from lightning_llm.data.cache.locks import advisory_lock
 from lightning_llm.data.cache.prepared import read_table, serialise
 from lightning_llm.data.hashing import digest
@@ -34,7 +34,7 @@ class Cache:
 
     def __init__(self, folder: str | os.PathLike[str] | None, limit: int | None = None) -> None:
         self.folder = expand_home(folder or default_folder()).resolve() / f"v{FORMAT_VERSION}"
-        self.space = Space(self.folder, limit)
+        self.space = Evictor(self.folder, limit)
         # Once this version has a subfolder, a newer one beside it does no harm, and must not stop a run.
         with suppress(OSError):
             if not self.folder.is_dir():
@@ -66,7 +66,7 @@ class Cache:
 
     @contextmanager
     def lock(self, key: str, *, wait: bool = True, stalls: bool = True) -> Iterator[bool]:
-        """Yields False if another process holds it and `wait` is off. `stalls` is as for `Space.room`."""
+        """Yields False if another process holds it and `wait` is off. `stalls` is as for `Evictor.room`."""
         # Keys share 4,096 lock files, which then never need deleting.
         path = self.folder / "locks" / digest(key)[:3]
         with ExitStack() as stack:

@@ -19,7 +19,7 @@ from lightning_llm.data.dedup import Hashes
 from lightning_llm.data.encoding import Columns, Dropped, Example
 from lightning_llm.data.formats import Malformed, place
 from lightning_llm.data.hashing import Ints
-from lightning_llm.data.stats import EXAMPLES_OF_A_REASON, Tally
+from lightning_llm.data.stats import EXAMPLES_OF_A_REASON, DataStats
 
 _INDEX = ("_length", "_targets", "_file", "_position")
 _COUNTS = ("dropped", "malformed", "changed", "missed")
@@ -114,14 +114,14 @@ class PreparedShard:
         """Of the examples, whichever files held them."""
         return xxhash.xxh3_64_hexdigest(self.hashes.high.data)
 
-    def remarks(self) -> Tally:
+    def remarks(self) -> DataStats:
         """What was dropped or changed while the shard was prepared."""
         stored = orjson.loads(self.table.schema.metadata[b"remarks"])
         examples: dict[str, list[str]] = {}
         for reason, file, position, detail in stored["examples"]:
             message = ": ".join(filter(None, (place(self.names[file], position), reason, detail)))
             examples.setdefault(reason, []).append(message)
-        return Tally(**stored["counts"], examples=examples)
+        return DataStats(**stored["counts"], examples=examples)
 
 
 def to_arrow(values: NDArray[Any]) -> pa.Array:

@@ -14,14 +14,14 @@ from lightning_llm.data.corpus import Corpus
 from lightning_llm.data.planning.shards import Shard
 from lightning_llm.data.prefetch import Background, Unsendable
 from lightning_llm.data.sources.source import is_remote
-from lightning_llm.data.stats import Tally
+from lightning_llm.data.stats import DataStats
 
 
 class Filled(NamedTuple):
     shards: int
     wanted: int
     """More than `shards` if the cache became full."""
-    tally: Tally
+    tally: DataStats
     hold: Hold
     """Keep it while another corpus is filled, or that one may evict this."""
 
@@ -34,13 +34,13 @@ def fill_cache(corpus: Corpus, part: int, parts: int, processes: int) -> Filled:
     shards = [shard for shard in order if work[shard.number] % parts == part]
     hold = preparer.hold(shards if parts == 1 else _known_without_reading(order, shards))
     helpers = _helpers(preparer, shards, min(processes, len(shards)) - 1)
-    done: dict[int, Tally] = {}
+    done: dict[int, DataStats] = {}
     try:
         with Meter("Preparing data") as meter:
             for wait in (False, True):
                 for shard in (shard for shard in shards if shard.number not in done):
                     if (ready := _ready(preparer, shard, wait)) is not None:
-                        done[shard.number] = ready.remarks() + Tally(len(ready), int(ready.lengths.sum()))
+                        done[shard.number] = ready.remarks() + DataStats(len(ready), int(ready.lengths.sum()))
                         meter.update(len(done) / len(shards))
     except NoRoom:
         if not done:
@@ -48,7 +48,7 @@ def fill_cache(corpus: Corpus, part: int, parts: int, processes: int) -> Filled:
     finally:
         for helper in helpers:
             helper.stop()
-    tally = sum((done[shard.number] for shard in shards if shard.number in done), Tally())
+    tally = sum((done[shard.number] for shard in shards if shard.number in done), DataStats())
     tally.require_few_malformed(corpus.options.max_bad_fraction)
     return Filled(len(done), len(shards), tally, hold)
 

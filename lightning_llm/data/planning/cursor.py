@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lightning_llm.data.stats import Tally
+from lightning_llm.data.stats import DataStats
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class WindowStart:
     epoch: int = 0
     window: int = 0
     ledger_entries: int = 0
-    tallies: dict[str, Tally] = field(default_factory=dict)
+    tallies: dict[str, DataStats] = field(default_factory=dict)
     """Of the epoch's earlier windows, by source."""
     done: float = 0.0
     """The share of the epoch that those windows were."""
@@ -37,5 +37,5 @@ class Cursor:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Cursor":
-        tallies = {label: Tally(**tally) for label, tally in plain["start"]["tallies"].items()}
+        tallies = {label: DataStats(**tally) for label, tally in plain["start"]["tallies"].items()}
         return cls(**{**plain, "start": WindowStart(**{**plain["start"], "tallies": tallies})})

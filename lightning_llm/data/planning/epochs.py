@@ -9,7 +9,7 @@ from lightning_llm.data.planning.cursor import WindowStart
 from lightning_llm.data.planning.shards import Shard, epoch_order, window_edges
 from lightning_llm.data.planning.window import Window
 from lightning_llm.data.selection import Selector
-from lightning_llm.data.stats import Tally
+from lightning_llm.data.stats import DataStats
 
 Stretch = tuple[Sequence[Shard], int, int]
 """Shards in an epoch's order, and the start and stop of some of them."""
@@ -17,7 +17,7 @@ Stretch = tuple[Sequence[Shard], int, int]
 
 class Taken(NamedTuple):
     window: Window
-    tallies: list[tuple[str, Tally]]
+    tallies: list[tuple[str, DataStats]]
     done: float
     """The share of the epoch that is done after this window: exactly 1 after the last."""
     places: tuple[int, ...] = ()
@@ -42,7 +42,7 @@ class EachOnce:
         first, stop = window_edges(order, self.window_size)[start.window : start.window + 2]
         kept = selector.keep(order, first, stop)
         tallies = [
-            (shard.label, left_out + Tally(len(selection.rows), int(selection.lengths.sum())))
+            (shard.label, left_out + DataStats(len(selection.rows), int(selection.lengths.sum())))
             for shard, (selection, left_out, _) in zip(order[first:stop], kept, strict=True)
         ]
         sizes = list(accumulate(shard.size for shard in order))

@@ -9,7 +9,7 @@ from lightning_llm.data.hashing import Ints, permutation
 from lightning_llm.errors import UserError, require_positive
 
 
-class Span(NamedTuple):
+class RecordSlice(NamedTuple):
     """A stretch of one record."""
 
     record: int
@@ -27,12 +27,12 @@ class Line:
     starts: Ints
     stops: Ints
 
-    def spans(self, unit: int) -> list[Span]:
+    def spans(self, unit: int) -> list[RecordSlice]:
         start, stop = int(self.starts[unit]), int(self.stops[unit])
         first, last = self.offsets.searchsorted([start + 1, stop]).tolist()
         offsets = self.offsets[first - 1 : last + 1].tolist()
         return [
-            Span(record, max(start - begin, 0), min(stop, end) - begin)
+            RecordSlice(record, max(start - begin, 0), min(stop, end) - begin)
             for record, begin, end in zip(self.order[first - 1 : last].tolist(), offsets, offsets[1:], strict=False)
         ]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_llm.data.hashing import Ints, permutation
-from lightning_llm.data.planning.packing import Layout, Packer, Span
+from lightning_llm.data.planning.packing import Layout, Packer, RecordSlice
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Plan:
     def is_filler(self, step: int, slot: int) -> bool:
         return slot >= self.batches.shape[1] or not self.tokens[step, slot]
 
-    def units(self, step: int, slot: int) -> list[list[Span]]:
+    def units(self, step: int, slot: int) -> list[list[RecordSlice]]:
         """A filler borrows the shortest unit: a rank with nothing to train must still run the model."""
         units = [self.shortest_unit] if self.is_filler(step, slot) else range(*self.batches[step, slot])
         return [self.layout.spans(unit) for unit in units]

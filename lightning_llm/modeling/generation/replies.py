@@ -13,7 +13,7 @@ from lightning_llm.modeling.loading.vocabulary import stop_tokens
 from lightning_llm.modeling.lockstep import is_sharded
 from lightning_llm.modeling.state import evaluating, overridden, quiet, seeded
 from lightning_llm.text.chat.conversations import Conversation
-from lightning_llm.text.chat.messages import IMAGE, Unusable
+from lightning_llm.text.chat.messages import IMAGE, UnusableConversation
 from lightning_llm.text.chat.rendering import Renderer
 
 
@@ -79,7 +79,7 @@ def reply(
     messages = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": question}]
     try:
         ids = renderer.prompt_ids(Conversation(messages, []))
-    except Unusable as error:
+    except UnusableConversation as error:
         raise UserError(f"The prompt cannot be rendered: {error.outcome.detail}.") from error
     if shown:
         ids = shown[0].opening(ids) + ids

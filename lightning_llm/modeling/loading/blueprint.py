@@ -21,7 +21,7 @@ from lightning_llm.modeling.loading.adapter_base import add_base
 from lightning_llm.modeling.loading.exports import add_notes, exporting, notes_of
 from lightning_llm.modeling.loading.folders import pack_folder, unpacked
 from lightning_llm.modeling.loading.lora import base_of, has_adapter, merged
-from lightning_llm.modeling.loading.source import Origin
+from lightning_llm.modeling.loading.source import ModelSource
 from lightning_llm.modeling.state import quiet
 from lightning_llm.text.chat.preamble import as_trained
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
@@ -88,7 +88,7 @@ def describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, auto_cl
 
 
 def rebuild(
-    blueprint: dict[str, Any], trust_remote_code: bool, origin: Origin | None = None
+    blueprint: dict[str, Any], trust_remote_code: bool, origin: ModelSource | None = None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The model and its tokenizer. The weights are those that `origin` gives, and without one they are random."""
     auto_class = getattr(transformers, blueprint["auto_class"])

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.lora import base_of, trained_rows, trains_whole_tables
-from lightning_llm.modeling.loading.source import Origin
+from lightning_llm.modeling.loading.source import ModelSource
 from lightning_llm.modeling.loading.vocabulary import stop_tokens
 from lightning_llm.modeling.state import quiet
 from lightning_llm.text.chat.template import ChatTemplate, without_rewriting
@@ -18,7 +18,7 @@ _APART = 0.05
 
 
 def rows_to_add(
-    model: Any, origin: Origin, tokenizer: PreTrainedTokenizerBase, variables: dict[str, Any] | None
+    model: Any, origin: ModelSource, tokenizer: PreTrainedTokenizerBase, variables: dict[str, Any] | None
 ) -> list[int]:
     """To an adapter of `origin`'s, unless its settings say what is to become of the embeddings."""
     if origin.lora is None or "trainable_token_indices" in origin.lora or not tokenizer.chat_template:

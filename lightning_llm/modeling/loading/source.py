@@ -28,7 +28,7 @@ _SAMPLED = 4096
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelSource:
     """A module's settings of these names, as plain values. `seed` decides every weight that no file holds."""
 
     model: str | None = None

@@ -64,7 +64,7 @@ def chunks(states: Tensor, size: int | None = None, cpu_size: int = _CPU_CHUNK) 
     return [slice(start, start + size) for start in range(0, len(states), size)]
 
 
-class Sweep:
+class ChunkedLoss:
     """Buffers and running sums of one call. Products run in the dtype of `hidden`, all else in float32 or more."""
 
     cpu_chunk = _CPU_CHUNK
@@ -177,7 +177,7 @@ class Sweep:
             gradient.addcmul_(torch.mm(errors.T, (hidden / norms).to(hidden.dtype), out=self.product), norms)
 
 
-class TiledSweep(Sweep):
+class TiledLoss(ChunkedLoss):
     """For a CPU. It takes the vocabulary in tiles that stay in the cache, and passes over the logits once.
 
     They are shifted by the target's logit, which unlike the largest is known beforehand. The division by their sum
@@ -236,7 +236,7 @@ class TiledSweep(Sweep):
             self.hidden_gradient[rows] *= shares
 
 
-class TaughtSweep(Sweep):
+class DistillationLoss(ChunkedLoss):
     """Also sums the divergence from a teacher, and blends its gradient in."""
 
     def __init__(self, teaching: Teaching, *arguments: Any) -> None:

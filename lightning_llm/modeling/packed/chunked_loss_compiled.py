@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_llm.console import say
 from lightning_llm.errors import one_line
-from lightning_llm.modeling.packed.chunked_loss import LogitTransform, Sweep
+from lightning_llm.modeling.packed.chunked_loss import ChunkedLoss, LogitTransform
 
 
 def _elementwise(logits: Tensor, targets: Tensor, weights: Tensor | None, scale: float, cap: float | None) -> Any:
@@ -44,7 +44,7 @@ def compiled_kernel(device: torch.device) -> Callable[..., Any] | None:
     return kernel
 
 
-class CompiledSweep(Sweep):
+class CompiledLoss(ChunkedLoss):
     """For half-precision products, on a device that has a `compiled_kernel`."""
 
     def _add(self, rows: slice, targets: Tensor, weights: Tensor | None) -> None:

@@ -8,8 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from lightning_llm.modeling.packed.attention import Unsupported
-from lightning_llm.modeling.packed.chunked_loss import Linear, LogitTransform, Sweep, TaughtSweep, Teaching, TiledSweep
-from lightning_llm.modeling.packed.chunked_loss_compiled import CompiledSweep, compiled_kernel
+from lightning_llm.modeling.packed.chunked_loss import (
+    ChunkedLoss,
+    DistillationLoss,
+    Linear,
+    LogitTransform,
+    Teaching,
+    TiledLoss,
+)
+from lightning_llm.modeling.packed.chunked_loss_compiled import CompiledLoss, compiled_kernel
 from lightning_llm.modeling.packed.token_rows import trains_rows, with_trained_rows
 from lightning_llm.modeling.precision import product_dtype
 
@@ -89,7 +96,7 @@ def fused_distillation(
     inputs = (hidden, head.weight, head.bias)
     wanted = _wanted(inputs)
     narrowed = hidden.detach().to(_product_dtype(hidden, head))
-    sweep = TaughtSweep(teaching, narrowed, head, transform, wanted, chunk, count_correct)
+    sweep = DistillationLoss(teaching, narrowed, head, transform, wanted, chunk, count_correct)
     nll = -sweep.run(targets).sum()
     total = teaching.blend(nll, sweep.kl)
     if any(wanted):
@@ -101,7 +108,7 @@ def chunked_logits(
     hidden: Tensor, head: Linear, transform: LogitTransform, chunk: int | None = None
 ) -> Callable[[slice], Tensor]:
     """A function from a chunk of the rows of `hidden` to their logits, in one buffer and without a gradient."""
-    sweep = Sweep(hidden.detach().to(_product_dtype(hidden, head)), head, transform, [False] * 3, chunk)
+    sweep = ChunkedLoss(hidden.detach().to(_product_dtype(hidden, head)), head, transform, [False] * 3, chunk)
 
     def logits(rows: slice) -> Tensor:
         with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
@@ -110,11 +117,11 @@ def chunked_logits(
     return logits
 
 
-def _fastest(hidden: Tensor, *arguments: Any, **options: Any) -> Sweep:
+def _fastest(hidden: Tensor, *arguments: Any, **options: Any) -> ChunkedLoss:
     if hidden.is_cpu:
-        return TiledSweep(hidden, *arguments, **options)
+        return TiledLoss(hidden, *arguments, **options)
     is_compiled = hidden.is_cuda and hidden.itemsize == 2 and compiled_kernel(hidden.device)
-    return (CompiledSweep if is_compiled else Sweep)(hidden, *arguments, **options)
+    return (CompiledLoss if is_compiled else ChunkedLoss)(hidden, *arguments, **options)
 
 
 def _largest(weights: Tensor) -> Tensor:
@@ -138,7 +145,7 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        begin: Callable[..., Sweep],
+        begin: Callable[..., ChunkedLoss],
         dtype: torch.dtype,
         wanted: list[bool],
         targets: Tensor,

@@ -18,7 +18,7 @@ from lightning_llm.images.processing import SavedProcessor
 from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.loading.lora import find_adapter
 from lightning_llm.modeling.loading.pretrained import HUB_OPTIONS
-from lightning_llm.modeling.loading.source import Origin
+from lightning_llm.modeling.loading.source import ModelSource
 from lightning_llm.modeling.packed.causal import CausalLM
 from lightning_llm.modeling.packed.model import Pass, joined
 from lightning_llm.modeling.packed.segments import Segments
@@ -100,7 +100,7 @@ class ImageTextLM(CausalLM):
 
 
 @asking_hub_once()
-def needs_images(origin: Origin) -> bool:
+def needs_images(origin: ModelSource) -> bool:
     """Whether the model loads only with its vision tower. A name that cannot be read is explained when it is loaded."""
     model_type = (origin.model_config or {}).get("model_type")
     if origin.model is not None:

@@ -10,10 +10,10 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_llm.console import say
 from lightning_llm.data.atomic import recover
-from lightning_llm.data.stats import Tallies, as_report, total
+from lightning_llm.data.stats import StatsBySource, as_report, total
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.runtime import loop
-from lightning_llm.runtime.batch_info import slot_of, step_of
+from lightning_llm.runtime.batch_info import info_of, step_of
 from lightning_llm.runtime.callbacks.exports import Exports, Score, beats, content_of
 from lightning_llm.runtime.callbacks.journal import MetricsFile, SamplesFile, write_json
 from lightning_llm.runtime.callbacks.lock import RunLock
@@ -61,7 +61,7 @@ class RunFolder(Checkpoint):
         self._row: dict[str, float] = {}
         self._best, self._unvalidated = {}, {}
         self._loaded: dict[str, Any] = {}
-        self._validation_tallies: Tallies = {}
+        self._validation_tallies: StatsBySource = {}
         self._validation_content: int | None = None
         self._own_content = 0
         self._trained = False
@@ -146,7 +146,7 @@ class RunFolder(Checkpoint):
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: int, **__: int
     ) -> None:
-        if (slot := slot_of(batch)) is not None:
+        if (slot := info_of(batch)) is not None:
             self._validation_tallies, self._validation_content = slot.tallies, slot.content
             # Only with slots do all ranks have equally many batches.
             if self._row:

@@ -18,7 +18,7 @@ from lightning_llm.data.hashing import digest
 from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError
 from lightning_llm.text.chat.conversations import FIELDS, Conversation, Dialogue, Templated, read_dialogue, read_pair
-from lightning_llm.text.chat.messages import IMAGE, NO_IMAGES, Unusable
+from lightning_llm.text.chat.messages import IMAGE, NO_IMAGES, UnusableConversation
 from lightning_llm.text.chat.rendering import Renderer
 from lightning_llm.text.fields import folded
 from lightning_llm.text.tokenization.spans import Encoded, Rendered, Span, SpanTokenizer
@@ -100,7 +100,7 @@ class ChatEncoder(ABC):
     def _draft(self, dialogue: Dialogue) -> Rendered | Encoded:
         if isinstance(dialogue, Conversation):
             if not any(message["role"] == "assistant" for message in dialogue.messages):
-                raise Unusable(Dropped("no assistant turn"))
+                raise UnusableConversation(Dropped("no assistant turn"))
             return self._renderer.render(dialogue)
         if isinstance(dialogue, Templated):
             return self._framed(dialogue)
@@ -134,13 +134,13 @@ class ChatEncoder(ABC):
     def _turns(self, side: Encoded) -> list[Span]:
         turns = self._renderer.turns_in(side.ids) if side.turns is None else side.turns
         if not turns:
-            raise Unusable(Dropped("no assistant turn"))
+            raise UnusableConversation(Dropped("no assistant turn"))
         return turns
 
     def _excess(self, length: int) -> int:
         """The tokens to cut from a sequence."""
         if length > self._options.max_length and self._options.truncation_mode == "drop":
-            raise Unusable(Dropped("too long", f"{length:,} tokens"))
+            raise UnusableConversation(Dropped("too long", f"{length:,} tokens"))
         return max(length - self._options.max_length, 0)
 
     def _cut(self, ids: NDArray[np.int64], turns: list[Span], start: int) -> tuple[NDArray[Any], NDArray[np.uint8]]:
@@ -151,7 +151,7 @@ class ChatEncoder(ABC):
         kept = slice(start, start + self._options.max_length)
         if not trained[kept].any():
             cut = len(ids) > self._options.max_length
-            raise Unusable(
+            raise UnusableConversation(
                 Dropped("no label within max_length", f"{len(ids):,} tokens") if cut else Dropped("no label")
             )
         return ids[kept].astype(self._type), trained[kept]
@@ -171,7 +171,7 @@ class ConversationEncoder(ChatEncoder):
         if isinstance(dialogue, Conversation):
             answers = [message for message in dialogue.messages if message["role"] == "assistant"]
             if answers and not any(a["content"].strip() or a.get("think") or "tool_calls" in a for a in answers):
-                raise Unusable(Dropped("empty answer"))
+                raise UnusableConversation(Dropped("empty answer"))
         return [dialogue]
 
     def _example(self, *sides: Encoded) -> Example:
@@ -195,19 +195,19 @@ class PairEncoder(ChatEncoder):
 
     def _example(self, *sides: Encoded) -> Example:
         if np.array_equal(sides[0].ids, sides[1].ids):
-            raise Unusable(Dropped("equal sides"))
+            raise UnusableConversation(Dropped("equal sides"))
         common = _common_length(sides[0].ids, sides[1].ids)
         # A turn that both sides have in common is part of the prompt.
         answers = [[turn for turn in self._turns(side) if turn[1] > common] for side in sides]
         if not all(answers):
-            raise Unusable(Dropped("no answer on one side", "the sides differ in no turn of the assistant"))
+            raise UnusableConversation(Dropped("no answer on one side", "the sides differ in no turn of the assistant"))
         prompt = min(turns[0][0] for turns in answers)
         excess = self._excess(max(len(side.ids) for side in sides))
         start = min(excess, max(prompt - 1, 0)) if self._options.truncation_mode == "keep_end" else 0
         cut = [self._cut(side.ids, turns, start) for side, turns in zip(sides, answers, strict=True)]
         (chosen, chosen_trained), (rejected, rejected_trained) = cut
         if np.array_equal(chosen, rejected):
-            raise Unusable(Dropped("equal sides within max_length"))
+            raise UnusableConversation(Dropped("equal sides within max_length"))
         # Each side keeps the prompt's last token, which predicts its first.
         shared = max(min(common, prompt - 1) - start, 0)
         columns = {"chosen": chosen, "chosen_trained": chosen_trained, "shared": np.array([shared], np.int64)}
@@ -227,13 +227,15 @@ def refuse_images(record: Any) -> None:
         # A bare `image` may be a web page's thumbnail, or the name of a container.
         is_file = _PICTURE.match(given.strip()) if isinstance(given, str) else True
         if name == "images" or is_file or IMAGE in str(fields):
-            raise Unusable(Fatal(f"this record has images. {NO_IMAGES}: set processor, or remove the field {name}."))
+            raise UnusableConversation(
+                Fatal(f"this record has images. {NO_IMAGES}: set processor, or remove the field {name}.")
+            )
 
 
 def _attempt(work: Callable[[], _T]) -> _T | Dropped | Malformed | Fatal:
     try:
         return work()
-    except Unusable as error:
+    except UnusableConversation as error:
         return error.outcome
     except UserError as error:
         return Fatal(str(error))

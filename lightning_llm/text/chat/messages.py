@@ -30,7 +30,7 @@ _REASONING = ("think", "reasoning_content", "reasoning", "thinking")
 _CALLS = ("tool_call", "function_call", "tool_use")
 
 
-class Unusable(Exception):
+class UnusableConversation(Exception):
     """Ends the work on one record, with the outcome to count it under."""
 
     def __init__(self, outcome: Dropped | Malformed | Fatal) -> None:
@@ -38,8 +38,8 @@ class Unusable(Exception):
         self.outcome = outcome
 
 
-def malformed(reason: str, detail: str = "") -> Unusable:
-    return Unusable(Malformed(reason, detail))
+def malformed(reason: str, detail: str = "") -> UnusableConversation:
+    return UnusableConversation(Malformed(reason, detail))
 
 
 def first_of(fields: dict[str, Any], *names: str) -> Any:
@@ -51,7 +51,7 @@ def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
         return value
     if isinstance(number := number_as_text(value), Malformed):
-        raise Unusable(number)
+        raise UnusableConversation(number)
     if number is not None:
         return number
     if value is None:

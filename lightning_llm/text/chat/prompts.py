@@ -15,7 +15,7 @@ from lightning_llm.data.encoding import Dropped, Example
 from lightning_llm.data.sources.source import Source
 from lightning_llm.text.chat.conversations import Conversation, Dialogue, Tokenised, read_dialogue
 from lightning_llm.text.chat.examples import ChatEncoder, ChatOptions, refuse_images
-from lightning_llm.text.chat.messages import Unusable, first_of, malformed
+from lightning_llm.text.chat.messages import UnusableConversation, first_of, malformed
 from lightning_llm.text.chat.template import ANSWER_TAGS
 from lightning_llm.text.fields import folded, other_task
 from lightning_llm.text.tokenization.spans import Encoded, Rendered
@@ -122,7 +122,7 @@ class PromptEncoder(ChatEncoder):
             answers.append(messages.pop()["content"])
         dropped = next((answer for answer in answers if answer != _NO_ANSWER), None)
         if not any(message["content"].strip() for message in messages if message["role"] != "system"):
-            raise Unusable(Dropped("empty prompt"))
+            raise UnusableConversation(Dropped("empty prompt"))
         if self._system_prompt is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._system_prompt})
         ids = np.array(self._renderer.prompt_ids(Conversation(messages, conversation.tools)), np.int64)
@@ -131,7 +131,7 @@ class PromptEncoder(ChatEncoder):
 
     def _from_text(self, text: str) -> _Prompt:
         if not text.strip():
-            raise Unusable(Dropped("empty prompt"))
+            raise UnusableConversation(Dropped("empty prompt"))
         bos = self._frame[0]
         return _Prompt(Rendered(text if text.startswith(bos) else bos + text, None), text)
 
@@ -149,7 +149,7 @@ class PromptEncoder(ChatEncoder):
 
     def _checked(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
         if not len(ids):
-            raise Unusable(Dropped("empty prompt"))
+            raise UnusableConversation(Dropped("empty prompt"))
         draft = self._draft(Tokenised(ids))
         assert isinstance(draft, Encoded)
         return draft.ids

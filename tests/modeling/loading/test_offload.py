@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from lightning_llm.errors import UserError
 from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.loading.offload import offloaded
-from lightning_llm.modeling.loading.source import Origin
+from lightning_llm.modeling.loading.source import ModelSource
 from lightning_llm.modeling.packed.probe import probe
 from lightning_llm.runtime.strategies.folder import write_tensors
 from tests.harness.tiny import LLAMA, check_same_weights
@@ -26,10 +26,10 @@ def mapped_megabytes():
 
 @pytest.mark.parametrize("source", ["config", "float32", "bfloat16"])
 def test_a_model_is_built_and_saved_exactly_as_in_memory(tmp_path, source):
-    origin = Origin(model_config=MIXTRAL | WIDE)
+    origin = ModelSource(model_config=MIXTRAL | WIDE)
     if source != "config":
         new_model(MIXTRAL | WIDE).to(getattr(torch, source)).save_pretrained(tmp_path / "base")
-        origin = Origin(str(tmp_path / "base"))
+        origin = ModelSource(str(tmp_path / "base"))
     origin.build(AutoModelForCausalLM, BYTES).save_pretrained(tmp_path / "plain")
     with offloaded(tmp_path / "scratch"):
         model = origin.build(AutoModelForCausalLM, BYTES)
@@ -57,7 +57,7 @@ def test_a_disk_that_cannot_be_written_is_named(tmp_path):
 @pytest.mark.parametrize("config", [LLAMA, MIXTRAL, pytest.param(None, marks=pytest.mark.acceptance)])
 def test_the_stand_in_of_a_sharded_model_has_one_layers_weights_and_takes_the_same_route(tmp_path, config):
     name = saved_model(tmp_path, config | {"num_hidden_layers": 4}) if config else "HuggingFaceTB/SmolLM2-135M"
-    model = Origin(name).build(AutoModelForCausalLM, None)
+    model = ModelSource(name).build(AutoModelForCausalLM, None)
     stand_in = lockstep._stand_in(model, torch.device("cpu"))
     first, *others = model.model.layers
     assert stand_in.num_parameters() == model.num_parameters() - len(others) * sum(

@@ -13,7 +13,7 @@ from lightning_llm.data.sources.source import Source, scheme_of
 from lightning_llm.errors import UserError
 
 
-class Origin(Protocol):
+class Backend(Protocol):
     """A module with these two functions. Each makes one attempt; `transfer` retries, verifies and explains."""
 
     def list_files(self, source: Source, accept: Accept) -> list[RemoteFile]: ...

@@ -8,7 +8,7 @@ from typing import cast
 from lightning_llm.data.atomic import remove
 from lightning_llm.data.sources.files import RemoteFile
 from lightning_llm.data.sources.local import Accept
-from lightning_llm.data.sources.remote.backend import Origin
+from lightning_llm.data.sources.remote.backend import Backend
 from lightning_llm.data.sources.remote.filesystem import etag_is_md5
 from lightning_llm.data.sources.remote.retry import with_retries
 from lightning_llm.data.sources.source import Source, is_hub_dataset, scheme_of
@@ -19,15 +19,15 @@ _MOST_WRONG_COPIES = 3
 
 
 def list_remote(source: Source, accept: Accept, *, patient: bool = True) -> list[RemoteFile]:
-    files = with_retries(str(source), lambda: _origin(source).list_files(source, accept), patient=patient)
+    files = with_retries(str(source), lambda: _backend(source).list_files(source, accept), patient=patient)
     if not files:
         raise UserError(f"{source} matches no data file.")
     return files
 
 
-def download(file: RemoteFile, folder: Path, origin: Origin | None = None) -> Path:
+def download(file: RemoteFile, folder: Path, origin: Backend | None = None) -> Path:
     """The whole file, somewhere under `folder`, with the size and the checksum that were listed."""
-    origin = origin or _origin(file.source)
+    origin = origin or _backend(file.source)
     for _ in range(_MOST_WRONG_COPIES):
         folder.mkdir(parents=True, exist_ok=True)
         path = with_retries(file.name, lambda: origin.fetch(file, folder), progress=lambda: _bytes_under(folder))
@@ -60,9 +60,9 @@ def _has_checksum(file: RemoteFile) -> bool:
     return not file.checksum.startswith("md5:") or with_retries(file.name, lambda: etag_is_md5(file))
 
 
-def _origin(source: Source) -> Origin:
+def _backend(source: Source) -> Backend:
     module = "hub_dataset" if is_hub_dataset(source) else _MODULES.get(scheme_of(source), "filesystem")
-    return cast(Origin, import_module(f"{__package__}.{module}"))
+    return cast(Backend, import_module(f"{__package__}.{module}"))
 
 
 def _bytes_under(folder: Path) -> int:
