@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from lightning_llm.compat.peft import merging_override, trains_rows
 from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.packed.attention import IMPLEMENTATION, PackedMask, current_mask
 from lightning_llm.modeling.packed.mixers import Separation, Unpadded, mixers_of
-from lightning_llm.modeling.packed.token_rows import trains_rows, with_trained_rows
 from lightning_llm.modeling.precision import holds_experts, is_rotary, with_right_products, without_cudnn_attention
 from lightning_llm.modeling.state import overridden
+from lightning_llm.modeling.transfer import send
 
 _Forwards = dict[nn.Module, Callable[..., Any]]
 
@@ -87,7 +88,7 @@ class Runner:
         """
         configs = self._configs if implementation else []
         settings = [(config, "_attn_implementation_internal", implementation) for config in configs]
-        tables = [(table, "get_merged_weights", partial(with_trained_rows, table)) for table in self._tables]
+        tables = [merging_override(table, send) for table in self._tables]
         with without_cudnn_attention(), overridden([*settings, *tables]):
             yield
 

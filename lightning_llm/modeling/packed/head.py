@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_llm.compat.peft import trains_rows, with_trained_rows
 from lightning_llm.modeling.packed.attention import Unsupported
 from lightning_llm.modeling.packed.chunked_loss import (
     ChunkedLoss,
@@ -17,8 +18,8 @@ from lightning_llm.modeling.packed.chunked_loss import (
     TiledLoss,
 )
 from lightning_llm.modeling.packed.chunked_loss_compiled import CompiledLoss, compiled_kernel
-from lightning_llm.modeling.packed.token_rows import trains_rows, with_trained_rows
 from lightning_llm.modeling.precision import product_dtype
+from lightning_llm.modeling.transfer import send
 
 
 class Distilled(NamedTuple):
@@ -37,7 +38,8 @@ def as_linear(head: Any) -> Linear:
     # An adapter on the head starts at zero, so only its type gives it away.
     if type(plain).forward is not nn.Linear.forward:
         raise Unsupported(f"{type(plain).__name__} is not a plain linear layer")
-    return Linear(with_trained_rows(layer, layer.active_adapters) if trains_rows(layer) else plain.weight, plain.bias)
+    weight = with_trained_rows(layer, layer.active_adapters, send) if trains_rows(layer) else plain.weight
+    return Linear(weight, plain.bias)
 
 
 def fused_cross_entropy(
