@@ -34,8 +34,8 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
         from lightning_llm.cli.device import usable_device
         from lightning_llm.console import printable
         from lightning_llm.modeling.generation.replies import complete, reply
-        from lightning_llm.modeling.loading.blueprint import is_chat_model, template_options_of
         from lightning_llm.modeling.loading.exports import is_recogniser
+        from lightning_llm.modeling.loading.saving import is_chat_model, template_options_of
         from lightning_llm.modeling.loading.source import ModelSource, export_in
         from lightning_llm.modeling.packed.image_text import needs_images
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 from lightning_llm.data.secrets import without_secrets
 from lightning_llm.data.sources.local import expand_home
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.loading.blueprint import Extras, describe, save_model
+from lightning_llm.modeling.loading.blueprint import describe
 from lightning_llm.modeling.loading.chat_rows import rows_to_add
 from lightning_llm.modeling.loading.configs import require_known_kwargs, require_known_settings
 from lightning_llm.modeling.loading.lora import (
@@ -26,6 +26,7 @@ from lightning_llm.modeling.loading.lora import (
     with_trained_rows,
 )
 from lightning_llm.modeling.loading.pretrained import position_limit
+from lightning_llm.modeling.loading.saving import Extras, save_model
 from lightning_llm.modeling.loading.sharding import skeleton
 from lightning_llm.modeling.loading.source import ModelSource, anchored, export_in
 from lightning_llm.modeling.packed.isolation import Isolation
