@@ -32,7 +32,7 @@ from lightning_llm.datamodules.tables import Sample
 from lightning_llm.errors import UserError, require_not_negative
 from lightning_llm.runtime.batch_info import BatchInfo
 from lightning_llm.runtime.checkpoint_state import is_plain
-from lightning_llm.runtime.distributed import together
+from lightning_llm.runtime.distributed import on_every_rank
 
 # Path comes last, because jsonargparse saves whatever reaches it as a string.
 Inputs = str | list[str | Source | Path] | Source | Path
@@ -195,7 +195,7 @@ class CorpusDataModule(LightningDataModule):
         return self._training
 
     def _together(self, work: Callable[[], Any]) -> Any:
-        return together(self.trainer, work)
+        return on_every_rank(self.trainer, work)
 
     def _start_over(self, pins: Pins) -> None:
         self.teardown("fit")

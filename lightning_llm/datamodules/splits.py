@@ -9,7 +9,7 @@ from lightning_llm.data.hashing import digest
 from lightning_llm.data.sources.listing import Listed, Pins, list_sources, pin
 from lightning_llm.data.sources.source import Sources, as_sources, is_remote
 from lightning_llm.errors import UserError
-from lightning_llm.runtime.distributed import together
+from lightning_llm.runtime.distributed import on_every_rank
 
 
 class Splits:
@@ -45,11 +45,11 @@ class Splits:
         if trainer is None:
             self.pins = self.pins | pin(sources, self._cache, self.pins)
             return list_sources(sources, self._cache, self.pins)
-        new = together(trainer, partial(pin, sources if trainer.is_global_zero else [], self._cache, self.pins))
+        new = on_every_rank(trainer, partial(pin, sources if trainer.is_global_zero else [], self._cache, self.pins))
         self.pins = self.pins | trainer.strategy.broadcast(new)
-        listing = together(trainer, partial(list_sources, sources, self._cache, self.pins))
+        listing = on_every_rank(trainer, partial(list_sources, sources, self._cache, self.pins))
         sizes = digest([[file.size for file in entry.files] for entry in listing])
-        together(trainer, partial(_require_same_files, split, sizes, trainer.strategy.broadcast(sizes)))
+        on_every_rank(trainer, partial(_require_same_files, split, sizes, trainer.strategy.broadcast(sizes)))
         return listing
 
 

@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_CHECKS = 0.5
 _is_awaited = ContextVar("is_awaited", default=False)
 
 
-def together(trainer: Trainer | None, work: Callable[[], T]) -> T:
+def on_every_rank(trainer: Trainer | None, work: Callable[[], T]) -> T:
     """Returns once every rank has done `work`, and raises on all if it fails on one.
 
     The work runs in a thread while the ranks keep checking on each other. So no collective waits long enough for the
@@ -40,7 +40,7 @@ def together(trainer: Trainer | None, work: Callable[[], T]) -> T:
 
 def on_first_rank(trainer: Trainer, work: Callable[[], T]) -> T | None:
     """The other ranks wait for it, however long it takes, and get nothing."""
-    return together(trainer, lambda: work() if trainer.is_global_zero else None)
+    return on_every_rank(trainer, lambda: work() if trainer.is_global_zero else None)
 
 
 def of_all_ranks(own: T, world_size: int) -> list[T]:

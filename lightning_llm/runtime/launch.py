@@ -10,7 +10,7 @@ from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvir
 
 from lightning_llm.data.atomic import partial_name, remove
 from lightning_llm.errors import UserError
-from lightning_llm.runtime.distributed import on_first_rank, together
+from lightning_llm.runtime.distributed import on_every_rank, on_first_rank
 
 # NFS may go on saying that a file is missing for a minute after another node has made it.
 _SECONDS_TO_APPEAR = 90
@@ -58,7 +58,7 @@ def require_shared_folder(trainer: Trainer, folder: Path) -> None:
 
     on_first_rank(trainer, make)
     try:
-        together(trainer, find)
+        on_every_rank(trainer, find)
     finally:
         if trainer.is_global_zero:
             remove(mark)
