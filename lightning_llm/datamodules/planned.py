@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lightning_llm.compat.lightning import align_logger_step, set_position
 from lightning_llm.console import say
 from lightning_llm.data.planning.cursor import Cursor
 from lightning_llm.data.stats import DataStats, announce, total
@@ -63,7 +64,8 @@ class PlannedDataModule(CorpusDataModule):
                     "To start a new run from its weights, export it and give that folder as model."
                 )
             loop.limit_to_whole_steps(self.trainer)
-            loop.align_with_cursor(self.trainer, self._cursor())
+            cursor = self._cursor()
+            set_position(self.trainer, cursor.start.epoch, cursor.step_in_epoch)
             self._check_data()
         return self._loader(self._training_slots, self._collate)
 
@@ -74,7 +76,7 @@ class PlannedDataModule(CorpusDataModule):
             torch.manual_seed(slot.micro_batch.seed)
             if self.trainer.training:
                 self._position.hand_out(slot, self.trainer.global_step)
-                loop.align_logger_step(self.trainer)
+                align_logger_step(self.trainer)
         return batch
 
     def state_dict(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from lightning_llm.audio.dataset import ASRDataset
 from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.reading import AudioReader, Clip, UnusableAudio
 from lightning_llm.audio.transcripts import characters_of
+from lightning_llm.compat.lightning import given_datasets
 from lightning_llm.data.sources.local import expand_home
 from lightning_llm.data.stats import DataStats
 from lightning_llm.datamodules.asr import ASRDataModule
@@ -23,7 +24,6 @@ from lightning_llm.modeling.speech.ctc import ctc_loss, error_counts
 from lightning_llm.modeling.speech.recogniser import KIND, Recogniser, measure
 from lightning_llm.modeling.speech.transcription import LONGEST_RECORDING, text_of, transcribe
 from lightning_llm.modules.stepping import SteppingModule
-from lightning_llm.runtime import loop
 from lightning_llm.runtime.batch_info import info_of
 from lightning_llm.runtime.checkpoint_state import (
     FORMAT_VERSION,
@@ -226,7 +226,7 @@ class ASRModule(SteppingModule):
             model.frontend, self._description = data._frontend, None
 
     def _data(self) -> ASRDataModule | ASRDataset | None:
-        sources = [self.trainer.datamodule, *loop.given_datasets(self.trainer)]  # type: ignore[attr-defined]
+        sources = [self.trainer.datamodule, *given_datasets(self.trainer)]  # type: ignore[attr-defined]
         return next((source for source in sources if isinstance(source, ASRDataModule | ASRDataset)), None)
 
     def _encoder(self) -> ConformerConfig | nn.Module:

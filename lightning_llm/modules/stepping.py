@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lightning_llm.compat.lightning import is_spawned
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.packed.flops import counting, peak_flops
 from lightning_llm.modeling.state import exact_frequencies
@@ -28,7 +29,7 @@ from lightning_llm.runtime.checkpoint_state import STATE_KEY, is_plain, require_
 from lightning_llm.runtime.hardware import advise_on_precision, peak_memory
 from lightning_llm.runtime.strategies import adopt, gradient_of
 from lightning_llm.runtime.strategies.reading import as_one_file
-from lightning_llm.runtime.trust import WaryModule
+from lightning_llm.runtime.trust import harmless_settings
 from lightning_llm.runtime.unused import UnusedWeights
 
 # Stands in for a step's number of targets until it is known. A likely size keeps float16 gradients in range.
@@ -37,7 +38,7 @@ _GUESSED_TARGETS = 4096
 _NORM, _FLOPS = " gradient norm", " flops"
 
 
-class SteppingModule(WaryModule):
+class SteppingModule(LightningModule):
     """A step's gradient is that of its summed loss over all ranks, divided by its number of targets.
 
     Args:
@@ -77,9 +78,11 @@ class SteppingModule(WaryModule):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """As Lightning's, for the checkpoint of any strategy."""
+        """As Lightning's, for the checkpoint of any strategy. `trust_remote_code` must be given again."""
         with as_one_file(checkpoint_path) as file:
-            return super().load_from_checkpoint(file, *args, **kwargs)
+            kwargs = harmless_settings(file, kwargs.get("weights_only")) | kwargs
+            loaded: Self = super().load_from_checkpoint(file, *args, **kwargs)
+        return loaded
 
     def configure_callbacks(self) -> list[Callback]:
         """The one hook that Lightning calls before the strategy sets up."""
@@ -204,7 +207,7 @@ class SteppingModule(WaryModule):
         # Under ZeRO and FSDP it would keep the sharded copy on the device.
         vars(self).pop("_gradient", None)
         self._stop_watching_weights()
-        if stage == "fit" and loop.is_spawned(self.trainer):
+        if stage == "fit" and is_spawned(self.trainer):
             self.register_state_dict_post_hook(_add_own_section)  # type: ignore[no-untyped-call]
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:

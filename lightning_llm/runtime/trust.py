@@ -3,31 +3,25 @@
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from lightning import LightningModule
-from lightning.fabric.utilities.cloud_io import _load
+
+from lightning_llm.compat.lightning import read_without_weights
 
 _FOR_TRANSFORMERS = ("model_kwargs", "teacher_kwargs")
 
 
-class WaryModule(LightningModule):
-    """Lightning passes a checkpoint's hyperparameters to the constructor as if the caller had given them."""
+def harmless_settings(checkpoint: Any, weights_only: bool | None) -> dict[str, Any]:
+    """Replacements for the hyperparameters of a checkpoint, a path or an open file, that would run code.
 
-    @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """As Lightning's. A model that needs `trust_remote_code` must be given it again, in `model_kwargs`."""
-        start = None if isinstance(checkpoint_path, str | Path) else checkpoint_path.tell()
-        saved = _load(checkpoint_path, "meta", kwargs.get("weights_only") is not False)
-        if start is not None:
-            checkpoint_path.seek(start)
-        harmless = _harmless(saved.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}))
-        loaded: Self = super().load_from_checkpoint(checkpoint_path, *args, **harmless | kwargs)
-        return loaded
-
-
-def _harmless(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """What replaces the settings that would run code."""
+    Lightning's `load_from_checkpoint` passes the saved ones to the constructor as if the caller had given them.
+    """
+    start = None if isinstance(checkpoint, str | Path) else checkpoint.tell()
+    saved = read_without_weights(checkpoint, weights_only is not False)
+    if start is not None:
+        checkpoint.seek(start)
+    settings = saved.get(LightningModule.CHECKPOINT_HYPER_PARAMS_KEY, {})
     replaced: dict[str, Any] = {
         name: {key: value for key, value in settings[name].items() if not _runs_code(key, value)}
         for name in _FOR_TRANSFORMERS

@@ -7,9 +7,9 @@ from typing import NoReturn
 import torch
 from lightning import Trainer
 
+from lightning_llm.compat.lightning import keep_signal_handlers
 from lightning_llm.console import say
 from lightning_llm.modeling.transfer import send
-from lightning_llm.runtime import loop
 from lightning_llm.runtime.callbacks.signals import SignalWatch, exit_status, requeue_if_asked
 
 
@@ -18,7 +18,7 @@ class Preemption(SignalWatch):
         super().__init__()
         self._trainer = trainer
         self._agreed = 0
-        loop.keep_signal_handlers(trainer)
+        keep_signal_handlers(trainer)
 
     def agree(self) -> bool:
         """Called by every rank after each step or validation batch: whether any of them has had a signal."""

@@ -6,6 +6,7 @@ from typing import Any
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
+from lightning_llm.compat.lightning import just_stepped
 from lightning_llm.console import Meter, say
 from lightning_llm.runtime import loop
 from lightning_llm.runtime.batch_info import step_of
@@ -36,7 +37,7 @@ class StepProgressBar(ProgressBar):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not self._enabled or not loop.just_stepped(trainer):
+        if not self._enabled or not just_stepped(trainer):
             return
         step = trainer.global_step
         total = loop.steps_in_run(trainer, step_of(batch), step)

@@ -8,6 +8,13 @@ from typing import Any
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from lightning_llm.compat.lightning import (
+    decide_validation,
+    just_stepped,
+    resume_by_default,
+    validate_by_steps,
+    validate_now,
+)
 from lightning_llm.console import say
 from lightning_llm.data.atomic import recover
 from lightning_llm.data.stats import StatsBySource, as_report, total
@@ -71,7 +78,7 @@ class RunFolder(Checkpoint):
             self._lock = on_first_rank(trainer, lambda: RunLock(self._folder))
             require_shared_folder(trainer, self._folder)
         if self._active and self._validate_every is not None:
-            loop.validate_by_steps(trainer)
+            validate_by_steps(trainer)
         # A Trainer that has trained holds newer weights than any checkpoint, and its caller means those.
         if trainer.global_step == 0 and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             latest = self._checkpoints.latest()
@@ -79,7 +86,7 @@ class RunFolder(Checkpoint):
                 raise UserError(f"Ranks see different checkpoints in {self._folder}. It must be on a shared disk.")
             if self._active and latest is None:
                 self._exports.require_room()
-            loop.resume_by_default(trainer, latest)
+            resume_by_default(trainer, latest)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._preemption is not None:
@@ -118,15 +125,15 @@ class RunFolder(Checkpoint):
         self._report = dict(json.loads(report.read_bytes())) if step and report.is_file() else {}
         if self._row:
             self._is_last = False
-            loop.validate_now(trainer)
+            validate_now(trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if not self._active:
             return
-        if not loop.just_stepped(trainer):
-            loop.decide_validation(trainer, False if self._validate_every else None)
+        if not just_stepped(trainer):
+            decide_validation(trainer, False if self._validate_every else None)
             return
         self._require_lock()
         self._row = {"step": trainer.global_step, "epoch": trainer.current_epoch} | _metrics(trainer, validation=False)
@@ -136,7 +143,7 @@ class RunFolder(Checkpoint):
         self._is_last = loop.ends_training(trainer) or trainer.should_stop
         due = None if self._validate_every is None else trainer.global_step % self._validate_every == 0
         # The checkpoint waits for the validation, or a kill between the two would lose its result.
-        validates = loop.decide_validation(trainer, self._is_last or due)
+        validates = decide_validation(trainer, self._is_last or due)
         self._leave_if_told(trainer, validates)
         if not validates:
             if not _has_validation(trainer) and (due or self._is_save_due(trainer)):

@@ -9,7 +9,6 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
 from lightning_llm.errors import UserError
-from lightning_llm.runtime import loop
 from lightning_llm.runtime.distributed import on_first_rank
 from lightning_llm.runtime.gradients import Gradient
 from lightning_llm.runtime.strategies.base import ShardedStrategy
@@ -21,7 +20,8 @@ from lightning_llm.runtime.strategies.zero import Zero
 def adopt(trainer: Trainer) -> None:
     """Called before the strategy sets up its processes. Its class changes, so that its stock names keep working."""
     strategy: Any = trainer.strategy
-    if loop.is_forked(trainer):
+    # Of Lightning's launchers, only those that fork work in a notebook.
+    if strategy.launcher is not None and strategy.launcher.is_interactive_compatible:
         # OpenMP's threads do not survive a fork, and a rank would wait for ever on those of its parent.
         torch.set_num_threads(1)
     if isinstance(strategy, ShardedStrategy):

@@ -87,7 +87,7 @@ class ShardedStrategy(ParallelStrategy):
         module: Any = self.lightning_module
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
-        self._reset_optimizers_and_schedulers()
+        self.optimizers, self.lr_scheduler_configs = [], []
         # Gathered weights are written in place, which inference mode forbids.
         trainer.validate_loop.inference_mode = trainer.test_loop.inference_mode = False
         fitting = trainer.state.fn == "fit"
@@ -243,7 +243,7 @@ class ShardedStrategy(ParallelStrategy):
             owner._forget_paths()
         if self._originals:
             self.model = self.lightning_module
-            self._reset_optimizers_and_schedulers()
+            self.optimizers, self.lr_scheduler_configs = [], []
         self._originals, self._trained, self._resumed = (), {}, None
 
     def _trainer(self) -> Trainer:

@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from lightning_llm.compat.lightning import shard_without_tensor_parallelism
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.lora import base_of
 from lightning_llm.runtime.gradients import Gradient, ShardedGradient
@@ -22,13 +23,11 @@ class Fsdp(ShardedStrategy, ModelParallelStrategy):  # type: ignore[misc]
     kind = "FSDP"
 
     def setup_environment(self) -> None:
-        ranks = self.num_nodes * self.num_processes
-        if self._tensor_parallel_size not in ("auto", 1) or self._data_parallel_size not in ("auto", ranks):
+        if not shard_without_tensor_parallelism(self):
             raise UserError(
                 "The model is sharded over all devices, without tensor parallelism. "
                 "Leave the strategy's data_parallel_size and tensor_parallel_size unset."
             )
-        self._data_parallel_size, self._tensor_parallel_size = ranks, 1
         super().setup_environment()
 
     def gradient(self) -> Gradient:

@@ -14,15 +14,15 @@ from typing import Any, Self
 
 import torch
 from lightning import Trainer
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, Strategy
 from torch import Tensor, nn
 
+from lightning_llm.compat.lightning import just_stepped
 from lightning_llm.console import say
 from lightning_llm.data.atomic import partial_name, remove
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.lora import base_of
 from lightning_llm.modeling.loading.sharding import fill, layers_of
-from lightning_llm.runtime import loop
 from lightning_llm.runtime.distributed import on_first_rank
 from lightning_llm.runtime.gradients import Gradient, ZeroGradient
 from lightning_llm.runtime.strategies import zero_files
@@ -70,7 +70,7 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
         return nullcontext()
 
     def pre_backward(self, closure_loss: Tensor) -> None:
-        self.deepspeed_engine.set_gradient_accumulation_boundary(loop.just_stepped(self._trainer()))
+        self.deepspeed_engine.set_gradient_accumulation_boundary(just_stepped(self._trainer()))
 
     def gradient(self) -> Gradient:
         self._gradient.begin()
@@ -131,8 +131,9 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
             raise refuse_resume(reason, f"Resume it on {layout['ranks']} rank(s)")
 
     def _start_training(self, trainer: Trainer) -> None:
-        optimizer, _ = self._init_optimizers()
-        self._require_elementwise(optimizer)
+        # DeepSpeedStrategy's own method builds none, and leaves that to the setup which ours replaces.
+        Strategy.setup_optimizers(self, trainer)
+        self._require_elementwise(optimizer := self.optimizers[0])
         converts = self._resumed is not None and self._resumed[1][LAYOUT]["ranks"] != self.world_size
         config = self._engine_config()
         # Every rank's file must be complete when the save returns, so no other writer of DeepSpeed's is used.
