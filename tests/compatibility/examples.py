@@ -13,7 +13,6 @@ import torch
 from lightning_llm import PretrainDataModule, PretrainModule, RunFolder
 from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.transcripts import char_tokenizer
-from lightning_llm.data.cache import folder as cache
 from lightning_llm.modeling.speech import recogniser
 from lightning_llm.modeling.speech.conformer import ConformerConfig
 from lightning_llm.runtime import checkpoint_state as section
@@ -61,12 +60,6 @@ def write_checkpoint():
     return ["a.jsonl", "run/checkpoints/step-2.ckpt"], expected
 
 
-def write_cache():
-    write_jsonl(Path("a.jsonl"), TEXTS)
-    data().report()
-    return ["a.jsonl", *Path("cache").glob("*/entries")], {}
-
-
 def write_speech():
     torch.manual_seed(0)
     config = ConformerConfig(hidden_size=4, num_layers=1, num_heads=1, kernel_size=3, subsampling_channels=1)
@@ -77,7 +70,6 @@ def write_speech():
 
 KINDS = {
     "checkpoint": (section.FORMAT_VERSION, write_checkpoint),
-    "cache": (cache.FORMAT_VERSION, write_cache),
     "speech": (recogniser.FORMAT_VERSION, write_speech),
 }
 

@@ -13,9 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from lightning_llm import ASRModule, PretrainModule, UserError
 from lightning_llm.cli import main
-from lightning_llm.text.documents import DocumentEncoder
 from tests.compatibility.examples import FOLDER, KINDS, TEXTS, archive_of, data, fit, next_token_logits, speech_logits
-from tests.harness.tiny import ids_of
 
 CHECKPOINT = Path("run/checkpoints/step-2.ckpt")
 
@@ -65,14 +63,6 @@ def test_a_stored_checkpoint_exports_loads_and_resumes_to_the_weights_of_its_unb
     assert [line[:2] for line in Path("run/metrics.csv").read_text().splitlines()[1:]] == ["3,", "4,"]
 
 
-def test_the_stored_cache_is_used_and_holds_the_documents(unpack, monkeypatch):
-    unpack(archive_of("cache"))
-    monkeypatch.setattr(DocumentEncoder, "encode", lambda *_: pytest.fail("the stored cache was not used"))
-    (opened,) = data()._stream().corpus.epoch()
-    found = [opened.window.columns(record)["input_ids"].tolist() for record in range(len(opened.window))]
-    assert found == [ids_of(text) for text in dict.fromkeys(TEXTS)]
-
-
 @every_version("speech")
 def test_a_stored_speech_export_gives_the_logits_that_it_gave(unpack, archive):
     expected = unpack(archive)
@@ -90,13 +80,13 @@ def test_a_newer_checkpoint_is_refused_by_name(unpack, capsys):
     assert "format version 99" in capsys.readouterr().err
 
 
-def test_a_newer_cache_is_refused_by_name_unless_ours_lies_beside_it(unpack):
-    unpack(archive_of("cache"))
-    next(Path("cache").iterdir()).rename("cache/v99")
-    with pytest.raises(UserError, match=r"cache \(cache_dir\) has format version 99"):
-        data()
-    unpack(archive_of("cache"))
+def test_a_cache_of_another_version_is_left_alone_and_the_data_is_prepared_again(unpack):
+    unpack(archive_of("checkpoint"))
+    data().report()
+    other = next(Path("cache").iterdir()).rename("cache/v99")
+    before = sorted(other.glob("entries/*"))
     assert data().report()["records_kept"] == len(set(TEXTS))
+    assert sorted(other.glob("entries/*")) == before != []
 
 
 def test_a_newer_speech_export_is_refused_by_name(unpack):

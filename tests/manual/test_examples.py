@@ -17,8 +17,8 @@ import yaml
 from lightning_llm import PretrainDataModule, Source
 from lightning_llm.cli import main
 from lightning_llm.cli.config import Config
-from tests.compatibility.interface import parser_of
 from tests.manual.pages import PAGES, ROOT, blocks
+from tests.manual.signatures import parser_of
 from tests.manual.stand_ins import add_record, as_after_the_sft_recipe, remote_files, write_stand_ins
 
 pytestmark = pytest.mark.slow

@@ -12,8 +12,8 @@ import pytest
 
 import lightning_llm
 from lightning_llm.cli import _COMMANDS
-from tests.compatibility.interface import current
 from tests.manual.pages import PAGES, ROOT, anchors, code_in, links, prose, tables
+from tests.manual.signatures import current
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 interface = cache(current)

@@ -1,7 +1,6 @@
 """The folder of prepared shards, shared by every rank and run that points at it."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -16,7 +15,7 @@ from lightning_llm.data.cache.prepared import read_table, serialise
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.sources.files import DataFile, LocalFile
 from lightning_llm.data.sources.local import expand_home
-from lightning_llm.errors import UserError, require_readable_version
+from lightning_llm.errors import UserError
 
 FORMAT_VERSION = 1
 # Reading a larger file just to name it would hold up the first step, so its place and times name it instead.
@@ -35,12 +34,6 @@ class Cache:
     def __init__(self, folder: str | os.PathLike[str] | None, limit: int | None = None) -> None:
         self.folder = expand_home(folder or default_folder()).resolve() / f"v{FORMAT_VERSION}"
         self.space = Evictor(self.folder, limit)
-        # Once this version has a subfolder, a newer one beside it does no harm, and must not stop a run.
-        with suppress(OSError):
-            if not self.folder.is_dir():
-                found = (re.fullmatch(r"v([0-9]+)", path.parent.name) for path in self.folder.parent.glob("v*/entries"))
-                newest = max((int(match[1]) for match in found if match), default=0)
-                require_readable_version(f"The cache in {self.folder.parent} (cache_dir)", newest, FORMAT_VERSION)
 
     def get(self, key: str) -> pa.RecordBatch | None:
         return read_table(self.use(f"{key}.arrow"))

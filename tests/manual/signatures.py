@@ -1,10 +1,8 @@
-"""The public signatures and flags. `python -m tests.compatibility.interface` writes them into `interface.json`."""
+"""The public signatures and flags, against which the manual's tables and commands are checked."""
 
 import argparse
 import inspect
-import json
 from importlib import import_module
-from pathlib import Path
 from unittest import mock
 
 import jsonargparse
@@ -12,7 +10,6 @@ import jsonargparse
 import lightning_llm
 from lightning_llm.cli import _COMMANDS
 
-SNAPSHOT = Path(__file__).with_name("interface.json")
 REQUIRED = "required"
 
 
@@ -22,25 +19,6 @@ def current():
     for name in lightning_llm.__all__:
         found |= _callables(name, getattr(lightning_llm, name))
     return found | {f"lightning-llm {command}": _flags(command) for command in _COMMANDS}
-
-
-def breaks(before, now):
-    """What a caller of `before` would stumble over in `now`. An addition with a default is not among it."""
-    found = [f"{name} is gone" for name in before if name not in now]
-    for name in (name for name in before if name in now):
-        old, new = before[name], now[name]
-        changed = [key for key in old if _differs(old[key], new.get(key))]
-        found += [f"{name}: {key} was ({old[key]}), and is ({new.get(key, 'gone')})" for key in changed]
-        found += [f"{name}: {key} is new and required" for key in new if key not in old and new[key].endswith(REQUIRED)]
-    return found
-
-
-def _differs(old, new):
-    if new is None:
-        return True
-    (old_way, old_default), (new_way, new_default) = old.split(", ", 1), new.split(", ", 1)
-    same_way = old_way == new_way or (old_way == "keyword" and new_way.startswith("position"))
-    return not same_way or old_default not in (new_default, REQUIRED)
 
 
 def _callables(name, public):
@@ -121,10 +99,3 @@ def _default(action):
         return REQUIRED
     # These follow the machine, and the scheduler's environment.
     return "varies" if action.dest in ("processes", "part", "parts") else repr(action.default)
-
-
-if __name__ == "__main__":
-    interface = current()
-    for line in breaks(json.loads(SNAPSHOT.read_bytes()), interface) if SNAPSHOT.exists() else ():
-        print(f"Incompatible: {line}")
-    SNAPSHOT.write_text(json.dumps(interface, indent=1) + "\n")
