@@ -5,27 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_llm.audio.dataset import ASRDataset
+    from lightning_llm.core.datamodule.task import TaskDataModule
+    from lightning_llm.core.module.task import TaskModule
     from lightning_llm.data.rotating import RotatingFiles
     from lightning_llm.data.sources.source import Source
-    from lightning_llm.datamodules.asr import ASRDataModule
-    from lightning_llm.datamodules.base import TaskDataModule
-    from lightning_llm.datamodules.dpo import DPODataModule
-    from lightning_llm.datamodules.grpo import GRPODataModule
-    from lightning_llm.datamodules.mlm import MLMDataModule
-    from lightning_llm.datamodules.pretrain import PretrainDataModule
-    from lightning_llm.datamodules.sft import SFTDataModule
     from lightning_llm.errors import UserError
-    from lightning_llm.modules.asr import ASRModule
-    from lightning_llm.modules.base import TaskModule
-    from lightning_llm.modules.dpo import DPOModule
-    from lightning_llm.modules.grpo import GRPOModule
-    from lightning_llm.modules.mlm import MLMModule
-    from lightning_llm.modules.pretrain import PretrainModule
-    from lightning_llm.modules.sft import SFTModule
-    from lightning_llm.objectives.rewards import length_reward, numeric_answer_reward, think_format_reward
     from lightning_llm.runtime.callbacks.cuda_cache import EmptyCudaCache
     from lightning_llm.runtime.callbacks.progress import StepProgressBar
     from lightning_llm.runtime.callbacks.run_folder import RunFolder
+    from lightning_llm.tasks.asr.data import ASRDataModule
+    from lightning_llm.tasks.asr.module import ASRModule
+    from lightning_llm.tasks.dpo import DPOModule
+    from lightning_llm.tasks.dpo_data import DPODataModule
+    from lightning_llm.tasks.grpo.data import GRPODataModule
+    from lightning_llm.tasks.grpo.module import GRPOModule
+    from lightning_llm.tasks.grpo.rewards import length_reward, numeric_answer_reward, think_format_reward
+    from lightning_llm.tasks.mlm import MLMModule
+    from lightning_llm.tasks.mlm_data import MLMDataModule
+    from lightning_llm.tasks.pretrain import PretrainModule
+    from lightning_llm.tasks.pretrain_data import PretrainDataModule
+    from lightning_llm.tasks.sft import SFTModule
+    from lightning_llm.tasks.sft_data import SFTDataModule
     from lightning_llm.text.packed import PackedTextDataset
 
 __all__ = [
@@ -58,31 +58,31 @@ __all__ = [
 
 # Each name is imported on first use: Lightning takes seconds to load, and much here needs none of it.
 _HOMES = {
-    "ASRDataModule": "datamodules.asr",
+    "ASRDataModule": "tasks.asr.data",
     "ASRDataset": "audio.dataset",
-    "ASRModule": "modules.asr",
-    "DPODataModule": "datamodules.dpo",
-    "DPOModule": "modules.dpo",
+    "ASRModule": "tasks.asr.module",
+    "DPODataModule": "tasks.dpo_data",
+    "DPOModule": "tasks.dpo",
     "EmptyCudaCache": "runtime.callbacks.cuda_cache",
-    "GRPODataModule": "datamodules.grpo",
-    "GRPOModule": "modules.grpo",
-    "MLMDataModule": "datamodules.mlm",
-    "MLMModule": "modules.mlm",
+    "GRPODataModule": "tasks.grpo.data",
+    "GRPOModule": "tasks.grpo.module",
+    "MLMDataModule": "tasks.mlm_data",
+    "MLMModule": "tasks.mlm",
     "PackedTextDataset": "text.packed",
-    "PretrainDataModule": "datamodules.pretrain",
-    "PretrainModule": "modules.pretrain",
+    "PretrainDataModule": "tasks.pretrain_data",
+    "PretrainModule": "tasks.pretrain",
     "RotatingFiles": "data.rotating",
     "RunFolder": "runtime.callbacks.run_folder",
-    "SFTDataModule": "datamodules.sft",
-    "SFTModule": "modules.sft",
+    "SFTDataModule": "tasks.sft_data",
+    "SFTModule": "tasks.sft",
     "Source": "data.sources.source",
     "StepProgressBar": "runtime.callbacks.progress",
-    "TaskDataModule": "datamodules.base",
-    "TaskModule": "modules.base",
+    "TaskDataModule": "core.datamodule.task",
+    "TaskModule": "core.module.task",
     "UserError": "errors",
-    "length_reward": "objectives.rewards",
-    "numeric_answer_reward": "objectives.rewards",
-    "think_format_reward": "objectives.rewards",
+    "length_reward": "tasks.grpo.rewards",
+    "numeric_answer_reward": "tasks.grpo.rewards",
+    "think_format_reward": "tasks.grpo.rewards",
 }
 
 

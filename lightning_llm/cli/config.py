@@ -14,8 +14,8 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_llm.cli.mistakes import Mistake, task_classes
 from lightning_llm.cli.parser import Parser
+from lightning_llm.core.datamodule.planned import PlannedDataModule
 from lightning_llm.data.sources.source import Source
-from lightning_llm.datamodules.planned import PlannedDataModule
 from lightning_llm.errors import UserError, import_extra
 from lightning_llm.runtime.callbacks.run_folder import RunFolder
 

@@ -19,10 +19,10 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
 
     with loading_libraries():
+        from lightning_llm.core.module.restoring import restore
         from lightning_llm.modeling.loading.exports import is_fixed, require_replaceable
         from lightning_llm.modeling.loading.offload import offloaded
         from lightning_llm.modeling.loading.saving import Extras, save_model
-        from lightning_llm.modules.restoring import restore
         from lightning_llm.runtime.checkpoint_state import module_state
         from lightning_llm.runtime.checkpoints import find_checkpoint
         from lightning_llm.runtime.strategies.reading import read_whole

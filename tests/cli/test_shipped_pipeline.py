@@ -14,7 +14,7 @@ from lightning_llm.demos.data.sums import sums
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 from tests.harness.promises import metrics, report
 from tests.harness.tiny import LLAMA, documents, exported, ids_of
-from tests.modules.chats import BYTES, saved_model
+from tests.tasks.chats import BYTES, saved_model
 
 pytestmark = pytest.mark.slow
 SUMS = list(sums())[::67]

@@ -20,8 +20,8 @@ from lightning_llm.demos.data.speech import speak
 from tests.audio.clips import encoded
 from tests.compatibility.examples import FOLDER, anonymous
 from tests.harness.tiny import LLAMA, SGD, documents, write_jsonl
-from tests.modules.chats import BYTES, conversations, pairs, saved_model
-from tests.modules.judges import prompts, stopping_model
+from tests.tasks.chats import BYTES, conversations, pairs, saved_model
+from tests.tasks.judges import prompts, stopping_model
 
 SAVED_STEP, LAST_STEP = 4, 14
 DECODER = LLAMA | {"hidden_size": 8, "intermediate_size": 8, "tie_word_embeddings": True}
@@ -60,7 +60,7 @@ def _grpo():
     stopping_model(DECODER).save_pretrained("base")
     BYTES.save_pretrained("base")
     model = {"model": "base", "beta": 0.1, "num_generations": 3, "max_completion_length": 8, "num_iterations": 3}
-    model |= {"reward_funcs": ["tests.modules.judges.capitals", "lightning_llm.length_reward"]}
+    model |= {"reward_funcs": ["tests.tasks.judges.capitals", "lightning_llm.length_reward"]}
     return "GRPO", model, _text(prompts(16), 90)
 
 

@@ -4,9 +4,9 @@ from lightning_llm.cli.init import shipped_configs
 from lightning_llm.demos.data.images import record
 from tests.audio.clips import TINY, write_clips
 from tests.harness.tiny import LLAMA, SGD, WITH_DROPOUT, documents, write_jsonl
-from tests.modules.chats import MIXTRAL, conversations, pairs, saved_model
-from tests.modules.pictures import LLAVA, LLAVA_PROCESSOR
-from tests.modules.test_grpo_processes import grpo_config
+from tests.tasks.chats import MIXTRAL, conversations, pairs, saved_model
+from tests.tasks.pictures import LLAVA, LLAVA_PROCESSOR
+from tests.tasks.test_grpo_processes import grpo_config
 
 STEPS = 5
 SHARDED = ["deepspeed_zero1", "deepspeed_zero2", "deepspeed_zero3", "fsdp"]

@@ -15,8 +15,8 @@ from lightning_llm.demos.data.sums import sums
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 from tests.audio.clips import write_audio
 from tests.harness.tiny import documents, write_jsonl
-from tests.modules.chats import conversations, pairs, saved_model
-from tests.modules.pictures import IDEFICS, SMOLVLM
+from tests.tasks.chats import conversations, pairs, saved_model
+from tests.tasks.pictures import IDEFICS, SMOLVLM
 
 # More than any example holds out for validation.
 RECORDS = 210

@@ -15,7 +15,7 @@ from huggingface_hub import constants, hf_api
 from lightning_llm import SFTDataModule, SFTModule
 from tests.harness.launch import succeed
 from tests.harness.tiny import check_same_weights, exported, trainer, write_jsonl
-from tests.modules.chats import PLAIN_SGD, conversations, saved_model
+from tests.tasks.chats import PLAIN_SGD, conversations, saved_model
 
 pytestmark = pytest.mark.slow
 COMMIT = "a" * 40

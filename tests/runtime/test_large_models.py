@@ -17,8 +17,8 @@ from lightning_llm import DPODataModule, DPOModule, PretrainDataModule, Pretrain
 from lightning_llm.cli import main
 from tests.harness.launch import succeed
 from tests.harness.tiny import LLAMA, check_same_weights, documents, exported, trainer, write_jsonl
-from tests.modules.chats import BYTES, MIXTRAL, PLAIN_SGD, new_model
 from tests.runtime.test_strategies_in_python import strategy_of
+from tests.tasks.chats import BYTES, MIXTRAL, PLAIN_SGD, new_model
 
 pytestmark = pytest.mark.slow
 DEEP = LLAMA | {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 24, "initializer_range": 0.02}

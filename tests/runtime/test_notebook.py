@@ -4,7 +4,7 @@ from nbclient import NotebookClient
 
 from lightning_llm import PretrainDataModule, PretrainModule
 from tests.harness.tiny import LLAMA, check_same_weights, documents, exported, trainer, write_jsonl
-from tests.modules.chats import PLAIN_SGD, saved_model
+from tests.tasks.chats import PLAIN_SGD, saved_model
 
 DATA = {"tokenizer": "bytes", "max_length": 32, "batch_tokens": 64, "batches_per_step": 2}
 START = f"""

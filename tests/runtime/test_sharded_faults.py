@@ -15,15 +15,15 @@ from lightning import Callback
 
 from lightning_llm import DPODataModule, DPOModule
 from lightning_llm.cli import main
-from lightning_llm.modules.optimizers import place_counters
+from lightning_llm.core.module.optimizers import place_counters
 from lightning_llm.runtime import launch as launching
 from lightning_llm.runtime.callbacks.signals import requeue_if_asked
 from tests.harness.launch import launch, succeed
 from tests.harness.promises import metrics
 from tests.harness.tasks import TWO_LAYERS, overlay
 from tests.harness.tiny import check_same_weights, exported, trainer, write_jsonl
-from tests.modules.chats import PLAIN_SGD, pairs
 from tests.runtime.test_strategies_in_python import strategy_of
+from tests.tasks.chats import PLAIN_SGD, pairs
 
 
 class WatchesCopies(Callback):

@@ -14,7 +14,7 @@ from lightning_llm.runtime.strategies.zero_config import require_supported
 from tests.harness.launch import succeed
 from tests.harness.tasks import TWO_LAYERS
 from tests.harness.tiny import LLAMA, check_same_weights, exported, trainer, write_jsonl
-from tests.modules.chats import PLAIN_SGD, new_model, pairs, saved_model
+from tests.tasks.chats import PLAIN_SGD, new_model, pairs, saved_model
 
 STRATEGIES = {"fsdp": ModelParallelStrategy}
 

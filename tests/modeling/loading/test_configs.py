@@ -5,7 +5,7 @@ import pytest
 from lightning_llm import SFTModule, UserError
 from lightning_llm.modeling.loading.configs import config_from, require_known_settings
 from tests.harness.tiny import LLAMA
-from tests.modules.pictures import IDEFICS, LLAVA
+from tests.tasks.pictures import IDEFICS, LLAVA
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from lightning_llm.modeling.loading.source import ModelSource
 from lightning_llm.modeling.packed.probe import probe
 from lightning_llm.runtime.strategies.folder import write_tensors
 from tests.harness.tiny import LLAMA, check_same_weights
-from tests.modules.chats import BYTES, MIXTRAL, new_model, saved_model
+from tests.tasks.chats import BYTES, MIXTRAL, new_model, saved_model
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 

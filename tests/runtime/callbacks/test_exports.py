@@ -15,7 +15,7 @@ from lightning_llm.cli import main
 from tests.audio.clips import TINY, write_clips
 from tests.harness.promises import metrics, samples
 from tests.harness.tiny import LLAMA, SGD, check_same_weights, documents, exported, trainer, write_jsonl
-from tests.modules.chats import new_model, saved_model
+from tests.tasks.chats import new_model, saved_model
 
 
 def contents(folder):

@@ -1,0 +1,1 @@
+"""`TaskDataModule`, and the objects that it holds."""

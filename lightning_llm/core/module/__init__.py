@@ -1,0 +1,1 @@
+"""`TaskModule`, and the objects that it holds."""

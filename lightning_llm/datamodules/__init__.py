@@ -1,1 +1,0 @@
-"""One LightningDataModule a task, on one base."""

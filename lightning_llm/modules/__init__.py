@@ -1,1 +1,0 @@
-"""One LightningModule a task, on one base."""

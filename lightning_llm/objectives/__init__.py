@@ -1,1 +1,0 @@
-"""Losses and schedules, as pure functions."""
