@@ -4,6 +4,8 @@ import codecs
 import itertools
 from collections.abc import Iterable, Iterator
 
+import webencodings
+
 from lightning_llm.data.formats.records import Malformed
 from lightning_llm.data.formats.stored import CHUNK, StoredFile
 from lightning_llm.errors import UserError
@@ -16,18 +18,6 @@ NOT_UTF8 = Malformed("invalid UTF-8", "If the file is in another encoding, set e
 # Past this offset lines are not numbered, as a shard would have to read all that lies before it.
 COUNTED_BYTES = 1_000_000_000
 
-# A character of another encoding is also one of UTF-8 about one time in twelve.
-_TELLING_CHARACTERS = 4
-
-# UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-
 
 class TextFile:
     """Offsets count the bytes of the text as UTF-8, after any byte-order mark."""
@@ -39,7 +29,7 @@ class TextFile:
         self._mark_size = len(codecs.BOM_UTF8) if first.startswith(codecs.BOM_UTF8) else 0
         self.seekable = stored.compression is None and self._encoding == "utf-8"
         self.head = next(self.chunks(), b"")
-        if _looks_garbled(self.head):
+        if not _mostly_decodes(self.head):
             raise self.wrong_encoding()
 
     def size(self) -> int:
@@ -62,7 +52,7 @@ class TextFile:
     def wrong_encoding(self) -> UserError:
         return self.stored.fault(
             f"is not {self._encoding} text. Set encoding on the source to the one it was saved in, "
-            "such as gb18030, shift_jis, euc_kr, cp1252 or utf-16-le."
+            "such as gb18030, shift_jis, euc_kr, cp1252, utf-16-le or utf-32."
         )
 
     def _line_batches(self, offset: int) -> Iterator[Iterable[Line]]:
@@ -121,14 +111,6 @@ def decode(data: bytes, stored: StoredFile) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _encoding_of(start: bytes, stored: StoredFile) -> str:
-    """Of the text that begins so. What the bytes show beats the source's `encoding`, as a folder may hold both."""
-    if marked := next((encoding for mark, encoding in _MARKS.items() if start.startswith(mark)), None):
-        return marked
-    given = _codec_name(stored)
-    return given if given.startswith("utf-") or not _is_surely_utf8(start) else "utf-8"
-
-
 def is_utf8(data: bytes) -> bool:
     try:
         data.decode()
@@ -137,35 +119,30 @@ def is_utf8(data: bytes) -> bool:
     return True
 
 
-def _codec_name(stored: StoredFile) -> str:
-    encoding = stored.options.encoding or "utf-8"
+def _encoding_of(start: bytes, stored: StoredFile) -> str:
+    """The encoding that a byte-order mark at `start` names, else the source's, else UTF-8."""
+    name = stored.options.encoding or "utf-8"
     try:
-        "a".encode(encoding)
+        "a".encode(name)
     except (LookupError, ValueError) as error:
-        raise stored.fault(
-            f'cannot be read: encoding "{encoding}" is not a text encoding that Python knows.'
-        ) from error
-    return codecs.lookup(encoding).name.removesuffix("-sig")
+        raise stored.fault(f'cannot be read: encoding "{name}" is not a text encoding that Python knows.') from error
+    given = codecs.lookup(name)
+    # webencodings knows no UTF-32, whose mark begins with that of UTF-16.
+    mark = b"" if given.name.startswith("utf-32") else start[:3]
+    _, found = webencodings.decode(mark, webencodings.Encoding(given.name, given))
+    return str(found.codec_info.name.removesuffix("-sig"))
 
 
-def _is_surely_utf8(start: bytes) -> bool:
-    try:
-        text = codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        return False
-    return sum(not character.isascii() for character in set(text)) >= _TELLING_CHARACTERS
-
-
-def _looks_garbled(head: bytes) -> bool:
-    """Tell a file in another encoding from a UTF-8 file with a few damaged lines."""
-    # UTF-16 without a mark can be valid UTF-8, with a NUL in each ASCII character.
+def _mostly_decodes(head: bytes) -> bool:
+    """Whether a file's start is text with at most a few damaged lines, which are then skipped one by one."""
+    # UTF-16 and UTF-32 decode as a narrower encoding without an error, but with NULs in each ASCII character.
     if head.count(0) > len(head) / 5 and b"\0" in head.rstrip(b"\0")[:64]:
-        return True
+        return False
     if len(head) > CHUNK // 2:
         head = head.rstrip(bytes(range(128, 256)))  # A chunk can end inside a character.
     if is_utf8(head):
-        return False
+        return True
     lines = head.splitlines()
     foreign = [line for line in lines if not line.isascii()]
     invalid = len(foreign) - sum(map(is_utf8, foreign))
-    return 2 * invalid > len(foreign) and (invalid > 2 or 2 * invalid > len(lines))
+    return 2 * invalid <= len(foreign) or (invalid <= 2 and 2 * invalid <= len(lines))

@@ -12,7 +12,7 @@ class ReadOptions:
     """Everything besides a file's bytes and extension that decides which records it holds."""
 
     encoding: str | None = None
-    """Of a text or JSON file. Without it: UTF-8, or UTF-16 or UTF-32 behind a byte-order mark."""
+    """The encoding of text that has no byte-order mark of UTF-8 or UTF-16. Default: UTF-8."""
     sample_by: SampleBy = "document"
     """What one record of a plain text file is."""
     separator: int | None = None

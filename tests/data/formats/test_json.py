@@ -45,7 +45,7 @@ record_lists = st.lists(st.dictionaries(st.sampled_from(["a", "b]"]), trees, min
 def test_every_way_of_saving_gives_the_clean_records(values, layout, records):
     for newline in ("\n", "\r\n", "\r"):
         text = LAYOUTS[layout](records).replace("\n", newline)
-        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+        for encoding in ("utf-8", "utf-8-sig", "utf-16"):
             assert values("a.json", text.encode(encoding)) == values("A.JSONL", text.encode(encoding)) == records
 
 
@@ -127,7 +127,7 @@ def test_a_cut_array_is_refused(values):
         values("a.json", dumps(OBJECTS, indent=2).encode()[:-40])
 
 
-@pytest.mark.parametrize("encoding", ["gb18030", "shift_jis", "euc_kr", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["gb18030", "shift_jis", "euc_kr", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("layout", ["lines", "array", "pretty array"])
 def test_another_encoding_needs_the_option(values, encoding, layout):
     records = [{"text": f"日本 能力 表 {number}"} for number in range(4)]

@@ -64,11 +64,19 @@ def test_a_document_is_the_same_with_any_line_ends_around_it(values, data):
     assert values("a.txt", data) == ["a\n\nb\n"]
 
 
-@pytest.mark.parametrize("saved_as", ["gb18030", "utf-8", "utf-8-sig", "utf-16"])
-def test_a_utf8_file_is_not_garbled_by_the_encoding_of_its_neighbours(values, saved_as):
+@pytest.mark.parametrize("saved_as", ["gb18030", "utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_beats_the_encoding_of_the_source(values, saved_as):
     assert values("a.txt", "今天天气很好\n".encode(saved_as), encoding="gb18030") == ["今天天气很好\n"]
 
 
 def test_a_short_text_that_happens_to_be_valid_utf8_keeps_its_encoding(values):
     assert "陆茅\n".encode("gb18030").decode() != "陆茅\n"
     assert values("a.txt", "陆茅\n".encode("gb18030"), encoding="gb18030") == ["陆茅\n"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-32", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("text", ["plain\n", "今天天气很好\n"])
+def test_utf32_needs_the_option_and_is_never_read_as_utf16(values, encoding, text):
+    assert values("a.txt", text.encode(encoding), encoding=encoding) == [text]
+    with pytest.raises(UserError, match=r"Set encoding on the source.*utf-32"):
+        values("a.txt", text.encode(encoding))
