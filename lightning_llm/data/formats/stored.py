@@ -2,18 +2,18 @@
 
 import io
 import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, Literal
+
+from xopen import xopen
 
 from lightning_llm.data.formats.records import ReadOptions
 from lightning_llm.errors import UserError
 
 CHUNK = 1 << 20
 
-_MAGIC = {"gzip": b"\x1f\x8b", "zstd": b"\x28\xb5\x2f\xfd"}
-_SUFFIX = {"gzip": ".gz", "zstd": ".zst"}
+_MAGIC: dict[Literal["gz", "zst"], bytes] = {"gz": b"\x1f\x8b", "zst": b"\x28\xb5\x2f\xfd"}
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 # S3 and its like answer with XML whose root is Error.
 _HTML_PAGE = re.compile(
@@ -21,8 +21,6 @@ _HTML_PAGE = re.compile(
     rb"<(!doctype\s+html|html|head|error)[\s>]",
     re.IGNORECASE | re.DOTALL,
 )
-# A decompressor decodes all that it is fed, and a kilobyte of zstd can stand for 32 MB.
-_FEED = 1024
 
 
 class StoredFile:
@@ -38,28 +36,24 @@ class StoredFile:
         if found := stand_in(head):
             raise self.fault(f"is {found}.")
         by_content = [kind for kind, magic in _MAGIC.items() if head.startswith(magic)]
-        by_name = [kind for kind, suffix in _SUFFIX.items() if name.lower().endswith(suffix)]
+        by_name = [kind for kind in _MAGIC if name.lower().endswith(f".{kind}")]
         self.compression = next(iter(by_content + by_name), None)
+        if self.compression and not head:
+            raise self.damaged(self.compression, "it is empty")
 
     def size(self) -> int:
-        """After decompression."""
+        """The number of bytes after decompression."""
         return sum(map(len, self.chunks())) if self.compression else self.path.stat().st_size
 
     def chunks(self, start: int = 0) -> Iterator[bytes]:
         """The decompressed bytes. Only a file without compression can be read from a `start` above zero."""
-        with self.path.open("rb") as file:
-            if self.compression is None:
+        with self.open() as file:
+            if start:
                 file.seek(start)
-                yield from iter(lambda: file.read(CHUNK), b"")
-                return
-            size = 0
-            for chunk in self._decompress(file, self.compression):
-                size += len(chunk)
-                self.check_expansion(size, file.tell())
-                yield chunk
+            yield from iter(lambda: file.read(CHUNK), b"")
 
     def open(self) -> BinaryIO:
-        return io.BufferedReader(_ChunkStream(self.chunks())) if self.compression else self.path.open("rb")
+        return io.BufferedReader(_Decompressed(self)) if self.compression else self.path.open("rb")
 
     def fault(self, cause: str) -> UserError:
         return UserError(f"{self.name} {cause}")
@@ -79,30 +73,9 @@ class StoredFile:
                 f"expands to more than {limit:,} times its size. If that is meant, raise max_compression_ratio."
             )
 
-    def _decompress(self, file: BinaryIO, compression: str) -> Iterator[bytes]:
-        """Frame by frame: the libraries' file objects hide how much they have used, and zstandard's misses a cut."""
-        new_frame, codec_error = _codec(compression)
-        frame, decoded = new_frame(), bytearray()
-        while data := file.read(_FEED):
-            # Zeros may pad the end of a frame.
-            while data := data.lstrip(b"\0") if frame.eof else data:
-                frame = new_frame() if frame.eof else frame
-                try:
-                    decoded += frame.decompress(data)
-                except codec_error as error:
-                    raise self.damaged(compression, error) from error
-                data = frame.unused_data
-            while len(decoded) >= CHUNK:
-                yield bytes(decoded[:CHUNK])
-                del decoded[:CHUNK]
-        if not frame.eof:
-            raise self.damaged(compression, "it ends early")
-        if decoded:
-            yield bytes(decoded)
-
 
 def stand_in(head: bytes) -> str | None:
-    """What a file that begins so is, and the way out, if a failed download has left it in place of the data."""
+    """If `head` starts what a failed download leaves in place of the data: what that is, and the way out."""
     if head.startswith(_LFS_POINTER):
         return "a Git LFS pointer, not the data. Fetch the data with git lfs pull"
     if _HTML_PAGE.match(head):
@@ -110,25 +83,28 @@ def stand_in(head: bytes) -> str | None:
     return None
 
 
-def _codec(compression: str) -> tuple[Callable[[], Any], type[Exception]]:
-    """What makes the decompressor of one frame, and the error that it raises."""
-    if compression == "gzip":
-        return lambda: zlib.decompressobj(16 + zlib.MAX_WBITS), zlib.error
-    import zstandard
+class _Decompressed(io.RawIOBase):
+    """A compressed file's content, which stops with a `UserError` at damage or at `max_compression_ratio`."""
 
-    return zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj, zstandard.ZstdError
-
-
-class _ChunkStream(io.RawIOBase):
-    def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._chunks = iter(chunks)
-        self._current = io.BytesIO()
+    def __init__(self, stored: StoredFile) -> None:
+        self._stored = stored
+        self._file = stored.path.open("rb")
+        self._content = xopen(self._file, "rb", threads=0, format=stored.compression)
+        self._expanded = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        if size := self._current.readinto(buffer):
-            return size
-        self._current = io.BytesIO(next(self._chunks, b""))
-        return self._current.readinto(buffer)
+        try:
+            data = self._content.read(min(len(buffer), CHUNK))
+        except Exception as error:  # Each of xopen's backends has exception types of its own.
+            raise self._stored.damaged(str(self._stored.compression), error) from error
+        self._expanded += len(data)
+        self._stored.check_expansion(self._expanded, self._file.tell())
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()

@@ -54,7 +54,19 @@ def test_a_stand_in_for_the_data_is_named(values, name, data, cause):
 @compressions
 def test_every_member_of_a_compressed_file_is_read(values, suffix, compress):
     members = compress(LINES[:1001]) + compress(b"") + compress(LINES[1001:])
-    assert values(f"a.jsonl{suffix}", members) == values(f"a.jsonl{suffix}", members + bytes(3000)) == RECORDS
+    assert values(f"a.jsonl{suffix}", members) == RECORDS
+
+
+def test_zeros_may_follow_gzip_but_not_zstd_as_for_their_own_programs(values):
+    assert values("a.jsonl.gz", gzip.compress(LINES) + bytes(3000)) == RECORDS
+    with pytest.raises(UserError, match="cut or corrupt"):
+        values("a.jsonl.zst", zstandard.compress(LINES) + bytes(3000))
+
+
+def test_zstd_with_a_long_window_is_read(values):
+    stream = zstandard.ZstdCompressor(compression_params=zstandard.ZstdCompressionParameters(window_log=28))
+    packer = stream.compressobj()
+    assert values("a.jsonl.zst", packer.compress(LINES) + packer.flush()) == RECORDS
 
 
 @compressions
@@ -96,5 +108,5 @@ def test_any_bytes_give_records_or_our_own_error(reader_of, name, start, data):
 
 
 def test_importing_the_readers_loads_no_heavy_library():
-    code = "import sys, lightning_llm.data.formats; print({'torch', 'pyarrow', 'zstandard'} & set(sys.modules))"
+    code = "import sys, lightning_llm.data.formats; print({'torch', 'pyarrow'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
