@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -41,23 +41,44 @@ class DelimitedReader:
 
     def records(self, count: int = 1, only: int | None = None) -> Iterator[Record]:
         shards = Shards(count, only, self._file.size)
-        lines = _Lookahead(itertools.islice(self._file.lines(), self._header_line + 1, None))
-        while (line := lines.take()) and line[0] < shards.stop:
-            offset, position, data = line
-            value = self._record(self._row(data, lines))
-            if value is not None and offset >= shards.start:
+        for offset, position, data in self._rows():
+            if offset >= shards.stop:
+                return
+            if offset >= shards.start and (value := self._record(self._cells(data))) is not None:
                 yield Record(shards.of(offset), position, value)
 
-    def _row(self, data: bytes, lines: "_Lookahead") -> list[str] | Malformed:
+    def _rows(self) -> Iterator[Line]:
+        """The lines below the header, joined where a quoted cell spans several."""
+        lines: Iterator[Line] = itertools.islice(self._file.lines(), self._header_line + 1, None)
+        while line := next(lines, None):
+            offset, position, data = line
+            if _ends_inside_quotes(data):
+                lines, ahead = itertools.tee(lines)
+                if joined := self._joined(data, ahead):
+                    lines, data = ahead, joined
+                # An unused branch of a tee would keep every later line in memory.
+                del ahead
+            yield offset, position, data
+
+    def _joined(self, first: bytes, ahead: Iterator[Line]) -> bytes | None:
+        """`first` and the lines up to the one that closes its quote, if together they are one row of the table."""
+        if _parse(first, self._delimiter) is not None:
+            return None
+        row, width = bytearray(first), len(self._names)
+        for _, _, data in ahead:
+            # In a TSV file that no program has quoted, each line is a row already.
+            if self._delimiter == "\t" and row == first and first.count(b"\t") == data.count(b"\t") == width - 1 > 0:
+                return None
+            row += data
+            self._stored.check_record_size(len(row))
+            if _ends_inside_quotes(data):
+                return bytes(row) if len(_parse(bytes(row), self._delimiter) or ()) == width else None
+        return None
+
+    def _cells(self, data: bytes) -> list[str] | Malformed:
         """Quotes that do not add up to a row are text, as in the TSV files that no program has quoted."""
         plain = _decoded(data).rstrip("\r\n").split(self._delimiter)
-        cells = _parse([data], self._delimiter)
-        if cells is None and (rest := self._rest_of_row(data, lines)):
-            joined = _parse([data, *rest], self._delimiter)
-            unquoted = self._delimiter == "\t" and len(plain) == len(self._names) == rest[0].count(b"\t") + 1 > 1
-            if joined is not None and len(joined) == len(self._names) and not unquoted:
-                lines.drop(len(rest))
-                data, cells = b"".join([data, *rest]), joined
+        cells = _parse(data, self._delimiter)
         if not is_utf8(data):
             return NOT_UTF8
         if cells is not None and self._is_whole(cells):
@@ -70,17 +91,6 @@ class DelimitedReader:
         if cells is None:
             return Malformed("broken quotes", "A cell opens a quote that does not close where the cell ends.")
         return Malformed("wrong number of cells", f"The row has {len(cells)}, and the header {len(self._names)}.")
-
-    def _rest_of_row(self, first: bytes, lines: "_Lookahead") -> list[bytes]:
-        """The lines that follow, up to the one that closes the quote that `first` leaves open."""
-        rest, size = [], len(first)
-        if _ends_inside_quotes(first):
-            for _, _, data in lines.ahead():
-                rest.append(data)
-                self._stored.check_record_size(size := size + len(data))
-                if _ends_inside_quotes(data):
-                    return rest
-        return []
 
     def _is_whole(self, cells: list[str]) -> bool:
         """A spreadsheet may add empty cells to the right of any row, and an empty row may have any number."""
@@ -98,28 +108,9 @@ class DelimitedReader:
         return {name: cell for name, cell in zip(self._names, cells, strict=False) if name}
 
 
-class _Lookahead:
-    def __init__(self, lines: Iterator[Line]) -> None:
-        self._lines = lines
-        self._seen: deque[Line] = deque()
-
-    def take(self) -> Line | None:
-        return self._seen.popleft() if self._seen else next(self._lines, None)
-
-    def ahead(self) -> Iterator[Line]:
-        yield from self._seen
-        for line in self._lines:
-            self._seen.append(line)
-            yield line
-
-    def drop(self, count: int) -> None:
-        for _ in range(count):
-            self._seen.popleft()
-
-
 def _find_header(lines: list[bytes], delimiter: str, wanted: tuple[str, ...]) -> _Header:
     """The first row that names the most `wanted` columns, else the first as full as most rows are: a title is not."""
-    rows = [[cell.strip() for cell in _parse([line], delimiter) or []] for line in lines] or [[]]
+    rows = [[cell.strip() for cell in _parse(line, delimiter) or []] for line in lines] or [[]]
     known = [len({cell.lower() for cell in row}.intersection(wanted)) for row in rows]
     # Read as a whole this time, or each line of a long cell would count as a row.
     widths = Counter(filter(None, map(_filled, csv.reader(map(_decoded, lines), delimiter=delimiter))))
@@ -140,13 +131,12 @@ def _filled(row: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
 
-def _parse(lines: list[bytes], delimiter: str) -> list[str] | None:
-    """The cells, if the lines are one well-quoted row."""
+def _parse(row: bytes, delimiter: str) -> list[str] | None:
+    """The cells of a well-quoted row, else None."""
     try:
-        rows = list(csv.reader(map(_decoded, lines), delimiter=delimiter, skipinitialspace=True, strict=True))
+        return next(csv.reader([_decoded(row)], delimiter=delimiter, skipinitialspace=True, strict=True), [])
     except csv.Error:
         return None
-    return rows[0] if len(rows) == 1 else None
 
 
 def _ends_inside_quotes(line: bytes) -> bool:
