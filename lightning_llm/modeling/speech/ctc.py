@@ -1,10 +1,10 @@
-"""CTC's loss and greedy decoding, and the edit distance behind error rates. The blank is the last class."""
+"""CTC's loss and greedy decoding, and the counts behind error rates. The blank is the last class."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
+from rapidfuzz.distance import Levenshtein
 from torch import Tensor
 
 
@@ -29,26 +29,12 @@ def best_paths(logits: Tensor, lengths: Tensor) -> list[list[int]]:
     return [row[row != logits.shape[-1] - 1].tolist() for row in merged]
 
 
-def edit_distance(reference: Sequence[Hashable], hypothesis: Sequence[Hashable]) -> int:
-    """The fewest substitutions, deletions and insertions that lead from one to the other."""
-    numbers = {item: number for number, item in enumerate(hypothesis)}
-    heard = np.array([numbers[item] for item in hypothesis])
-    steps = np.arange(len(hypothesis) + 1)
-    row = steps.copy()
-    for item in reference:
-        row[1:] = np.minimum(row[1:] + 1, row[:-1] + (heard != numbers.get(item, -1)))
-        row[0] += 1
-        # An insertion carries a cost to the right at one a step, which is a running minimum.
-        row = np.minimum.accumulate(row - steps) + steps
-    return int(row[-1])
-
-
 def error_counts(references: Sequence[str], hypotheses: Sequence[str]) -> dict[str, int]:
     """The sums from which the word and character error rates of a whole set follow. A space is a character."""
     pairs = list(zip(references, hypotheses, strict=True))
     return {
-        "word_errors": sum(edit_distance(said.split(), heard.split()) for said, heard in pairs),
+        "word_errors": sum(Levenshtein.distance(said.split(), heard.split()) for said, heard in pairs),
         "words": sum(len(said.split()) for said in references),
-        "character_errors": sum(edit_distance(said, heard) for said, heard in pairs),
+        "character_errors": sum(Levenshtein.distance(said, heard) for said, heard in pairs),
         "characters": sum(map(len, references)),
     }

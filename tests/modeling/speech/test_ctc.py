@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_llm.modeling.speech.ctc import best_paths, ctc_loss, edit_distance, error_counts
+from lightning_llm.modeling.speech.ctc import best_paths, ctc_loss, error_counts
 
 
 def test_the_loss_is_that_of_all_the_paths_that_spell_the_labels():
@@ -43,7 +43,8 @@ def test_decoding_merges_repeats_drops_blanks_and_ignores_padding():
 def test_edit_distance_is_torchaudios(said, heard):
     from torchaudio import functional
 
-    assert edit_distance(said, heard) == functional.edit_distance(said, heard)
+    assert error_counts([said], [heard])["character_errors"] == functional.edit_distance(said, heard)
+    assert error_counts([" ".join(said)], [" ".join(heard)])["word_errors"] == functional.edit_distance(said, heard)
 
 
 def test_errors_are_counted_by_word_and_by_character():
