@@ -2,13 +2,14 @@
 
 import errno
 import os
-import random
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from itertools import count
+from typing import TypeVar, cast
 
+from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential, wait_random_exponential
 from urllib3 import Retry
 from urllib3.exceptions import InvalidHeader
 
@@ -34,46 +35,71 @@ class Unreachable(UserError):
     """The network or the server kept failing."""
 
 
-class _Fault(NamedTuple):
+@dataclass
+class _Fault(Exception):
+    """A failure that another attempt may not meet."""
+
     cause: str
-    pause: float = 0
-    """What the server asks for."""
+    asked_pause: float = 0
     is_rate_limit: bool = False
 
 
 def with_retries(name: str, attempt: Callable[[], T], *, patient: bool = True, progress: Callable[[], int] = int) -> T:
-    """`$LIGHTNING_LLM_ATTEMPTS` attempts with doubling pauses. One that raises `progress()` to a new high is free.
+    """`$LIGHTNING_LLM_ATTEMPTS` attempts with doubling pauses, and as many again when `progress()` is at a new high.
 
-    So is one that meets a rate limit, for half an hour. A full disk is left to the caller. No error is chained,
-    because a client's own can hold a signed URL.
+    An attempt that meets a rate limit is not counted, for half an hour. A full disk is left to the caller. No error
+    is chained, because a client's own can hold a signed URL.
     """
-    allowed = int(os.environ.get("LIGHTNING_LLM_ATTEMPTS", "8"))
-    failures = limits = furthest = 0
-    waited = 0.0
+    furthest = 0
+
+    def is_stuck() -> bool:
+        return progress() <= furthest
+
     while True:
+        retrying = _retrying(name, lambda: patient and is_stuck())
         try:
-            return attempt()
-        except UserError:
-            raise
-        except Exception as error:  # Each client has exception types of its own.
-            fault = _judge(name, error)
-        if progress() > furthest:
-            furthest, failures, limits, waited = progress(), 0, 0, 0
-        failures, limits = failures + (not fault.is_rate_limit), limits + fault.is_rate_limit
-        pause = _pause(fault.pause, failures + limits)
-        if not patient or failures >= allowed or (waited := waited + pause) > _PATIENCE_WITH_LIMITS:
-            raise Unreachable(f"{name} could not be fetched: {fault.cause}.")
-        say(f"{name}: {fault.cause}. Trying again in {pause:.1f} s.")
-        time.sleep(pause)
+            return retrying(_judged, name, attempt)
+        except _Fault as fault:
+            if is_stuck():
+                raise Unreachable(f"{name} could not be fetched: {fault.cause}.") from None
+            furthest = progress()
 
 
-def _pause(asked: float, faults: int) -> float:
-    """Partly drawn, or all the machines of a job would come back in the same moment."""
-    return asked + min(2.0 ** (faults - 1), _LONGEST_PAUSE) * random.uniform(0.5, 1)
+def _retrying(name: str, goes_on: Callable[[], bool]) -> Retrying:
+    allowed, failures = int(os.environ.get("LIGHTNING_LLM_ATTEMPTS", "8")), count(1)
+    # Half of each pause is drawn, or all the machines of a job would come back in the same moment.
+    doubling = wait_exponential(0.5, _LONGEST_PAUSE / 2) + wait_random_exponential(0.5, _LONGEST_PAUSE / 2)
+
+    def gives_up(state: RetryCallState) -> bool:
+        is_last = not _fault_in(state).is_rate_limit and next(failures) >= allowed
+        return is_last or state.idle_for + state.upcoming_sleep > _PATIENCE_WITH_LIMITS
+
+    return Retrying(
+        retry=retry_if_exception(lambda error: isinstance(error, _Fault) and goes_on()),
+        wait=lambda state: _fault_in(state).asked_pause + doubling(state),
+        stop=gives_up,
+        before_sleep=lambda state: say(
+            f"{name}: {_fault_in(state).cause}. Trying again in {state.upcoming_sleep:.1f} s."
+        ),
+        reraise=True,
+    )
+
+
+def _fault_in(state: RetryCallState) -> _Fault:
+    return cast(_Fault, state.outcome and state.outcome.exception())
+
+
+def _judged(name: str, attempt: Callable[[], T]) -> T:
+    try:
+        return attempt()
+    except UserError:
+        raise
+    except Exception as error:  # Each client has exception types of its own.
+        raise _judge(name, error) from None
 
 
 def _judge(name: str, error: BaseException) -> _Fault:
-    """Raises if another attempt cannot help."""
+    """The fault that a client's error stands for. Raises if another attempt cannot help."""
     cause = redact(" ".join(str(error).split()))[:300].rstrip(".") or type(error).__name__
     for link in _chain(error):
         if isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -20,7 +20,7 @@ CSV_CARD = b"---\nconfigs:\n- config_name: default\n  data_files: '*.csv'\n  sep
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     taken = []
-    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=taken.append))
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=taken.append))
     monkeypatch.setattr("lightning_llm.data.stream.Background", lambda call: None)
     return taken
 

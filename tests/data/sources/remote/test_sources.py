@@ -199,7 +199,7 @@ def test_a_cut_transfer_resumes_where_the_server_allows_it(server, ignores_range
 def test_a_server_that_asks_for_a_pause_gets_it_and_pauses_double(server, monkeypatch):
     pauses = []
     monkeypatch.setattr(retry, "_LONGEST_PAUSE", 60)
-    monkeypatch.setattr(retry, "time", type("Clock", (), {"sleep": pauses.append}))
+    monkeypatch.setattr("tenacity.nap.time", type("Clock", (), {"sleep": pauses.append}))
     monkeypatch.setenv("LIGHTNING_LLM_ATTEMPTS", "3")
     server.commit({"a.txt": b"a"})
     server.faults["a.txt"] = [429, 503, 503, 503]
