@@ -1,6 +1,7 @@
 """What a person sees while things run: bars in a terminal or a notebook, plain lines anywhere else."""
 
 import json
+import math
 import multiprocessing
 import os
 import re
@@ -12,7 +13,7 @@ from typing import Any, Self
 
 from rich.console import Console
 from rich.file_proxy import FileProxy
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, Task, TextColumn
 from rich.table import Column
 
 # Standard error, so that a command's result on standard output can be piped. Data is never read as markup.
@@ -20,6 +21,8 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, force
 
 # Control characters but for tab and line feed, other line ends, overrides of the writing direction, and surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202d\u202e\ud800-\udfff]")
+_SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_DISPLAYS = 0.5
 
 
 def is_first_rank() -> bool:
@@ -63,32 +66,40 @@ class Meter:
     When it is closed its bar goes away, unless it `stays`.
     """
 
-    def __init__(self, title: str, *, done: float = 0.0, stays: bool = False) -> None:
-        self._started = self._last_shown = time.monotonic()
-        self._done_at_start = done
-        kind = _Lines
-        if is_first_rank() and _in_notebook():
-            # A forked rank can print to the notebook, but not display.
-            kind = _NotebookBar if multiprocessing.parent_process() is None else _Lines
-        elif is_first_rank() and can_redraw():
-            kind = _TerminalBar
-        self._view = kind(title, stays)
+    def __init__(self, title: str, *, stays: bool = False) -> None:
+        self._title, self._stays = title, stays
+        self._last_shown = time.monotonic()
+        # A forked rank can print to a notebook, but not display.
+        self._displays = is_first_rank() and _in_notebook() and multiprocessing.parent_process() is None
+        self._output: Any = None
+        # In a narrow window it is the bar that gives way.
+        columns = (_whole("{task.description}"), BarColumn(20), _whole("{task.fields[status]}"))
+        self._bar = Progress(
+            *columns, console=console, transient=not stays, redirect_stdout=False, speed_estimate_period=math.inf
+        )
+        self._task = self._bar.add_task(printable(title), total=None, status="")
+        if is_first_rank() and can_redraw() and not _in_notebook():
+            self._bar.start()
 
     def update(self, done: float | None, status: str = "", *, announce: bool = False) -> None:
         """Move to the share `done`, if it is known. `announce` shows it even if no line or redrawing is due."""
-        now = time.monotonic()
-        if not announce and now - self._last_shown < self._view.seconds_between:
-            return
-        if done is not None and done > self._done_at_start:
-            spent = now - self._started
-            seconds = spent if done >= 1 else spent * (1 - done) / (done - self._done_at_start)
-            clock = f"{timedelta(seconds=round(seconds))} {'elapsed' if done >= 1 else 'left'}"
-            status = "  ".join(filter(None, [f"{done:.0%}", status, clock]))
-        self._last_shown = now
-        self._view.show(done, status)
+        if done is not None:
+            self._bar.update(self._task, total=1.0, completed=done)
+            status = "  ".join(filter(None, [f"{done:.0%}", status, _clock(self._bar.tasks[0])]))
+        self._bar.update(self._task, status=status)
+        interval = _SECONDS_BETWEEN_DISPLAYS if self._displays else _SECONDS_BETWEEN_LINES
+        is_due = announce or time.monotonic() - self._last_shown >= interval
+        if is_due and not self._bar.live.is_started:
+            self._last_shown = time.monotonic()
+            if self._displays:
+                self._display(done, status)
+            else:
+                say(f"{self._title}  {status}")
 
     def close(self) -> None:
-        self._view.close()
+        self._bar.live.stop()
+        if self._output is not None and not self._stays:
+            self._output.update({"text/plain": ""}, raw=True)
 
     def __enter__(self) -> Self:
         return self
@@ -96,44 +107,8 @@ class Meter:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-
-class _Lines:
-    seconds_between = 10.0
-
-    def __init__(self, title: str, stays: bool) -> None:
-        self._title, self._stays = title, stays
-
-    def show(self, done: float | None, status: str) -> None:
-        say(f"{self._title}  {status}")
-
-    def close(self) -> None:
-        pass
-
-
-class _TerminalBar(_Lines):
-    seconds_between = 0.0
-
-    def __init__(self, title: str, stays: bool) -> None:
-        # In a narrow window it is the bar that gives way.
-        columns = (_whole("{task.description}"), BarColumn(20), _whole("{task.fields[status]}"))
-        self._bar = Progress(*columns, console=console, transient=not stays, redirect_stdout=False)
-        self._task = self._bar.add_task(printable(title), total=None, status="")
-        self._bar.start()
-
-    def show(self, done: float | None, status: str) -> None:
-        self._bar.update(self._task, total=None if done is None else 1.0, completed=done, status=status)
-
-    def close(self) -> None:
-        self._bar.stop()
-
-
-class _NotebookBar(_Lines):
-    """One output that is replaced in place. Unlike a widget it needs no extension, and a saved notebook shows it."""
-
-    seconds_between = 0.5
-    _output: Any = None
-
-    def show(self, done: float | None, status: str) -> None:
+    def _display(self, done: float | None, status: str) -> None:
+        """Replace one output of the notebook. Unlike rich's widget it needs no extension, and is saved."""
         bar = f'<progress {"" if done is None else f"value={done:.3f}"} style="vertical-align:middle"></progress>'
         html = f'<pre style="margin:0;font-family:monospace">{escape(self._title)}  {bar}  {escape(status)}</pre>'
         forms = {"text/plain": f"{self._title}  {status}", "text/html": html}
@@ -142,9 +117,11 @@ class _NotebookBar(_Lines):
         else:
             self._output.update(forms, raw=True)
 
-    def close(self) -> None:
-        if self._output is not None and not self._stays:
-            self._output.update({"text/plain": ""}, raw=True)
+
+def _clock(task: Task) -> str:
+    """Empty until rich has two updates to estimate from."""
+    seconds, what = (task.elapsed, "elapsed") if task.finished else (task.time_remaining, "left")
+    return "" if seconds is None else f"{timedelta(seconds=round(seconds))} {what}"
 
 
 def _whole(text: str) -> TextColumn:

@@ -45,7 +45,7 @@ class Preparer:
         hold = self.hold(shards)
         ready = {shard.number: found for shard in shards if (found := self.cached(shard)) is not None}
         if len(ready) < len(shards):
-            with Meter("Preparing data", done=len(ready) / len(shards)) as meter:
+            with Meter("Preparing data") as meter:
                 wait = False
                 while len(ready) < len(shards):
                     for shard in shards:

@@ -50,7 +50,7 @@ class StepProgressBar(ProgressBar):
             status.append(f"{float(speed):,.0f} {unit}/s")
         is_first = self._meter is None
         # The first step pays for warming up, so the time left is judged from its end.
-        self._meter = self._meter or Meter("Training", done=done or 0.0, stays=True)
+        self._meter = self._meter or Meter("Training", stays=True)
         self._meter.update(done, "  ".join(status), announce=is_first or loop.ends_training(trainer))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -8,7 +8,7 @@ from tests.harness.tiny import LLAMA, documents, trainer, write_jsonl
 @pytest.mark.parametrize("is_long", [False, True])
 def test_only_a_long_evaluation_shows_its_progress(tmp_path, monkeypatch, capsys, stage, title, is_long):
     monkeypatch.setattr("lightning_llm.runtime.callbacks.progress._BRIEF_SECONDS", -1 if is_long else 1000)
-    monkeypatch.setattr("lightning_llm.console._Lines.seconds_between", 0)
+    monkeypatch.setattr("lightning_llm.console._SECONDS_BETWEEN_LINES", 0)
     path = write_jsonl(tmp_path / "a.jsonl", documents(4))
     data = PretrainDataModule(path, val=path, test=path, max_length=32, batch_tokens=32)
     shown = trainer(tmp_path, enable_progress_bar=True, callbacks=[StepProgressBar()])
