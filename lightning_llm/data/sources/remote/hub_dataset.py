@@ -35,7 +35,8 @@ def list_files(source: Source, accept: Accept) -> list[RemoteFile]:
     splits = {str(name): urls for name, urls in builder.config.data_files.items()}
     if split not in splits:
         raise UserError(f"{source} has no split {split}.{suggestion(split, splits)} It has: {', '.join(splits)}.")
-    if builder.name.endswith("folder"):
+    # An archive holds its records together with their metadata, so `datasets` can convert it alone.
+    if builder.name.endswith("folder") and not all(url.lower().endswith(".zip") for url in splits[split]):
         raise UserError(f"{source} keeps each record in a file of its own. Download it, and give its metadata file.")
     keys = [url.partition(f"@{commit}/")[2] for url in splits[split]]
     listed = {

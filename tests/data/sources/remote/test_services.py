@@ -1,6 +1,9 @@
 """What the real services do, as their documentation and their clients' source tell it."""
 
+import io
+import json
 import time
+import zipfile
 from email.utils import formatdate
 from types import SimpleNamespace
 
@@ -8,6 +11,7 @@ import fsspec
 import pytest
 import requests
 from huggingface_hub import HfFileSystem, constants
+from PIL import Image
 
 from lightning_llm import PretrainDataModule, RotatingFiles, Source, UserError
 from lightning_llm.data.sources.remote import retry
@@ -84,6 +88,17 @@ def test_a_file_that_datasets_converts_is_verified_first(server):
     server.faults["a.csv"] = ["corrupt"] * 9
     with pytest.raises(UserError, match="another size or checksum"):
         files[0]
+
+
+def test_a_dataset_of_zipped_files_gives_the_text_of_its_metadata(server):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for number in range(3):
+            with archive.open(f"{number}.png", "w") as member:
+                Image.new("RGB", (8, 8)).save(member, "PNG")
+        rows = [json.dumps({"file_name": f"{number}.png", "text": TEXTS[number]}) for number in range(3)]
+        archive.writestr("metadata.jsonl", "\n".join(rows))
+    server.commit({"README.md": b"", "train/data.zip": content.getvalue()})
+    assert tokens(Source("owner/name", split="train")) == line(TEXTS[:3])
 
 
 def test_a_dataset_of_loose_files_is_refused_with_the_way_out(server):
