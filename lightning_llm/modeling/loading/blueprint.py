@@ -38,7 +38,8 @@ def rebuild(
     """The model and its tokenizer. The weights are those that `origin` gives, and without one they are random."""
     auto_class = getattr(transformers, blueprint["auto_class"])
     with unpacked(blueprint["files"]) as folder, quiet():
-        tokenizer = load_tokenizer(folder, trust_remote_code=trust_remote_code)
+        # Given the model's config, transformers may choose another class than the tokenizer was saved with.
+        tokenizer = load_tokenizer(folder, trust_remote_code=trust_remote_code, config=transformers.PreTrainedConfig())
         if origin is None:
             model = _from_files(auto_class, folder, trust_remote_code)
         else:

@@ -19,6 +19,7 @@ from lightning_llm.modeling.loading.folders import unpacked
 from lightning_llm.modeling.loading.lora import has_adapter, merged
 from lightning_llm.modeling.state import quiet
 from lightning_llm.text.chat.preamble import as_trained
+from lightning_llm.text.tokenization.tokenizer import save_tokenizer
 
 
 class Extras(NamedTuple):
@@ -98,7 +99,7 @@ def _save_tokenizer(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path
     # A copy, since another thread may be preparing data with the tokenizer.
     exported = copy.copy(tokenizer)
     exported.chat_template = template
-    exported.save_pretrained(folder)
+    save_tokenizer(exported, folder, model.config.model_type)
 
 
 @contextmanager

@@ -1,13 +1,18 @@
-"""Loading a tokenizer, the built-in `bytes` tokenizer, and a tokenizer's identity."""
+"""Loading and saving a tokenizer, the built-in `bytes` tokenizer, and a tokenizer's identity."""
 
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import orjson
 import xxhash
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.models.auto.tokenization_auto import (
+    MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS,
+    TOKENIZER_MAPPING_NAMES,
+)
 
 from lightning_llm.data.sources.local import expand_home
 from lightning_llm.data.sources.remote.models import model_folder
@@ -49,6 +54,8 @@ CORTEX_TEMPLATE = """\
 {%- if add_generation_prompt -%}<assistant>{%- endif -%}
 """
 
+_PIN = "tokenization_as_trained"
+
 
 def load_tokenizer(
     tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase, **kwargs: Any
@@ -78,7 +85,25 @@ def load_tokenizer(
         # Saving the tokenizer makes it the name of a file.
         if re.search(r"[/\\:]", str(key)):
             raise UserError(f'tokenizer "{name}" has a chat template whose name is a path, {key}. {way_out}')
+    if _PIN in str(loaded.init_kwargs.get("auto_map")):
+        del loaded.init_kwargs["auto_map"]
     return loaded
+
+
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, model_type: str) -> None:
+    """Save so that `AutoTokenizer` gives the same ids beside a config of `model_type`.
+
+    For some types, such as qwen2, transformers puts the model's usual tokenizer class in place of the saved one, and
+    with it another normaliser, unless `auto_map` names a class. Only `trust_remote_code` makes it import that file.
+    """
+    tokenizer.save_pretrained(folder)
+    name, path = type(tokenizer).__name__, folder / "tokenizer_config.json"
+    config = orjson.loads(path.read_bytes())
+    is_replaced = model_type in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
+    if is_replaced and TOKENIZER_MAPPING_NAMES.get(model_type) != name and "auto_map" not in config:
+        (folder / f"{_PIN}.py").write_text(f"import transformers\n\n\nclass {name}(transformers.{name}):\n    pass\n")
+        config["auto_map"] = {"AutoTokenizer": [None, f"{_PIN}.{name}"]}
+        path.write_bytes(orjson.dumps(config, option=orjson.OPT_INDENT_2))
 
 
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
