@@ -15,7 +15,7 @@ T = TypeVar("T")
 FirstRank = Callable[[Callable[[], Any]], Any]
 """Does a piece of work on the first rank, while the others wait for it."""
 
-_MARK = "_sharded_from"
+_MARK = "lightning_llm_sharded_from"
 
 
 class _Source(NamedTuple):

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_ORIGINAL = "_host_original"
+from lightning_llm.compat.torch import times_changed
+
+_ORIGINAL = "lightning_llm_host_original"
 
 
 def has_queue(device: torch.device) -> bool:
@@ -35,7 +37,7 @@ def _send_on_copy_stream(tensor: Tensor, device: torch.device) -> Tensor:
         sent = send(tensor, device)
     module.current_stream(device).wait_stream(stream)
     sent.record_stream(module.current_stream(device))
-    setattr(sent, _ORIGINAL, (tensor, sent._version))
+    setattr(sent, _ORIGINAL, (tensor, times_changed(sent)))
     return sent
 
 
@@ -55,7 +57,7 @@ def send_ahead(batch: Any, device: torch.device) -> Any:
 def on_host(tensor: Tensor) -> Tensor:
     """Its values on the host. This reads the device unless they were sent ahead, and have not changed since."""
     original, version = getattr(tensor, _ORIGINAL, (None, None))
-    return original if original is not None and version == tensor._version else tensor.cpu()
+    return original if original is not None and version == times_changed(tensor) else tensor.cpu()
 
 
 @cache

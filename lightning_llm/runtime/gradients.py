@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lightning_llm.compat.torch import multiply_each
+
 
 class Gradient:
     """Every rank holds all of it."""
@@ -20,7 +22,7 @@ class Gradient:
         return torch.nn.utils.get_total_norm(self._parts())
 
     def scale(self, factor: float) -> None:
-        self._change(lambda parts: torch._foreach_mul_(parts, factor))
+        self._change(lambda parts: multiply_each(parts, factor))
 
     def clamp(self, bound: float) -> None:
         self._change(lambda parts: [part.clamp_(-bound, bound) for part in parts])

@@ -23,10 +23,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import modeling_utils
 
+from lightning_llm.compat.torch import TorchDispatchMode, tree_leaves, tree_map_only
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.state import overridden
 

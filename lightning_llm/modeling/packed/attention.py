@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from lightning_llm.compat.torch import untracked_view
 from lightning_llm.modeling.packed.mixers import Mixing
 from lightning_llm.modeling.packed.segments import Segments
 from lightning_llm.modeling.precision import product_dtype
@@ -133,7 +134,7 @@ def packed_attention(
     else:
         output = attend_by_segment(query, key, value, mask.segments, scoring)
     # torch.compile guards on the shape behind an ordinary view, and that shape follows the lengths.
-    return torch.ops.aten._unsafe_view(output, (1, *output.shape)), None
+    return untracked_view(output, (1, *output.shape)), None
 
 
 def attend_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:

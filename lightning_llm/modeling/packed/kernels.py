@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_llm.compat.torch import efficient_attention, flash_attention, flash_attention_backward
 from lightning_llm.modeling.packed.attention import HeadShape, Kernel, Scoring, Unsupported, attend_by_segment
 from lightning_llm.modeling.packed.segments import Segments
 from lightning_llm.modeling.state import seeded
@@ -55,7 +56,7 @@ def torch_efficient(query: Tensor, key: Tensor, value: Tensor, segments: Segment
     _require(scoring.is_plain and scoring.window is None and not scoring.dropout)
     keys, values, *bounds = _keys_and_bounds(*_for_each_head(query, key, value), segments)
     mask = _BOTTOM_RIGHT_CAUSAL if segments.causal else 0
-    output: Tensor = torch.ops.aten._efficient_attention_forward(
+    output: Tensor = efficient_attention(
         query[None], keys[None], values[None], None, *bounds, 0.0, mask, True, scale=scoring.scale
     )[0]
     return output.squeeze(0)
@@ -71,9 +72,7 @@ class _Flash(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, arguments: Any, options: Any
     ) -> Any:
-        output, lse, *state, _ = torch.ops.aten._flash_attention_forward(
-            query, key, value, *arguments, False, **options
-        )
+        output, lse, *state, _ = flash_attention(query, key, value, *arguments, False, **options)
         if sinks is not None:
             output.mul_((lse - sinks[:, None]).sigmoid().T[:, :, None])
             lse = torch.logaddexp(lse, sinks[:, None].float())
@@ -84,8 +83,7 @@ class _Flash(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *states, output, lse, sinks = ctx.saved_tensors
-        backward = torch.ops.aten._flash_attention_backward
-        gradients = backward(upstream.contiguous(), *states, output, lse, *ctx.arguments, **ctx.options)
+        gradients = flash_attention_backward(upstream.contiguous(), *states, output, lse, *ctx.arguments, **ctx.options)
         if not ctx.needs_input_grad[3]:
             return *gradients, None, None, None
         expected = (upstream.float() * output).sum(2).T

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from lightning_llm.compat.torch import no_torch_function
 from lightning_llm.modeling.packed.segments import Segments, padded_batches
 from lightning_llm.modeling.transfer import send
 
@@ -77,7 +78,7 @@ class Separation:
 class Unpadded(Tensor):
     """A padding mask of ones. A hybrid model asks whether it is one, and this answers without reading the device."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
     __hash__ = Tensor.__hash__
 
     def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]

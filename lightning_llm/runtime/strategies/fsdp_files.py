@@ -12,21 +12,12 @@ from torch.distributed import checkpoint as distributed_checkpoint
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 
+from lightning_llm.compat.torch import CHECKPOINT_INDEX_NAMES
 from lightning_llm.errors import UserError, one_line
 from lightning_llm.runtime.strategies.folder import LAYOUT, disk_error_in
 
 _FOLDER = "fsdp"
 _OPTIMIZER = "optimizer."
-_INDEX_CLASSES = {
-    "torch.distributed.checkpoint.metadata": {
-        *("Metadata", "MetadataIndex", "StorageMeta", "ChunkStorageMetadata", "TensorStorageMetadata"),
-        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
-    },
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.serialization": {"_get_layout"},
-    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
-    **{module: {"PosixPath"} for module in ("pathlib", "pathlib._local")},
-}
 
 
 def save(folder: Path, weights: Mapping[str, Tensor], optimizer: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,7 +86,7 @@ class _Writer(FileSystemWriter):
 
 class _IndexReader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _INDEX_CLASSES.get(module, ()):
+        if name not in CHECKPOINT_INDEX_NAMES.get(module, ()):
             raise pickle.UnpicklingError(f"{module}.{name}")
         return super().find_class(module, name)
 
