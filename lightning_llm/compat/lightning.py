@@ -1,11 +1,15 @@
 """What this package needs of Lightning beyond its public interface."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from lightning import LightningDataModule, LightningModule, Trainer
 from lightning.fabric.utilities.cloud_io import _load
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 
 
@@ -123,3 +127,11 @@ def shard_without_tensor_parallelism(strategy: ModelParallelStrategy) -> bool:
 def read_without_weights(checkpoint: Any, weights_only: bool) -> Any:
     """Read a path, a URL or an open file just as `load_from_checkpoint` does, but with tensors that take no memory."""
     return _load(checkpoint, "meta", weights_only)
+
+
+def wrapping_lone_write(strategy: Strategy, run: Callable[[Callable[[], None]], object]) -> AbstractContextManager[Any]:
+    """Within the block, a strategy whose first rank writes a checkpoint alone hands that write to `run`."""
+    if type(strategy).save_checkpoint is not Strategy.save_checkpoint:
+        return nullcontext()
+    save = strategy.save_checkpoint
+    return patch.object(strategy, "save_checkpoint", lambda *args, **kwargs: run(partial(save, *args, **kwargs)))

@@ -3,15 +3,13 @@
 import re
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from lightning import Trainer
-from lightning.pytorch.strategies import Strategy
 
+from lightning_llm.compat.lightning import wrapping_lone_write
 from lightning_llm.console import say
 from lightning_llm.data.atomic import flush_to_disk, partial_name, publish, remove
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.state import overridden
 from lightning_llm.runtime.distributed import on_first_rank
 from lightning_llm.runtime.strategies.folder import is_whole
 
@@ -41,7 +39,9 @@ class Checkpoints:
         path = self.folder / f"step-{trainer.global_step}.ckpt"
         unfinished = Path(trainer.strategy.broadcast(str(partial_name(path))))
         try:
-            _write(trainer, unfinished)
+            # Lightning would leave the other ranks in a barrier, which a slow disk can time out.
+            with wrapping_lone_write(trainer.strategy, partial(on_first_rank, trainer)):
+                trainer.save_checkpoint(unfinished, weights_only=False)
             # A network disk may report a full quota only now.
             on_first_rank(trainer, lambda: flush_to_disk(unfinished))
         except OSError as error:
@@ -62,18 +62,6 @@ class Checkpoints:
         publish(unfinished, path)
         for old in list(self.by_step().values())[: -keep if keep else 0]:
             remove(old)
-
-
-def _write(trainer: Trainer, path: Path) -> None:
-    """Where the first rank writes alone, Lightning leaves the others in a barrier, which a slow disk can time out."""
-    strategy, save = trainer.strategy, trainer.strategy.save_checkpoint
-
-    def awaited(*args: Any, **kwargs: Any) -> None:
-        on_first_rank(trainer, partial(save, *args, **kwargs))
-
-    writes_alone = type(strategy).save_checkpoint is Strategy.save_checkpoint
-    with overridden([(strategy, "save_checkpoint", awaited)] * writes_alone):
-        trainer.save_checkpoint(path, weights_only=False)
 
 
 def require_checkpoint(path: Path) -> None:

@@ -1,6 +1,5 @@
 """The gradient of an optimiser step, once all its micro-batches have been added up over all ranks."""
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lightning_llm.compat.deepspeed import gradient_norm, intercept_steps
 from lightning_llm.compat.torch import multiply_each
 
 
@@ -60,21 +60,17 @@ class ZeroGradient(Gradient):
     """DeepSpeed shows a rank's slices only to the optimiser inside its step, so changes wait until then."""
 
     def __init__(self, engine_optimizer: Any, optimizer: torch.optim.Optimizer) -> None:
-        self._zero, self._optimizer, self._update = engine_optimizer, optimizer, optimizer.step
-        optimizer.step = self._step  # type: ignore[method-assign, assignment]
+        self._zero = engine_optimizer
+        intercept_steps(optimizer, self._prepare)
         self.begin()
 
     def begin(self) -> None:
+        """Forget the changes that the last step asked for."""
         self._changes: list[Callable[[list[Tensor]], object]] = []
         self._is_dropped = False
 
     def norm(self) -> Tensor:
-        zero = self._zero
-        parts = zero._get_norm_groups() if hasattr(zero, "_get_norm_groups") else [zero.scaled_global_norm()]
-        norms = torch.stack([torch.as_tensor(part).float().cpu() for part in parts])
-        # DeepSpeed writes -1 for a norm that is not finite.
-        norm: Tensor = norms.where(norms >= 0, math.nan).norm() / zero.loss_scale
-        return norm
+        return gradient_norm(self._zero)
 
     def drop(self) -> None:
         self._is_dropped = True
@@ -82,12 +78,7 @@ class ZeroGradient(Gradient):
     def _change(self, change: Callable[[list[Tensor]], object]) -> None:
         self._changes.append(change)
 
-    def _step(self, grad_scale: float = 1.0, **options: Any) -> None:
-        """Called once for each slice. Stage 3 leaves float16's unscaling to DeepSpeedCPUAdam, as `grad_scale`."""
-        if not self._is_dropped:
-            parts = [weight.grad for group in self._optimizer.param_groups for weight in group["params"]]
-            if grad_scale != 1:
-                torch._foreach_mul_(parts, grad_scale)
-            for change in self._changes:
-                change(parts)
-            self._update(**options)
+    def _prepare(self, parts: list[Tensor]) -> bool:
+        for change in self._changes:
+            change(parts)
+        return not self._is_dropped

@@ -17,6 +17,7 @@ from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, Strategy
 from torch import Tensor, nn
 
+from lightning_llm.compat.deepspeed import FixedOrder, skip_shared_memory_op
 from lightning_llm.compat.lightning import just_stepped
 from lightning_llm.console import say
 from lightning_llm.data.atomic import partial_name, remove
@@ -30,7 +31,6 @@ from lightning_llm.runtime.strategies.base import ShardedStrategy
 from lightning_llm.runtime.strategies.folder import LAYOUT, refuse_resume, require_resumable
 from lightning_llm.runtime.strategies.zero_config import require_supported
 from lightning_llm.runtime.strategies.zero_files import TAG, deepspeed
-from lightning_llm.runtime.strategies.zero_order import FixedOrder
 
 
 class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
@@ -59,8 +59,7 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
         # DeepSpeed would draw this warning from torch at every layer.
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
         if ours == "cpu":
-            # This op would compile for minutes at the start.
-            deepspeed("ops").__compatible_ops__["deepspeed_shm_comm"] = False
+            skip_shared_memory_op(deepspeed("ops"))
             self.parallel_devices = [torch.device("cpu", number) for number in range(self.num_processes)]
         DDPStrategy.setup_environment(self)
         if ours == "cpu":

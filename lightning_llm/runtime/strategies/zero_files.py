@@ -14,8 +14,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from lightning_llm.compat.deepspeed import saving_with
 from lightning_llm.errors import UserError, import_extra
-from lightning_llm.modeling.state import overridden
 from lightning_llm.runtime.distributed import of_all_ranks
 from lightning_llm.runtime.strategies.folder import write_tensors
 
@@ -58,7 +58,7 @@ def save(engine: Any, folder: Path) -> None:
         except OSError as error:
             own.append(error)
 
-    with overridden([(engine.checkpoint_engine, "save", write)]):
+    with saving_with(engine, write):
         engine.save_checkpoint(str(folder), TAG, save_latest=False, exclude_frozen_parameters=True)
     gathered = of_all_ranks(own, torch.distributed.get_world_size())
     for error in (error for of_rank in gathered for error in of_rank):
