@@ -57,7 +57,7 @@ def _from_files(auto_class: Any, folder: Path, trust_remote_code: bool) -> PreTr
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except ValueError as error:
         raise UserError(f"The model of this checkpoint cannot be built: {one_line(error)}") from error
-    # transformers never saves this setting, and would download and import a kernel that it names.
-    config._attn_implementation = None
-    model: PreTrainedModel = auto_class.from_config(config, trust_remote_code=trust_remote_code)
+    # transformers never saves these settings, and would download and import a kernel that one names.
+    defaults = {"attn_implementation": None, "experts_implementation": None}
+    model: PreTrainedModel = auto_class.from_config(config, trust_remote_code=trust_remote_code, **defaults)
     return model

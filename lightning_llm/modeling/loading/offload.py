@@ -23,11 +23,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import modeling_utils
 
 from lightning_llm.compat.torch import TorchDispatchMode, tree_leaves, tree_map_only
+from lightning_llm.compat.transformers import writing_weights_with
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.state import overridden
 
 _SMALLEST = 256 * 1024
 _MADV_PAGEOUT = 21
@@ -39,7 +38,7 @@ def offloaded(folder: Path) -> Iterator[None]:
     with (
         # transformers would read the weights in other threads, and all of them ahead.
         patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
-        overridden([(modeling_utils, "safe_save_file", _save_in_turn)]),
+        writing_weights_with(_save_in_turn),
         register_module_parameter_registration_hook(_own_copy),
         _Offload(folder),
     ):

@@ -16,6 +16,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from lightning_llm.compat.transformers import has_class_for
 from lightning_llm.data.sources.remote.models import model_folder
 from lightning_llm.data.sources.remote.once import asking_hub_once
 from lightning_llm.errors import UserError, one_line
@@ -90,7 +91,7 @@ def _dtype(given: object) -> torch.dtype | str | None:
 
 def _require_kind(auto_class: Any, config: PreTrainedConfig, place: str) -> None:
     """Refuse another kind of model. transformers would put a causal head on BERT, which then sees its own labels."""
-    known = type(config) in auto_class._model_mapping or auto_class.__name__ in getattr(config, "auto_map", {})
+    known = has_class_for(auto_class, config) or auto_class.__name__ in getattr(config, "auto_map", {})
     if auto_class is not AutoModelForCausalLM:
         if not known:
             raise UserError(f"{place} is a {config.model_type} model, which {auto_class.__name__} cannot load.")

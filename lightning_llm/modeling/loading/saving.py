@@ -2,15 +2,14 @@
 
 import copy
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from safetensors.torch import load_file, save_file
-from transformers import GenerationConfig, PreTrainedTokenizerBase, modeling_utils
+from transformers import PreTrainedTokenizerBase
 
+from lightning_llm.compat.transformers import saving_as_is
 from lightning_llm.data.atomic import remove
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.adapter_base import add_base
@@ -43,7 +42,7 @@ def save_model(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, ext
     """A folder that transformers' `from_pretrained` loads: whole weights, or with `adapter` only the adapter's."""
     if adapter:
         _require_adapter(model, folder)
-    with exporting(folder) as partial, quiet(), _as_it_is():
+    with exporting(folder) as partial, quiet(), saving_as_is():
         if adapter:
             _save_adapter(model, partial)
         else:
@@ -100,14 +99,3 @@ def _save_tokenizer(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path
     exported = copy.copy(tokenizer)
     exported.chat_template = template
     save_tokenizer(exported, folder, model.config.model_type)
-
-
-@contextmanager
-def _as_it_is() -> Iterator[None]:
-    with (
-        # The model is in no wrapper. To find that out, transformers would have accelerate import DeepSpeed.
-        patch.object(modeling_utils, "unwrap_model", lambda model, *_, **__: model),
-        # transformers loads settings that it refuses to save, such as a temperature without do_sample.
-        patch.object(GenerationConfig, "validate"),
-    ):
-        yield

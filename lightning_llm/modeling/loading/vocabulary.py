@@ -50,5 +50,3 @@ def add_stop_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, 
     generation.eos_token_id = stops if len(stops) > 1 else stops[0]
     if generation.pad_token_id is None:
         generation.pad_token_id = stops[-1] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    # transformers may rebuild a generation config that is marked as derived from the model's config.
-    generation._from_model_config = False

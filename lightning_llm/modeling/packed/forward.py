@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lightning_llm.compat.peft import merging_override, trains_rows
+from lightning_llm.compat.transformers import ATTENTION_ATTRIBUTE, CHECKPOINT_ATTRIBUTE
 from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.packed.attention import IMPLEMENTATION, PackedMask, current_mask
 from lightning_llm.modeling.packed.mixers import Separation, Unpadded, mixers_of
@@ -87,7 +88,7 @@ class Runner:
         Either way, nothing in it has cuDNN plan attention, or waits for the device to look up a trained row.
         """
         configs = self._configs if implementation else []
-        settings = [(config, "_attn_implementation_internal", implementation) for config in configs]
+        settings = [(config, ATTENTION_ATTRIBUTE, implementation) for config in configs]
         tables = [merging_override(table, send) for table in self._tables]
         with without_cudnn_attention(), overridden([*settings, *tables]):
             yield
@@ -107,7 +108,7 @@ class Runner:
 
     @contextmanager
     def _switched(self, implementation: str | None, forwards: _Forwards) -> Iterator[None]:
-        name = "_gradient_checkpointing_func"
+        name = CHECKPOINT_ATTRIBUTE
         checkpoints = [
             (module, name, partial(self._checkpoint, vars(module)[name], module, implementation, forwards))
             for module in self._modules

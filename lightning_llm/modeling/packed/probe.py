@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
+from lightning_llm.compat.transformers import is_stateful
 from lightning_llm.modeling.lockstep import on_whole
 from lightning_llm.modeling.packed import kernels
 from lightning_llm.modeling.packed.attention import HeadShape, Kernel, PackedMask, Unsupported
@@ -174,7 +175,7 @@ class _Probe:
         if others := others - _MIXING_LAYERS if kept_apart else others:
             raise Unsupported(f"its {', '.join(sorted(others))} layers would mix packed sequences")
         mixing = any(mixes(module) and module not in kept_apart for module in self.model.get_decoder().modules())
-        if mixing or (getattr(self.model, "_is_stateful", False) and not kept_apart):
+        if mixing or (is_stateful(self.model) and not kept_apart):
             raise Unsupported("its recurrent or convolutional layers would mix packed sequences")
         if getattr(self.config, "attn_temperature_tuning", False):
             raise Unsupported("its attention temperature depends on a token's place in the row")
