@@ -3,13 +3,12 @@
 import copy
 import difflib
 import inspect
-import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
+import torch
+from transformers import CONFIG_MAPPING, MODEL_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from lightning_llm.errors import UserError, suggestion
 from lightning_llm.modeling.loading.vocabulary import vocabulary_size
@@ -19,7 +18,7 @@ from lightning_llm.modeling.state import quiet
 _UNDECLARED = {"head_dim", "partial_rotary_factor", "rope_scaling", "rope_theta", "tie_word_embeddings", "torch_dtype"}
 _UNDECLARED |= {"classifier_dropout", "num_labels"}
 _UNDECLARED |= {"attn_implementation", "experts_implementation", "per_layer_config", "use_cache", "vocab_size"}
-_READ_BY_NAME = re.compile(r'(?:kwargs\.(?:get|pop)\(|attr\((?:self\.)?config,)\s*"([a-z]\w*)"')
+_NONSENSE: Any = 1j
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _ENCODER_TOKEN_IDS = ("cls_token_id", "sep_token_id")
 _USUAL_KWARGS = ("dtype", "torch_dtype", "attn_implementation", "revision", "trust_remote_code")
@@ -31,7 +30,7 @@ def require_known_settings(given: Mapping[str, Any]) -> None:
     if _is_saved(given):
         return
     default = _default(config_class)
-    known = _settings_of(config_class, default)
+    known = _settings_of(config_class, given)
     for key in (key for key in given if key not in known):
         raise UserError(f'model_config: {config_class.model_type} has no setting "{key}".{suggestion(key, known)}')
     for name in (name for name in config_class.sub_configs if isinstance(given.get(name), Mapping)):
@@ -41,7 +40,7 @@ def require_known_settings(given: Mapping[str, Any]) -> None:
         part_class = _class_of(part, place) if is_chosen else type(getattr(default, name, None))
         # The model around a part reads keys from it that the part's own class does not declare.
         if issubclass(part_class, PreTrainedConfig) and not _is_saved(part):
-            _refuse_near_misses(place, part, _settings_of(part_class, _default(part_class)))
+            _refuse_near_misses(place, part, _settings_of(part_class, part))
 
 
 def require_known_kwargs(option: str, given: Mapping[str, Any] | None) -> None:
@@ -80,21 +79,36 @@ def _default(config_class: type[PreTrainedConfig]) -> PreTrainedConfig | None:
     return None
 
 
-def _settings_of(config_class: type[PreTrainedConfig], default: PreTrainedConfig | None) -> set[str]:
+def _settings_of(config_class: type[PreTrainedConfig], given: Mapping[str, Any]) -> set[str]:
+    """The settings that a config declares, and those of `given` that it or its model turns out to read."""
     declared = inspect.signature(config_class.__init__).parameters.keys() - {"self", "kwargs"}
-    held = default.to_dict() if default is not None else ()
-    common = {"model_type", *_UNDECLARED, *_TOKEN_IDS}
-    return {*common, *declared, *held, *config_class.attribute_map, *_read_by_name(config_class)}
+    default = _default(config_class)
+    held = {} if default is None else default.to_dict()
+    known = {"model_type", *_UNDECLARED, *_TOKEN_IDS, *declared, *held, *config_class.attribute_map}
+    others = {key for key in given.keys() - known if not _changes_config(config_class, key, held)}
+    return known | (given.keys() - others) | (others and _read_by_model(config_class, given))
 
 
-def _read_by_name(config_class: type[PreTrainedConfig]) -> set[str]:
-    """Settings such as ModernBERT's `local_rope_theta`, which only the source of the config or of its model tells."""
-    path = Path(inspect.getfile(config_class))
+def _changes_config(config_class: type[PreTrainedConfig], key: str, default: Mapping[str, Any]) -> bool:
+    """Whether the constructor reads `key`, such as ModernBERT's `local_rope_theta`, and does not merely keep it."""
+    with quiet(), suppress(Exception):
+        return config_class(**dict.fromkeys([key], _NONSENSE)).to_dict() != {**default, key: _NONSENSE}
+    return True
+
+
+def _read_by_model(config_class: Any, given: Mapping[str, Any]) -> set[str]:
+    """The settings that a model reads from its config as it is built, such as DeBERTa's `position_buckets`."""
     names: set[str] = set()
-    for file in (path, path.with_name(path.name.replace("configuration_", "modeling_"))):
-        with suppress(OSError):
-            names.update(_READ_BY_NAME.findall(file.read_text(encoding="utf-8", errors="replace")))
-    return names
+
+    def note(config: object, name: str) -> Any:
+        names.add(name)
+        return config_class.__getattribute__(config, name)
+
+    with quiet(), suppress(Exception), torch.device("meta"):
+        config = config_from({**given, "model_type": config_class.model_type}, None)
+        config.__class__ = type(config_class.__name__, (config_class,), {"__getattribute__": note})
+        MODEL_MAPPING[config_class](config)
+    return names & given.keys()
 
 
 def _refuse_near_misses(place: str, given: Iterable[str], known: Collection[str]) -> None:

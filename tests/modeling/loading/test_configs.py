@@ -16,6 +16,7 @@ from tests.tasks.pictures import IDEFICS, LLAVA
         ({"model_config": IDEFICS | {"vision_config": {"patchsize": 8}}}, "Did you mean patch_size?"),
         ({"model_config": LLAVA | {"text_config": {"model_type": "lama"}}}, "text_config: .* Did you mean llama?"),
         ({"model_config": LLAMA | {"rotary_pct": 0.5}}, "llama has no setting"),
+        ({"model_config": {"model_type": "qwen3_5_text", "image_grid_thw": 1}}, "qwen3_5_text has no setting"),
         ({"model_kwargs": {"dtpye": "float32"}}, "Did you mean dtype?"),
         ({"teacher_kwargs": {"revison": "v1"}}, "teacher_kwargs has no .* Did you mean revision?"),
     ],
@@ -48,3 +49,15 @@ def test_a_setting_that_changes_a_real_config_is_accepted(model_type, setting):
     require_known_settings(plain | setting)
     changed, usual = (config_from(each, None).to_dict() for each in (plain | setting, plain))
     assert any(changed[key] != usual[key] for key in usual)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "setting"),
+    [
+        ("deberta-v2", {"relative_attention": True, "position_buckets": 8, "share_att_key": True}),
+        ("deberta-v2", {"conv_kernel_size": 3, "conv_act": "gelu"}),
+        ("modernbert", {"global_attn_every_n_layers": 3}),
+    ],
+)
+def test_a_setting_that_only_the_model_reads_or_that_has_its_default_is_accepted(model_type, setting):
+    require_known_settings({"model_type": model_type} | setting)
