@@ -1,8 +1,11 @@
 """LightningCLI, set up for the tasks of this package."""
 
+import argparse
+import re
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import chdir
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,14 +15,17 @@ from lightning import LightningDataModule, LightningModule
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lightning_llm.cli.mistakes import Mistake, task_classes
-from lightning_llm.cli.parser import Parser
+from lightning_llm.cli.mistakes import explain, task_classes
+from lightning_llm.compat.jsonargparse import actions_of
 from lightning_llm.core.datamodule.planned import PlannedDataModule
+from lightning_llm.data.formats import read_text
+from lightning_llm.data.secrets import redact
 from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError, import_extra
 from lightning_llm.runtime.callbacks.run_folder import RunFolder
 
 _USAGE = "%(prog)s --config FILE [--config FILE ...] [--SECTION.OPTION VALUE ...]"
+_USERS_FAULTS = (UserError, MisconfigurationException, ImportError, argparse.ArgumentError)
 _SECTIONS = {"model": "What is trained, and how", "data": "What it is trained on", "trainer": "Lightning's Trainer"}
 
 
@@ -33,8 +39,31 @@ def _check_sources(settings: Any) -> None:
         _check_sources(part)
 
 
+class _Parser(LightningArgumentParser):
+    """Raises where jsonargparse's would exit. One of these is also made for each class that a config names."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.setdefault("usage", argparse.SUPPRESS)
+        # A shortened option would hide a typo, and break when a later version adds one that begins alike.
+        super().__init__(*args, **kwargs | {"allow_abbrev": False, "exit_on_error": False})
+
+    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        """jsonargparse reads a config in the locale's encoding, whichever the file is in."""
+        file = Path(path).absolute()
+        if not file.is_file() or file.read_bytes().isascii():
+            return super().parse_path(path, *args, **kwargs)
+        with chdir(file.parent):
+            return self.parse_string(read_text(file), file.name, *args, **kwargs)
+
+    def format_help(self, *args: Any) -> str:
+        """Without the known subclasses, which are whichever happen to be imported, private ones among them."""
+        return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help(*args))
+
+
 class Config(LightningCLI):
     """Parses a command's arguments, and builds nothing until it is asked to."""
+
+    _required: tuple[str, ...] = ("model", "data")
 
     def __init__(self, command: str, summary: str, arguments: Sequence[str]) -> None:
         # A class_path may name a file in the working folder. It comes last, so that it shadows no package.
@@ -53,7 +82,7 @@ class Config(LightningCLI):
                 "num_sanity_val_steps": 0,
                 "enable_model_summary": False,
             },
-            parser_class=Parser,
+            parser_class=_Parser,
             parser_kwargs={"prog": f"lightning-llm {command}", "description": summary, "usage": _USAGE},
             args=list(arguments),
             run=False,
@@ -68,7 +97,7 @@ class Config(LightningCLI):
         )
         for section, group in (parser.groups or {}).items():
             group.title = _SECTIONS.get(section, group.title)
-        for action in (action for action in parser._actions if action.dest in ("model", "data")):
+        for action in (action for action in actions_of(parser) if action.dest in ("model", "data")):
             action.help = (
                 f"A class_path with its init_args: {', '.join(task_classes(action.dest))}, or your own. "
                 f"--{action.dest}.help CLASS_PATH lists its options, and --{action.dest}.OPTION VALUE sets one."
@@ -80,8 +109,8 @@ class Config(LightningCLI):
         warnings.filterwarnings("ignore", ".*args parameter is intended to run from within Python")
         try:
             super().parse_arguments(parser, args)
-        except Mistake as mistake:
-            raise mistake.plain from None
+        except argparse.ArgumentError as error:
+            raise UserError(redact(explain(error, parser, args, self._required))) from None
 
     def instantiate_classes(self) -> None:
         """LightningCLI calls this at once. Commands call `build` instead, for the parts that they need."""
@@ -100,25 +129,23 @@ class Config(LightningCLI):
     def _fault_behind(self, error: Exception) -> BaseException:
         """jsonargparse wraps whatever a constructor raises. A fault in a user's own class keeps its traceback."""
         cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, UserError | MisconfigurationException | ImportError):
+        while cause is not None and not isinstance(cause, _USERS_FAULTS):
             cause = cause.__cause__
         if cause is None:
             _check_sources(self.config.get("data"))
             return error.__cause__ or error
-        return cause.plain if isinstance(cause, Mistake) else UserError(str(cause))
+        return UserError(str(cause))
 
 
 class DataConfig(Config):
     """For the commands that need only the `data` section of a config, and the model's tokenizer if it has none."""
 
+    _required = ("data",)
+
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--trainer", type=dict[str, Any] | None, help="Ignored, so that any config serves.")
         parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)
         parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
-        self.add_command_arguments(parser)
-
-    def add_command_arguments(self, parser: LightningArgumentParser) -> None:
-        raise NotImplementedError
 
     def data(self) -> PlannedDataModule:
         self.config.trainer = None

@@ -10,7 +10,8 @@ from lightning_llm.cli.config import DataConfig
 
 
 class _InspectConfig(DataConfig):
-    def add_command_arguments(self, parser: LightningArgumentParser) -> None:
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
         parser.add_argument("--json", action="store_true", help="Print the report as JSON.")
         parser.add_argument("--samples", type=int, default=3, help="How many sequences to show.")
 

@@ -1,39 +1,48 @@
-"""From jsonargparse's report, which lists every type that a value failed to be, to one sentence."""
+"""One sentence for a command that jsonargparse has refused, whose own report lists every type that a value is not.
 
-import ast
+The configs and flags are gone through again, beside the options of the classes that they name. jsonargparse still
+judges each value, one at a time.
+"""
+
 import inspect
-import re
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import is_dataclass
+from pathlib import Path
+from pkgutil import resolve_name
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser, get_loader
 from lightning import LightningDataModule, LightningModule, Trainer
 
 import lightning_llm
-from lightning_llm.errors import UserError, suggestion
+from lightning_llm.compat.jsonargparse import options_of
+from lightning_llm.data.formats import read_text
+from lightning_llm.errors import UserError, one_line, suggestion
 
-_SPEC_KEYS = ("class_path", "init_args", "dict_kwargs")
-_KINDS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "dict": "a mapping"}
-_MARK = "\x1f"
-
-
-class Mistake(UserError):
-    """The parser of an outer class gets only the text of an inner one's error, so marks set ours apart in it."""
-
-    def __init__(self, place: str, sentence: str) -> None:
-        super().__init__(_MARK.join(["", place, sentence, ""]))
-        self.plain = UserError(place + sentence if place else sentence.removeprefix(": "))
+_SPEC_KEYS = ("class_path", "init_args", "dict_kwargs", "prior_init_args")
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}
+_SECTIONS = {"trainer": Trainer, "data": LightningDataModule, "model": LightningModule}
 
 
-def explain(report: str, options: Collection[str]) -> Mistake:
-    """`options` are those of the parser that gave `report`, as dotted names."""
-    keys = re.findall(r'Parser key "([^"]+)"', report)
-    if len(parts := report.split(_MARK)) > 3:
-        return Mistake(".".join(filter(None, [*keys[:1], parts[1]])), parts[2])
-    report = re.sub(r'Parser key "[^"]+":', "", report)
-    place = ".".join(key for key in keys if key != "config")
-    if unknown := _unknown_option(report, options):
-        return Mistake(*unknown)
-    return Mistake(place, _bad_class(report) or _stray_key(report) or _bad_value(report) or f": {_other(report)}")
+def explain(error: ArgumentError, parser: ArgumentParser, arguments: Sequence[str], required: Sequence[str]) -> str:
+    """The first wrong name or value in `arguments` and their configs, or else jsonargparse's innermost complaint."""
+    checker, options = _Checker(), options_of(parser)
+    try:
+        with suppress(OSError):
+            for given in _settings_in(arguments):
+                checker.check_options("", given, options)
+            if missing := " or ".join(section for section in required if section not in checker.places):
+                return f"There is no {missing} section. Give --config FILE; `lightning-llm init DIR` writes some."
+    except UserError as mistake:
+        return str(mistake)
+    cause: BaseException = error
+    while cause.__cause__ is not None:
+        cause = cause.__cause__
+    return one_line(cause)
 
 
 def task_classes(section: str) -> list[str]:
@@ -42,82 +51,137 @@ def task_classes(section: str) -> list[str]:
     return [f"lightning_llm.{name}" for name in names if name.endswith("DataModule") == (section == "data")]
 
 
-def _unknown_option(report: str, options: Collection[str]) -> tuple[str, str] | None:
-    patterns = (
-        r"Option '([^']+)' is not accepted",
-        r"Group '([^']+)' does not accept option '([^']+)'",
-        r"[Uu]nrecognized arguments: --([^\s=]+)",
-    )
-    if not (found := next(filter(None, (re.search(pattern, report) for pattern in patterns)), None)):
-        return None
-    parts = ".".join(found.groups()).split(".")
-    known = [option.split(".") for option in options]
-    # Of a dotted name, the first part that is not known.
-    for depth in range(len(parts)):
-        above, name = parts[:depth], parts[depth]
-        beside = {option[depth] for option in known if option[:depth] == above and len(option) > depth}
-        if name not in beside:
-            break
-    # A section that has most of the options beside it is the one that it stands in already.
-    others = ((section, names) for section, names in _sections() if len(beside & names) < len(beside) / 2)
-    home = next((section for section, names in others if name in names), None)
-    hint = f" It belongs under {home}." if home else suggestion(name, [*beside, "init_args"])
-    return ".".join(above), f": there is no option {name}.{hint}"
+def _settings_in(arguments: Sequence[str]) -> Iterator[Mapping[str, Any]]:
+    """Each config's content, and each flag as a mapping of one entry."""
+    rest = list(arguments)
+    while rest:
+        flag, has_value, value = rest.pop(0).partition("=")
+        if not flag.startswith("-"):
+            raise UserError(f"{flag} follows no option." + f" Did you mean --config {flag}?" * Path(flag).is_file())
+        if not has_value and rest and rest[0] != "-c" and not rest[0].startswith("--"):
+            value = rest.pop(0)
+        yield _read_config(Path(value)) if flag in ("-c", "--config") else {flag.lstrip("-"): value}
 
 
-def _sections() -> Iterator[tuple[str, set[str]]]:
-    for section, base in (("trainer", Trainer), ("data", LightningDataModule), ("model", LightningModule)):
-        classes: list[type] = [base]
-        for each in classes:
-            classes += each.__subclasses__()
-        yield section, {name for each in classes for name in inspect.signature(each).parameters}
+def _read_config(path: Path) -> Mapping[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(path)
+    try:
+        content = get_loader("yaml")(read_text(path))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line} is not valid YAML: {error.problem}.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold sections such as model, data and trainer, but does not.")
+    return content
 
 
-def _bad_class(report: str) -> str | None:
-    if extra := re.search(r'\w[\w ]* needs .* pip install "[^"]+"', report):
-        return f": {extra[0]}"
-    if not (found := re.search(r"Problem with given class_path '([^']*)':\s*(.*)", report)):
-        return None
-    ours = {path.rpartition(".")[2]: path for path in task_classes("model") + task_classes("data")}
-    hint = re.sub(r"\w+(?=\?)", lambda name: ours[name[0]], suggestion(found[1].rpartition(".")[2], ours))
-    return f": class_path {found[1]} cannot be used: {found[2].rstrip('.')}.{hint}"
+class _Checker:
+    """Raises at the first mistake under a dotted `place`. A class that a config names holds for the flags after it."""
+
+    def __init__(self) -> None:
+        self.places: set[str] = set()
+        self._classes: dict[str, Any] = {}
+
+    def check_options(self, place: str, given: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        for name, value in _nested(given):
+            if name in options:
+                self._check_value(f"{place}.{name}" if place else name, value, options[name])
+            elif name.rstrip("+").partition(":")[0] not in (*options, "help", "$schema"):
+                sentence = f"there is no option {name}.{_way_out(place, name, options)}"
+                raise UserError(f"{place}: {sentence}" if place else sentence)
+
+    def _check_value(self, place: str, value: Any, hint: Any) -> None:
+        """`hint` is a type, or the options of a group such as `trainer`."""
+        self.places.add(place)
+        kinds, loaded = _alternatives(hint), _loaded(value)
+        lists = [get_args(kind)[0] for kind in kinds if get_origin(kind) is list]
+        bases = [kind for kind in kinds if _takes_class_path(kind)]
+        if isinstance(hint, dict):
+            self.check_options(place, loaded if isinstance(loaded, dict) else {}, hint)
+        elif lists and isinstance(loaded, list):
+            for item in loaded:
+                self._check_value(place, item, lists[0])
+        elif bases and type(loaded) in {dict, str} - {get_origin(kind) or kind for kind in kinds}:
+            self._check_class(place, loaded, bases[0])
+        elif not _is_accepted(value, hint):
+            _refuse_value(place, loaded, kinds)
+
+    def _check_class(self, place: str, given: Any, base: type) -> None:
+        spec = dict(_nested(given)) if isinstance(given, dict) else {"class_path": given}
+        for key in spec.keys() - _SPEC_KEYS if "class_path" in spec else ():
+            hint = suggestion(str(key), _SPEC_KEYS) or " A class's options go under its init_args."
+            raise UserError(f"{place} takes class_path and init_args, but has {key}.{hint}")
+        if (path := spec.get("class_path")) and not Path(str(path)).is_file():
+            self._classes[place] = _import_class(place, str(path), base)
+        chosen = self._classes.get(place, base if is_dataclass(base) else None)
+        arguments = spec.get("init_args", {key: spec[key] for key in spec if key not in _SPEC_KEYS})
+        if isinstance(chosen, type) and isinstance(arguments, dict):
+            (parser := ArgumentParser()).add_class_arguments(chosen, fail_untyped=False)
+            self.check_options(place, arguments, options_of(parser))
 
 
-def _stray_key(report: str) -> str | None:
-    for text in re.findall(r"Given value: ([{\[].*)", report) if "Not a valid subclass" in report else ():
-        with suppress(ValueError, SyntaxError):
-            given = ast.literal_eval(text)
-            for spec in given if isinstance(given, list) else [given]:
-                for key in (key for key in spec if key not in _SPEC_KEYS) if isinstance(spec, dict) else ():
-                    hint = suggestion(str(key), _SPEC_KEYS) or " A class's options go under its init_args."
-                    return f" takes class_path and init_args, but has {key}.{hint}"
-    return None
+def _import_class(place: str, path: str, base: type) -> Any:
+    """jsonargparse also takes the bare name of a subclass."""
+    try:
+        return {each.__name__: each for each in _family(base)}.get(path) or resolve_name(path)
+    except UserError:
+        raise
+    except (ImportError, AttributeError, ValueError) as error:
+        ours = [each.rpartition(".")[2] for each in task_classes(place)] if place in ("model", "data") else []
+        hint = suggestion(path.rpartition(".")[2], ours).replace("mean ", "mean lightning_llm.")
+        raise UserError(f"{place}: class_path {path} cannot be used: {error}.{hint}") from error
 
 
-def _bad_value(report: str) -> str | None:
-    given = re.search(r"(?:Got|Given) value: (.*)", report)
-    choices = [each.strip("' ") for text in re.findall(r"Literal\[(.*?)\]", report) for each in text.split(",")]
-    kinds = [_KINDS[name] for name in re.findall(r"Expected a <class '(\w+)'>", report) if name in _KINDS]
-    if not given or not (choices or kinds):
-        return None
-    value = given[1][:200]
-    if choices:
-        return f" is {value}, but it must be one of {', '.join(dict.fromkeys(choices))}.{suggestion(value, choices)}"
-    hint = ""
-    with suppress(ValueError):
-        # YAML takes 1e3 for a float.
-        hint = f" Write {float(value):.0f}." if _KINDS["int"] in kinds and float(value).is_integer() else ""
-    return f" is {value}, but it must be {' or '.join(dict.fromkeys(kinds))}.{hint}"
+def _way_out(place: str, name: str, options: Mapping[str, Any]) -> str:
+    """The other section that has an option of this name, or else the nearest name here."""
+    for section in (section for section in _SECTIONS if section != place.partition(".")[0]):
+        if any(name in inspect.signature(each).parameters for each in _family(_SECTIONS[section])):
+            return f" It belongs under {section}."
+    return suggestion(name, [*options, "init_args"])
 
 
-def _other(report: str) -> str:
-    if report.startswith("the following arguments are required") and re.search(r"\b(model|data)\b", report):
-        section = " or ".join(re.findall(r"\b(model|data)\b", report))
-        return f"There is no {section} section. Give --config FILE; `lightning-llm init DIR` writes some to start from."
-    if file := re.fullmatch(r"unrecognized arguments: (\S+\.(ya?ml|json))", report):
-        return f"{file[1]} follows no option. Did you mean --config {file[1]}?"
-    if report.strip().startswith("Unexpected config"):
-        return "A config must hold sections such as model, data and trainer, and this one does not."
-    noise = r"(- )?(Does not validate|Expected a <class 'NoneType'>)|Subtypes:|Errors:|Given value|$"
-    lines = [line.strip() for line in report.splitlines() if not re.match(noise, line.strip())]
-    return "; ".join(dict.fromkeys(line.removeprefix("- ")[:300] for line in lines))
+def _refuse_value(place: str, value: Any, kinds: Sequence[Any]) -> None:
+    choices = [str(choice) for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+    wanted = [f"one of {', '.join(choices)}"] if choices else []
+    wanted += [words for kind, words in _KINDS.items() if kind in {get_origin(each) or each for each in kinds}]
+    # YAML takes 1e3 for a float.
+    is_whole = int in kinds and isinstance(value, float) and value.is_integer()
+    hint = f" Write {value:.0f}." if is_whole else suggestion(str(value), choices)
+    if wanted:
+        raise UserError(f"{place} is {str(value)[:200]}, but it must be {' or '.join(wanted)}.{hint}")
+
+
+def _is_accepted(value: Any, hint: Any) -> bool:
+    (parser := ArgumentParser(exit_on_error=False)).add_argument("--value", type=hint)
+    with suppress(ArgumentError):
+        parser.parse_object({"value": value})
+        return True
+    return False
+
+
+def _nested(given: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """The entries, with `{"a.b": 1}` read as `{"a": {"b": 1}}`."""
+    for key, value in given.items():
+        name, _, rest = str(key).partition(".")
+        yield name, {rest: value} if rest else value
+
+
+def _loaded(value: Any) -> Any:
+    """A flag's text is YAML too."""
+    with suppress(yaml.YAMLError):
+        return get_loader("yaml")(value) if isinstance(value, str) else value
+    return value
+
+
+def _alternatives(hint: Any) -> Sequence[Any]:
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+
+
+def _takes_class_path(kind: Any) -> bool:
+    return isinstance(kind, type) and kind.__module__.partition(".")[0] not in sys.stdlib_module_names
+
+
+def _family(base: type) -> list[type]:
+    """A class, and all its subclasses that have been imported."""
+    return [base, *(each for child in base.__subclasses__() for each in _family(child))]

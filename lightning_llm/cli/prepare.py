@@ -12,7 +12,8 @@ from lightning_llm.errors import UserError, require_positive
 
 
 class _PrepareConfig(DataConfig):
-    def add_command_arguments(self, parser: LightningArgumentParser) -> None:
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
         part, parts = _place_in_slurm_array()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         parser.add_argument("--processes", type=int, default=cores, help="How many shards to prepare at once.")

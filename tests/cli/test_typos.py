@@ -66,6 +66,15 @@ def test_a_typo_at_any_depth_of_a_file(refusal, key, value, message):
         ("-c config.yaml --max_steps 3", "there is no option max_steps. It belongs under trainer."),
         ("-c config.yaml --dta.max_length 3", "there is no option dta. Did you mean data?"),
         ("-c config.yaml --trainer.max_steps 1e4", "but it must be a whole number. Write 10000."),
+        ("-c config.yaml --data.init_args.max_lenght=3", "data: there is no option max_lenght. Did you mean max_l"),
+        ("-c config.yaml --data.tokenizer 7 --model.schedul linear", "model: there is no option schedul. Did"),
+        ("-c config.yaml --trainer.callbacks+=Timer --save_evry 1", "there is no option save_evry. Did you mean s"),
+        ("-c config.yaml --trainer.callbacks Timer --trainer.callbacks.duraton 1", "Did you mean duration?"),
+        ("-c config.yaml --model SFTModul", "Did you mean lightning_llm.SFTModule?"),
+        ("-c config.yaml --model torch.nn.Linear", "subclass of LightningModule"),
+        ("-c config.yaml --trainer.callbacks EarlyStopping", "monitor"),
+        ("-c config.yaml --trainer.max_steps", "max_steps"),
+        ("-c nowhere.yaml", "nowhere.yaml"),
         ("config.yaml", "Did you mean --config config.yaml?"),
         ("", "Give --config FILE"),
         ("--data.help", "--data.help needs a class: lightning_llm.ASRDataModule, lightning_llm.DPODataModule,"),
@@ -79,3 +88,11 @@ def test_a_misspelt_command(capsys):
     with pytest.raises(SystemExit):
         main(["inspekt"])
     assert "Did you mean inspect?" in capsys.readouterr().err
+
+
+def test_a_file_that_is_no_config(refusal):
+    assert "config.yaml must hold sections such as model" in refusal("-c", "config.yaml", config=["a"])
+
+
+def test_a_refused_value_shows_no_password(refusal):
+    assert "hunter2" not in refusal("-c", "config.yaml", "--data.max_length", "https://me:hunter2@example.org/a")
