@@ -62,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _watching_signals(command: str) -> AbstractContextManager[object]:
-    """From before the imports, which take long enough for a scheduler's notice to arrive."""
+    """`fit` watches for signals before its imports, which take long enough for a scheduler's notice to arrive."""
     from lightning_llm.runtime.callbacks.signals import SignalWatch
 
     return closing(SignalWatch()) if command == "fit" else nullcontext()

@@ -30,7 +30,7 @@ _SECTIONS = {"model": "What is trained, and how", "data": "What it is trained on
 
 
 def _check_sources(settings: Any) -> None:
-    """jsonargparse drops a `Source`'s error among those of the other types that an input can have."""
+    """Raise a `Source`'s own error, which jsonargparse drops among those of an input's other types."""
     if isinstance(settings, Namespace):
         settings = settings.as_dict()
     if isinstance(settings, dict) and "path" in settings and settings.keys() <= Source.__dataclass_fields__.keys():
@@ -56,7 +56,7 @@ class _Parser(LightningArgumentParser):
             return self.parse_string(read_text(file), file.name, *args, **kwargs)
 
     def format_help(self, *args: Any) -> str:
-        """Without the known subclasses, which are whichever happen to be imported, private ones among them."""
+        """The help without its known subclasses, which are whichever happen to be imported, private ones too."""
         return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help(*args))
 
 
@@ -127,7 +127,7 @@ class Config(LightningCLI):
             raise self._fault_behind(error) from None
 
     def _fault_behind(self, error: Exception) -> BaseException:
-        """jsonargparse wraps whatever a constructor raises. A fault in a user's own class keeps its traceback."""
+        """The constructor's error that jsonargparse has wrapped. A fault in a user's own class keeps its traceback."""
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, _USERS_FAULTS):
             cause = cause.__cause__
@@ -138,7 +138,7 @@ class Config(LightningCLI):
 
 
 class DataConfig(Config):
-    """For the commands that need only the `data` section of a config, and the model's tokenizer if it has none."""
+    """The config of a command that needs only the `data` section, and the model's tokenizer if that names none."""
 
     _required = ("data",)
 

@@ -6,7 +6,7 @@ from lightning_llm.errors import UserError
 
 
 def usable_device(name: str | None) -> torch.device:
-    """Tried before a model is loaded. Without a name: a GPU if there is one."""
+    """The device of this name, by default a GPU if there is one. It is tried here, before a model is loaded."""
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         torch.zeros(1, device=name).item()

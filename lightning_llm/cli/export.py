@@ -10,11 +10,9 @@ from lightning_llm.cli.terminal import loading_libraries
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(f"lightning-llm {command}", description=summary)
-    parser.add_argument("source", metavar="RUN_OR_CHECKPOINT", type=Path, help="Of a run, its latest checkpoint.")
+    parser.add_argument("source", metavar="RUN_OR_CHECKPOINT", type=Path, help="A run gives its latest checkpoint.")
     parser.add_argument("folder", metavar="DIR", type=Path, help="A new or empty folder, or an earlier export.")
-    parser.add_argument(
-        "--adapter", action="store_true", help="Of a LoRA run, write the adapter and not merged weights."
-    )
+    parser.add_argument("--adapter", action="store_true", help="Write a LoRA run's adapter, and not merged weights.")
     parser.add_argument("--trust_remote_code", action="store_true", help="Allow the model's own code to run.")
     options = parser.parse_args(arguments)
 
@@ -32,11 +30,11 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     # A model that was trained in shards may not fit into this machine's memory.
     with offloaded(folder if is_fixed(folder) else folder.resolve().parent) if path.is_dir() else nullcontext():
         checkpoint = read_whole(path)
-        if (section := module_state(checkpoint)).get("kind") == "speech":
+        if (state := module_state(checkpoint)).get("kind") == "speech":
             from lightning_llm.modeling.speech.recogniser import export_checkpoint
 
             export_checkpoint(checkpoint, folder)
         else:
             model, tokenizer = restore(checkpoint, options.trust_remote_code)
-            save_model(model, tokenizer, folder, Extras.of(section), adapter=options.adapter)
+            save_model(model, tokenizer, folder, Extras.of(state), adapter=options.adapter)
     print(f"Wrote the model after step {checkpoint['global_step']:,} to {options.folder}")

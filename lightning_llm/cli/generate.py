@@ -43,11 +43,11 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     name = export_in(options.model)
     if is_recogniser(folder := Path(name).expanduser()):
         raise UserError(f"{folder} is a speech model. Use lightning-llm transcribe.")
-    origin = ModelSource(name, model_kwargs={"trust_remote_code": options.trust_remote_code})
-    sees = options.image or needs_images(origin)
-    model: Any = origin.build(AutoModelForImageTextToText if sees else AutoModelForCausalLM, None)
+    source = ModelSource(name, model_kwargs={"trust_remote_code": options.trust_remote_code})
+    sees = options.image or needs_images(source)
+    model: Any = source.build(AutoModelForImageTextToText if sees else AutoModelForCausalLM, None)
     model.to(device)
-    tokenizer = origin.tokenizer(name)
+    tokenizer = source.tokenizer(name)
     sampling = {key: getattr(options, key) for key in ("max_new_tokens", "temperature", "top_p", "seed")}
     if shown := _shown(name, options.image or []) if sees else None:
         # Some models keep their template with the processor alone.
@@ -62,7 +62,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
 
 
 def _shown(name: str, paths: Sequence[str]) -> tuple[Any, list[Any]] | None:
-    """A question without images can do without a processor."""
+    """The model's image processor and the images at `paths`. A question without images can do without both."""
     from lightning_llm.data.sources.local import expand_home
     from lightning_llm.images.processing import Images
     from lightning_llm.images.reading import MAX_PIXELS, Unreadable, read_image

@@ -33,6 +33,6 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
 
 
 def shipped_configs() -> Path:
-    """A wheel holds them inside the package, and a checkout beside it."""
+    """The folder of the shipped configs, which a wheel holds inside the package, and a checkout beside it."""
     package = Path(__file__).parents[1]
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"

@@ -69,14 +69,14 @@ def draw(runs: dict[str, Curves], metrics: Sequence[str]) -> "Figure":
 
 
 def _quantity(name: str, logged: Collection[str]) -> str:
-    """Without the split, and without the source: `val/web/loss` is a loss, as `val/loss` shows."""
+    """A metric's name without its split and source: `val/web/loss` is a loss, as `val/loss` shows."""
     split, _, rest = name.partition("/")
     of_source = rest.partition("/")[2]
     return of_source if split != "train" and f"{split}/{of_source}" in logged else rest or name
 
 
 def _fill(axes: "Axes", runs: dict[str, Curves], names: Sequence[str]) -> None:
-    """Of several runs, each has one colour in all panels."""
+    """Draw the metrics of one panel. With several runs, each has one colour in all panels."""
     for number, (run, curves) in enumerate(runs.items()):
         markers = cycle("os^Dv")
         for name in (name for name in names if name in curves):

@@ -15,9 +15,9 @@ from lightning_llm.runtime.strategies.folder import is_whole, read_meta
 
 
 def choose_precision(trainer: Mapping[str, Any], checkpoint: Path | None) -> Any:
-    """For a Trainer with these settings: its own, else that of the run it resumes, else the device's best.
+    """The precision in a Trainer's settings, else that of the run it resumes, else the device's best.
 
-    Nothing stands for Lightning's float32. Mixed precision on a GPU turns TF32 on, for the products that stay float32.
+    None stands for Lightning's float32. Mixed precision on a GPU turns TF32 on, for the products that stay float32.
     """
     plugins = trainer["plugins"] if isinstance(trainer["plugins"], list) else [trainer["plugins"]]
     if any(isinstance(plugin, Precision) for plugin in plugins):
@@ -35,7 +35,7 @@ def choose_precision(trainer: Mapping[str, Any], checkpoint: Path | None) -> Any
 
 
 def _precision_of(checkpoint: Path) -> Any:
-    """One that does not say has the precision of its run's `config.yaml`."""
+    """The precision that a checkpoint records. If it records none, that of its run's `config.yaml`."""
     precision = read_meta(checkpoint).get(STATE_KEY, {}).get("precision")
     if precision is None and (config := checkpoint.parent.parent / "config.yaml").is_file():
         precision = yaml.safe_load(config.read_bytes()).get("trainer", {}).get("precision")

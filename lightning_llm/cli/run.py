@@ -37,7 +37,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     except MisconfigurationException as error:
         raise UserError(str(error)) from error
     except ProcessRaisedException as error:
-        # Of a spawned rank's error, only the text of its traceback arrives.
+        # A spawned rank's error arrives only as the text of its traceback.
         if found := re.search(r"^lightning_llm\.[\w.]+: (.*)\s*\Z", str(error), re.MULTILINE):
             raise UserError(found[1]) from None
         raise

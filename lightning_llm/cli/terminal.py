@@ -29,7 +29,7 @@ _LOADING = "Loading PyTorch and transformers ..."
 
 
 def fail(message: str) -> NoReturn:
-    """One message, and no traceback."""
+    """End the command with one message, and no traceback."""
     if not is_first_rank():
         # Ranks mostly meet the same fault. The first then ends the job before the others repeat its message.
         time.sleep(10)
@@ -39,7 +39,7 @@ def fail(message: str) -> NoReturn:
 
 @contextmanager
 def loading_libraries() -> Iterator[None]:
-    """Around a command's imports, which take seconds: a terminal says so meanwhile. Then they are made quiet."""
+    """Say on a terminal that a command's imports are under way, and afterwards quieten the libraries."""
     # No bar: it would stand in for standard error, and the libraries' log handlers would keep the stand-in.
     if shown := is_first_rank() and can_redraw():
         print(_LOADING, end="\r", file=sys.stderr, flush=True)

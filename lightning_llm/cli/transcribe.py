@@ -58,7 +58,7 @@ def _parser(command: str, summary: str) -> argparse.ArgumentParser:
         help="A longer recording is cut at its pauses. Default: 20, or the longest clip of training if that is less.",
     )
     parser.add_argument("--max_hours", type=float, default=3, help="A longer recording is refused. Default: 3.")
-    parser.add_argument("--encoding", help="Of manifests that are not in UTF-8, such as gb18030.")
+    parser.add_argument("--encoding", help="The encoding of manifests that are not in UTF-8, such as gb18030.")
     parser.add_argument("--encoder", help="For a model with your own encoder: a class or function that builds it.")
     parser.add_argument("--device", help="Such as cpu or cuda:1. Without it, a GPU if there is one.")
     return parser

@@ -18,16 +18,16 @@ FirstRank = Callable[[Callable[[], Any]], Any]
 _MARK = "lightning_llm_sharded_from"
 
 
-class _Source(NamedTuple):
+class _Sharding(NamedTuple):
     whole: nn.Module
     device: torch.device
     on_first_rank: FirstRank
 
 
 def mark_sharded(model: nn.Module, whole: nn.Module, device: torch.device, on_first_rank: FirstRank) -> None:
-    """`whole` is the same model on the host. Only the first rank's need have weights."""
+    """Note that `model` is a sharded copy of `whole`, which is on the host and has weights on the first rank."""
     for part, whole_part in zip(model.modules(), whole.modules(), strict=True):
-        vars(part)[_MARK] = _Source(whole_part, device, on_first_rank)
+        vars(part)[_MARK] = _Sharding(whole_part, device, on_first_rank)
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -67,7 +67,7 @@ def on_whole(model: nn.Module, examine: Callable[[Any], T]) -> T:
 
 
 def _stand_in(whole: nn.Module, device: torch.device) -> nn.Module:
-    """Weights of one shape, whose names differ only in the number of a layer or an expert, become one."""
+    """A small copy of `whole`, in which the like weights of all layers and experts are one and the same."""
     by_kind: dict[object, nn.Parameter] = {}
     shared: dict[int, Any] = {}
     for name, weight in whole.named_parameters():

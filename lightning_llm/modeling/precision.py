@@ -19,7 +19,7 @@ def product_dtype(device: torch.device, otherwise: torch.dtype) -> torch.dtype:
 
 
 def holds_experts(module: nn.Module) -> bool:
-    """Whether its own weights are those of several experts, stacked."""
+    """Whether the module's own weights are those of several experts, stacked."""
     return "Experts" in type(module).__name__ and hasattr(module, "down_proj")
 
 
@@ -28,7 +28,7 @@ def is_rotary(module: nn.Module) -> bool:
 
 
 def with_right_products(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For the forward pass of experts, and of rotary embeddings."""
+    """Call the `forward` of experts or of a rotary embedding, with its products in the right precision."""
     with _RightProducts():
         return forward(*args, **kwargs)
 
@@ -52,7 +52,7 @@ class _RightProducts(TorchFunctionMode):
 
 
 def _is_aligned(weights: Tensor) -> bool:
-    """The grouped product takes rows of a multiple of 16 bytes."""
+    """Whether the grouped product takes these weights in half precision: rows must be a multiple of 16 bytes."""
     return all(size % 8 == 0 for size in weights.shape[1:])
 
 
@@ -66,7 +66,7 @@ def cast_once(model: nn.Module, device: torch.device) -> Iterator[None]:
     for module in (m for m in model.modules() if isinstance(m, nn.Linear | Conv1D) or holds_experts(m)):
         own = module.named_parameters(recurse=False)
         casts += [(module, name, weight.detach().to(dtype)) for name, weight in own if weight.is_floating_point()]
-    # Its own cache serves the rest, such as routers. It takes no frozen weight, and Lightning turns it off.
+    # Autocast's cache serves the rest, such as routers. That takes no frozen weight, and Lightning turns it off.
     with overridden(casts), torch.autocast(device.type, dtype, cache_enabled=True):
         yield
 

@@ -18,7 +18,7 @@ _ORIGINAL = "lightning_llm_host_original"
 
 
 def has_queue(device: torch.device) -> bool:
-    """Whether it copies from pinned memory while the host goes on."""
+    """Whether the device copies from pinned memory while the host goes on."""
     return device.type not in ("cpu", "meta", "mps")
 
 
@@ -42,7 +42,7 @@ def _send_on_copy_stream(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def send_ahead(batch: Any, device: torch.device) -> Any:
-    """The tensors within mappings and lists. Any other object may have its own way to move."""
+    """Send the tensors within a batch's mappings and lists. Any other object may have its own way to move."""
     if not has_queue(device):
         return batch
     if isinstance(batch, MutableMapping):
@@ -55,7 +55,7 @@ def send_ahead(batch: Any, device: torch.device) -> Any:
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """Its values on the host. This reads the device unless they were sent ahead, and have not changed since."""
+    """A tensor's values on the host. This reads the device unless they were sent ahead and are unchanged."""
     original, version = getattr(tensor, _ORIGINAL, (None, None))
     return original if original is not None and version == times_changed(tensor) else tensor.cpu()
 

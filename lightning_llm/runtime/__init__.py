@@ -1,1 +1,1 @@
-"""Callbacks and resume: everything that touches Lightning's internals."""
+"""Running under Lightning: callbacks, strategies, checkpoints, and work that all ranks share."""

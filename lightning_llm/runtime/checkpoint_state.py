@@ -13,9 +13,9 @@ STATE_KEY = "lightning_llm"
 def module_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     if STATE_KEY not in checkpoint:
         raise UserError("This checkpoint was not written by a lightning_llm module.")
-    section: dict[str, Any] = checkpoint[STATE_KEY]
-    require_known_version(section)
-    return section
+    state: dict[str, Any] = checkpoint[STATE_KEY]
+    require_known_version(state)
+    return state
 
 
 def require_known_version(state: Mapping[str, Any]) -> None:
@@ -23,7 +23,7 @@ def require_known_version(state: Mapping[str, Any]) -> None:
 
 
 def require_same_settings(saved: Mapping[str, Any], now: Mapping[str, Any], opaque: tuple[str, ...] = ()) -> None:
-    """Refuse a resume by the names of the settings that changed. The values of `opaque` ones mean nothing to a user."""
+    """Refuse a resume by the names of the settings that changed. `opaque` ones are named without their values."""
     changes = [
         f"{name} has changed" if name in opaque else f"{name} was {saved[name]} and is now {value}"
         for name, value in now.items()

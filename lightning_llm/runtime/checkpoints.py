@@ -35,7 +35,7 @@ class Checkpoints:
         return None
 
     def save(self, trainer: Trainer, keep: int | None) -> None:
-        """Called on every rank."""
+        """Write this step's checkpoint, and keep only the latest `keep`. Every rank must call this."""
         path = self.folder / f"step-{trainer.global_step}.ckpt"
         unfinished = Path(trainer.strategy.broadcast(str(partial_name(path))))
         try:
@@ -52,7 +52,7 @@ class Checkpoints:
         on_first_rank(trainer, partial(self._publish, unfinished, path, keep))
 
     def set_aside_after(self, step: int) -> None:
-        """A run that goes back to an earlier checkpoint must not later resume from the branch that it left."""
+        """Move later checkpoints away, so that a run which went back never resumes from the branch that it left."""
         for later, path in self.by_step().items():
             if later > step:
                 (self.folder / "superseded").mkdir(exist_ok=True)

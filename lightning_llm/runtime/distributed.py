@@ -39,7 +39,7 @@ def on_every_rank(trainer: Trainer | None, work: Callable[[], T]) -> T:
 
 
 def on_first_rank(trainer: Trainer, work: Callable[[], T]) -> T | None:
-    """The other ranks wait for it, however long it takes, and get nothing."""
+    """The first rank does `work`. The others wait, however long it takes, and get None."""
     return on_every_rank(trainer, lambda: work() if trainer.is_global_zero else None)
 
 

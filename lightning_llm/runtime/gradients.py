@@ -12,13 +12,13 @@ from lightning_llm.compat.torch import multiply_each
 
 
 class Gradient:
-    """Every rank holds all of it."""
+    """A gradient that every rank holds whole."""
 
     def __init__(self, weights: Iterable[nn.Parameter]) -> None:
         self._weights = list(weights)
 
     def norm(self) -> Tensor:
-        """Before any change."""
+        """The norm over all ranks. Ask for it before any change to the gradient."""
         return torch.nn.utils.get_total_norm(self._parts())
 
     def scale(self, factor: float) -> None:
@@ -41,7 +41,7 @@ class Gradient:
 
 
 class ShardedGradient(Gradient):
-    """Every rank holds some rows of each weight's."""
+    """FSDP's gradient, of which every rank holds some rows for each weight."""
 
     def __init__(self, weights: Iterable[nn.Parameter], device: torch.device) -> None:
         super().__init__(weights)
@@ -57,7 +57,7 @@ class ShardedGradient(Gradient):
 
 
 class ZeroGradient(Gradient):
-    """DeepSpeed shows a rank's slices only to the optimiser inside its step, so changes wait until then."""
+    """ZeRO's gradient. A rank's slices are visible only inside the optimiser's step, so changes wait until then."""
 
     def __init__(self, engine_optimizer: Any, optimizer: torch.optim.Optimizer) -> None:
         self._zero = engine_optimizer

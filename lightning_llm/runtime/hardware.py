@@ -12,13 +12,13 @@ from lightning_llm.modeling.transfer import has_queue
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether it is a GPU with bfloat16 in hardware. Each of those has TF32 too."""
+    """Whether the device is a GPU with bfloat16 in hardware. Each of those has TF32 too."""
     asks = getattr(torch.get_device_module(device), "is_bf16_supported", None) if has_queue(device) else None
     return bool(asks and asks(including_emulation=False))
 
 
 def first_device(accelerator: Any) -> torch.device:
-    """That a Trainer with this `accelerator` will take, as far as its precision goes."""
+    """A device of the kind that a Trainer with this `accelerator` will take, for choosing a precision."""
     if isinstance(accelerator, Accelerator):
         return torch.device(accelerator.get_parallel_devices(accelerator.parse_devices(1))[0])
     return torch.device("cuda" if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available() else "cpu")

@@ -17,7 +17,7 @@ _SECONDS_TO_APPEAR = 90
 
 
 def require_matching_processes(trainer: Trainer) -> None:
-    """With too few, the ranks wait for ever. With too many, several runs write into one folder."""
+    """Refuse a launcher's wrong number of processes: too few wait for ever, and too many run into one folder."""
     if TorchElasticEnvironment.detect():
         launcher, total, each = "torchrun", int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
     elif SLURMEnvironment.detect():
@@ -37,7 +37,7 @@ def require_matching_processes(trainer: Trainer) -> None:
 
 
 def require_shared_folder(trainer: Trainer, folder: Path) -> None:
-    """Called on every rank. On disks of their own, the nodes would each keep only a part of a checkpoint."""
+    """Refuse a folder that the nodes do not share, or each would keep part of a checkpoint. Every rank calls this."""
     if trainer.num_nodes == 1:
         return
     mark = folder / trainer.strategy.broadcast(partial_name(folder / "shared").name)

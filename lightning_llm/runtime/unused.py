@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 
 class UnusedWeights:
-    """Lets DDP finish without them, and then leaves them without a gradient, as they are in a single process."""
+    """Lets DDP finish without the unused weights, then leaves those without a gradient, as one process does."""
 
     def __init__(self, module: nn.Module) -> None:
         self._weights = [weight for weight in module.parameters() if weight.requires_grad]
@@ -30,7 +30,7 @@ class UnusedWeights:
         return used
 
     def drop(self, uses: list[float]) -> None:
-        """Given the uses of all ranks. DDP's zero for a gradient would still let an optimiser decay the weight."""
+        """Drop the gradients of weights that no rank used. With DDP's zeros an optimiser would still decay them."""
         for weight, count in zip(self._weights, uses, strict=True):
             if not count:
                 weight.grad = None

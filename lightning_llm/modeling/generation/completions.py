@@ -34,7 +34,7 @@ class Prompts(NamedTuple):
 
 
 class Sampler:
-    """Build it as `CausalLM` is built. `fallback` says why there is no key-value cache, if there is none.
+    """Samples completions from a causal model. `fallback` says why there is no key-value cache, if there is none.
 
     Tokens from `vocabulary` on are the padding of the model's head, and are never drawn.
     """
@@ -90,13 +90,13 @@ class Sampler:
             logits = decoder.advance(tokens)
 
     def _extend(self, completion: list[int], drawn: list[int]) -> bool:
-        """Up to a stop token, and whether there is one."""
+        """Add `drawn` to the completion up to a stop token, and return whether there is one."""
         stop = next((place for place, token in enumerate(drawn) if token in self.stops), None)
         completion += drawn if stop is None else drawn[: stop + 1]
         return stop is not None
 
     def _count(self, prompts: list[Tensor], completions: list[list[int]]) -> None:
-        """The arithmetic that the completions need: each prompt once, and each token but the last."""
+        """Count the FLOPs that the completions need: each prompt once, and each token but the last."""
         copies, lengths, shared = len(completions) // len(prompts), [], []
         for number, prompt in enumerate(prompts):
             own = [len(ids) - 1 for ids in completions[number * copies : (number + 1) * copies] if len(ids) > 1]
@@ -132,7 +132,7 @@ class Sampler:
 
 
 def _without_idle(decoder: Decoder, rows: Tensor, tokens: Tensor, unfinished: set[int]) -> tuple[Tensor, Tensor]:
-    """One row always stays: a rank that has finished still takes part in a sharded model's passes."""
+    """Drop finished rows. One always stays, since a finished rank still takes part in a sharded model's passes."""
     kept = [place for place, row in enumerate(rows.tolist()) if row in unfinished] or [0]
     if len(kept) > (1 - _IDLE_SHARE) * len(rows):
         return rows, tokens

@@ -136,7 +136,7 @@ def _cached_attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Given a mask, transformers' own copies the whole cache for each head that shares it, and drops a soft cap."""
+    """Attention on a cache. Given a mask, transformers' own copies the cache for each head, and drops a soft cap."""
     scoring = Scoring(query.shape[3] ** -0.5 if scaling is None else scaling, softcap=softcap, sinks=s_aux)
     if not scoring.is_plain:
         return written_out(query, key, value, attention_mask, scoring).transpose(1, 2).contiguous(), None
@@ -149,7 +149,7 @@ def _cached_attention(
 
 
 def _whole_mask(**arguments: Any) -> Any:
-    """To find out whether it may leave the mask out, transformers would read the device."""
+    """Always build the mask. To find out whether it may leave it out, transformers would read the device."""
     arguments["allow_is_causal_skip"] = False
     return sdpa_mask(**arguments)
 

@@ -1,4 +1,4 @@
-"""Drawing the next token from logits."""
+"""Sampling the next token from logits."""
 
 import math
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Sampling:
             raise UserError(f"top_k is {self.top_k}, but it must be zero (off) or above.")
 
     def weights(self, logits: Tensor) -> Tensor:
-        """In proportion to the chance of each token, [rows, vocabulary]."""
+        """Weights in proportion to the chance of each token, [rows, vocabulary]."""
         scores = logits.float() if self.temperature == 1 else logits.float() / self.temperature
         if 0 < self.top_k < scores.shape[1]:
             scores = scores.masked_fill(scores < scores.topk(self.top_k).values[:, -1:], -math.inf)

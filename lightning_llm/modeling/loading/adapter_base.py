@@ -27,7 +27,7 @@ _CHANGED = "with-new-tokens.safetensors"
 
 
 def add_base(model: Any, folder: Path) -> None:
-    """`folder` holds the adapter of `model` with its tokenizer, and is about to be published."""
+    """Add `base/`, if it is needed, to the unpublished `folder` that holds `model`'s adapter and tokenizer."""
     base, settings = base_of(model), json.loads((path := folder / "adapter_config.json").read_bytes())
     source = _folder_of(str(base.name_or_path), settings.get("revision"))
     if source is not None and not trained_rows(model) and _serves(source, base, folder):
@@ -56,7 +56,7 @@ def _serves(source: Path, base: PreTrainedModel, adapter: Path) -> bool:
 
 
 def _link_weights(files: list[Path], folder: Path, base: PreTrainedModel, before: int) -> None:
-    """The files may name a table otherwise than the model does, so it is known by its first row."""
+    """Link the base's files, and add the changed tables. Those are found by their first row, as names may differ."""
     tables = _changed_tables(base, before)
     places, changed = {}, {}
     for number, path in enumerate(files, 1):
@@ -75,7 +75,7 @@ def _link_weights(files: list[Path], folder: Path, base: PreTrainedModel, before
 
 
 def _changed_tables(base: PreTrainedModel, before: int) -> dict[Tensor, Tensor]:
-    """By each frozen table that has grown or has trained rows, what it has become.
+    """Maps each frozen table that has grown, or has trained rows, to what it has become.
 
     The adapter holds those rows too, but transformers 5.17 does not read them from there.
     """

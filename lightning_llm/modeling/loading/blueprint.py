@@ -33,19 +33,19 @@ def describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, auto_cl
 
 
 def rebuild(
-    blueprint: dict[str, Any], trust_remote_code: bool, origin: ModelSource | None = None
+    blueprint: dict[str, Any], trust_remote_code: bool, source: ModelSource | None = None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """The model and its tokenizer. The weights are those that `origin` gives, and without one they are random."""
+    """The model and its tokenizer. The weights are those that `source` gives, and without one they are random."""
     auto_class = getattr(transformers, blueprint["auto_class"])
     with unpacked(blueprint["files"]) as folder, quiet():
         # Given the model's config, transformers may choose another class than the tokenizer was saved with.
         tokenizer = load_tokenizer(folder, trust_remote_code=trust_remote_code, config=transformers.PreTrainedConfig())
-        if origin is None:
+        if source is None:
             model = _from_files(auto_class, folder, trust_remote_code)
         else:
             # Only the caller can allow code to run, never the checkpoint.
-            options = {key: origin.model_kwargs[key] for key in origin.model_kwargs.keys() & _WEIGHT_OPTIONS}
-            trusted = replace(origin, model_kwargs=options | {"trust_remote_code": trust_remote_code})
+            options = {key: source.model_kwargs[key] for key in source.model_kwargs.keys() & _WEIGHT_OPTIONS}
+            trusted = replace(source, model_kwargs=options | {"trust_remote_code": trust_remote_code})
             model = trusted.build(auto_class, tokenizer)
     if blueprint["generation_config"]:
         base_of(model).generation_config = GenerationConfig.from_dict(blueprint["generation_config"])

@@ -18,17 +18,17 @@ _APART = 0.05
 
 
 def rows_to_add(
-    model: Any, origin: ModelSource, tokenizer: PreTrainedTokenizerBase, variables: dict[str, Any] | None
+    model: Any, source: ModelSource, tokenizer: PreTrainedTokenizerBase, variables: dict[str, Any] | None
 ) -> list[int]:
-    """To an adapter of `origin`'s, unless its settings say what is to become of the embeddings."""
-    if origin.lora is None or "trainable_token_indices" in origin.lora or not tokenizer.chat_template:
+    """The token rows to train beside the adapter. None, if the `lora` settings say what the embeddings do."""
+    if source.lora is None or "trainable_token_indices" in source.lora or not tokenizer.chat_template:
         return []
     if trains_whole_tables(model):
         return []
     own = tokenizer
-    if name := origin.model or model.name_or_path:
+    if name := source.model or model.name_or_path:
         with suppress(UserError), quiet():
-            own = origin.tokenizer(name)
+            own = source.tokenizer(name)
     rows = _untrained_rows(base_of(model), tokenizer, ChatTemplate(tokenizer, variables), own)
     return sorted(set(rows) - set(trained_rows(model)))
 
@@ -58,7 +58,7 @@ def _untrained_rows(
 
 
 def _has_twin(model: PreTrainedModel, rows: list[int]) -> bool:
-    """Tokens that never occur all get the same gradients from the head, and end with nearly the same row."""
+    """Whether one of `rows` nearly equals another row. Tokens that never occur get the same gradients, and do."""
     head = model.get_output_embeddings()
     with torch.no_grad():
         table: Any = (model.get_input_embeddings() if head is None else head).weight.float()

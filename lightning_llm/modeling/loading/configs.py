@@ -25,7 +25,7 @@ _USUAL_KWARGS = ("dtype", "torch_dtype", "attn_implementation", "revision", "tru
 
 
 def require_known_settings(given: Mapping[str, Any]) -> None:
-    """transformers keeps any key without a word, so a misspelt size would build the default, of billions."""
+    """Refuse a misspelt key. transformers keeps any key, so a misspelt size would build the default, of billions."""
     config_class = _class_of(given, "model_config")
     if _is_saved(given):
         return
@@ -44,7 +44,7 @@ def require_known_settings(given: Mapping[str, Any]) -> None:
 
 
 def require_known_kwargs(option: str, given: Mapping[str, Any] | None) -> None:
-    """Any setting of a model's config may stand there too, which only its files can tell."""
+    """Refuse only near misses among loading options, since any setting of the model's config may stand there too."""
     others = [key for key in given or () if not key.endswith("_implementation")]
     _refuse_near_misses(option, others, _USUAL_KWARGS)
 
@@ -68,12 +68,12 @@ def _class_of(settings: Mapping[str, Any], place: str) -> type[PreTrainedConfig]
 
 
 def _is_saved(settings: Mapping[str, Any]) -> bool:
-    """A config that transformers wrote may hold keys of its authors' own."""
+    """Whether transformers wrote this config. If so, it may hold keys of its authors' own."""
     return "transformers_version" in settings
 
 
 def _default(config_class: type[PreTrainedConfig]) -> PreTrainedConfig | None:
-    """Some classes have none, and raise whatever they like."""
+    """The class's default config. Some classes have none, and raise whatever they like."""
     with quiet(), suppress(Exception):
         return config_class()
     return None
@@ -120,7 +120,7 @@ def _refuse_near_misses(place: str, given: Iterable[str], known: Collection[str]
 def _take_vocabulary(
     settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase, saved: bool, config_class: type[PreTrainedConfig]
 ) -> None:
-    """Ids that come with a vocabulary too small for the tokenizer belong to another tokenizer, so they go too."""
+    """Fit the vocabulary's size and token ids to the tokenizer. Ids of too small a vocabulary are another's."""
     size = vocabulary_size(tokenizer)
     fits = (settings.get("vocab_size") or size) >= size
     settings["vocab_size"] = max(settings.get("vocab_size") or 0, size)

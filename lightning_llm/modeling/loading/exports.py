@@ -68,7 +68,7 @@ def is_recogniser(folder: Path) -> bool:
 
 
 def is_fixed(folder: Path) -> bool:
-    """Whether no other folder can take its place, as with a container's volume or the working folder."""
+    """Whether no other folder can take this one's place, as with a container's volume or the working folder."""
     folder = folder.resolve()
     return folder.is_dir() and (folder.is_mount() or folder == Path.cwd() or not os.access(folder.parent, os.W_OK))
 
@@ -87,7 +87,7 @@ def add_notes(folder: Path, **notes: Any) -> None:
 
 @contextmanager
 def _in_place(folder: Path) -> Iterator[Path]:
-    """The configs go first and come last, so that nothing loads the folder while its files change places."""
+    """Replace the files one by one. The configs go first and come last, so that nothing loads it meanwhile."""
     partial = partial_name(folder / INSIDE)
     try:
         yield partial

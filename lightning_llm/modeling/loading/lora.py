@@ -40,7 +40,7 @@ class SavedAdapter(NamedTuple):
 
 
 def lora_settings(lora: Any) -> dict[str, Any] | None:
-    """The `lora` option as plain values, or None if it is off. Of a `LoraConfig`, what differs from peft's defaults."""
+    """The `lora` option as plain values, or None if it is off. A `LoraConfig` gives its changed settings."""
     if lora is None or lora is False:
         return None
     defaults = _peft().LoraConfig().to_dict()
@@ -145,7 +145,7 @@ def find_adapter(name: str, options: Mapping[str, Any]) -> SavedAdapter | None:
 
 
 def load_adapter(model: Any, adapter: SavedAdapter, settings: Mapping[str, Any] | None) -> Any:
-    """With `settings` the adapter goes on training. Without, it is merged and every weight trains."""
+    """Put a saved adapter on `model`. With `settings` it trains on. Without, it is merged and all weights train."""
     for name, value in (settings or {}).items():
         saved = adapter.config.get(name)
         same = sorted(saved) == sorted(value) if isinstance(saved, list) and isinstance(value, list) else saved == value
@@ -170,7 +170,7 @@ def load_adapter(model: Any, adapter: SavedAdapter, settings: Mapping[str, Any] 
 def merged(model: Any, adapter: Path | None = None) -> PreTrainedModel:
     """A plain model with the effect of its adapter, or of an earlier export of that.
 
-    It is a copy on the host, since unmerging would round the weights.
+    The result is a copy on the host, since unmerging would round the weights.
     """
     if not has_adapter(model):
         return base_of(model)

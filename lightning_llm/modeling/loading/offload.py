@@ -116,7 +116,7 @@ def _is_large(tensor: Tensor) -> bool:
 
 
 def _own_copy(_: nn.Module, __: str, weight: nn.Parameter | None) -> None:
-    """A weight that needs no conversion comes as a private mapping of its file, and a change would go into memory."""
+    """Offload a new weight that is a private mapping of its model's file, since a change would go into memory."""
     if weight is not None and _is_large(weight) and weight.untyped_storage().filename is None:
         weight.data = weight.data.clone()
 

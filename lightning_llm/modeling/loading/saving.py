@@ -28,14 +28,14 @@ class Extras(NamedTuple):
     """Whether the model was trained to answer, rather than to continue a text."""
     chat_template_kwargs: dict[str, Any]
     files: Mapping[str, str]
-    """Any others that belong to the model, as `pack_folder` gives them."""
+    """Any other files that belong to the model, as `pack_folder` gives them."""
     has_adapted: bool
     """Whether training may have written as text what the template cannot express."""
 
     @classmethod
-    def of(cls, section: Mapping[str, Any]) -> "Extras":
-        variables, files = section.get("chat_template_kwargs", {}), section.get("files", {})
-        return cls(section["chat"], variables, files, section.get("has_adapted", True))
+    def of(cls, state: Mapping[str, Any]) -> "Extras":
+        variables, files = state.get("chat_template_kwargs", {}), state.get("files", {})
+        return cls(state["chat"], variables, files, state.get("has_adapted", True))
 
 
 def save_model(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, extras: Extras, *, adapter: bool) -> None:

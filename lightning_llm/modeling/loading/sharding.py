@@ -87,7 +87,7 @@ def fill(
 
 
 def _introduce(model: nn.Module) -> None:
-    """transformers learns which outputs a class has, such as a router's, only when this process constructs one."""
+    """Construct the model's class once. Only then does transformers learn its outputs, such as a router's."""
     if isinstance(model, PreTrainedModel):
         # A class that needs more arguments was given as an object, which every rank has constructed.
         with torch.device("meta"), suppress(TypeError):

@@ -37,7 +37,7 @@ class ModelSource:
     lora: dict[str, Any] | None = None
     seed: int = 0
     token_rows: list[int] = field(default_factory=list)
-    """Of tokens that the model has, but never learnt. They train beside the adapter."""
+    """The ids of tokens that the model has, but never learnt. Their rows train beside the adapter."""
 
     def build(self, auto_class: Any, tokenizer: PreTrainedTokenizerBase | None, given: Any = None) -> PreTrainedModel:
         """The model before training. `given` is a model object to use in place of `model`."""
@@ -71,7 +71,7 @@ class ModelSource:
         return model
 
     def tokenizer(self, name: str) -> PreTrainedTokenizerBase:
-        """That of the model `name`. An adapter without one has its base's."""
+        """The tokenizer of the model `name`. An adapter without one has its base's."""
         _refuse_unfinished_run(name)
         given = {key: self.model_kwargs[key] for key in self.model_kwargs.keys() & {"revision", "trust_remote_code"}}
         # Left unset, transformers stops to ask on the terminal.
@@ -82,7 +82,7 @@ class ModelSource:
         return load_tokenizer(name, **hub)
 
     def _with_spare_rows(self, grown: range, name: str | None) -> range:
-        """Qwen and others have more rows than tokens. A token that gets such a row is as new as one that adds a row."""
+        """All new tokens: those in `grown`, and those that got one of the spare rows that Qwen and others have."""
         if not name:
             return grown
         try:
@@ -101,7 +101,7 @@ def export_in(name: str) -> str:
 
 
 def _refuse_unfinished_run(name: str) -> None:
-    """Only when it is read, so that the data of a later stage can be prepared while the one before it trains."""
+    """A run is refused only when it is read, so that a later stage's data can be prepared while the run trains."""
     folder = expand_home(name)
     if any(folder.glob("checkpoints/step-*.ckpt")) and not any(folder.glob("*config.json")) and export_in(name) == name:
         raise UserError(

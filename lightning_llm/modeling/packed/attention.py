@@ -71,7 +71,7 @@ class Scoring(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether SDPA can do it."""
+        """Whether SDPA can compute this scoring."""
         return not self.softcap and self.sinks is None
 
 

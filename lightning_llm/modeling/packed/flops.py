@@ -43,7 +43,7 @@ _PEAKS = {
 
 
 def peak_flops(device: torch.device) -> float | None:
-    """A second, in half precision, whatever precision the run has. Nothing for a device that is not listed."""
+    """The device's most FLOPs a second in half precision, whatever the run's is. None if it is not listed."""
     name_of = getattr(torch.get_device_module(device), "get_device_name", None)
     # A MIG slice has an unknown share of its GPU.
     if name_of is None or "MIG" in (name := name_of(device)):
@@ -76,7 +76,7 @@ def counting() -> Iterator[Count]:
 
 
 class Cost:
-    """Of a language model's passes. A vision tower and a recurrence's own arithmetic are left out."""
+    """The FLOPs of a language model's passes. A vision tower and a recurrence's own arithmetic are left out."""
 
     def __init__(self, model: PreTrainedModel, attention: Sequence[Attending], causal: bool) -> None:
         config = model.config.get_text_config()

@@ -95,7 +95,7 @@ class Runner:
 
     @contextmanager
     def decoding(self, implementation: str | None) -> Iterator[None]:
-        """For calls of the model itself, whose shapes compiled blocks are not made for."""
+        """Switch the model for direct calls. Its blocks stay uncompiled, as they are not made for those shapes."""
         forwards = [(module, "forward", forward) for module, forward in self._precise().items()]
         with self.attending(implementation), overridden(forwards):
             yield

@@ -63,7 +63,7 @@ def torch_efficient(query: Tensor, key: Tensor, value: Tensor, segments: Segment
 
 
 class _Flash(torch.autograd.Function):
-    """A sink only adds to a softmax's denominator, so it scales the output and raises the log-sum-exp.
+    """Flash attention with sinks. A sink adds to the softmax's denominator, which changes output and log-sum-exp.
 
     The backward kernel forms its weights from those two, and is therefore right for the sinks as it is.
     """
@@ -172,7 +172,7 @@ def _holds(
 
 
 def _matches_sdpa(kernel: Kernel, states: list[Tensor], upstream: Tensor, segments: Segments, scoring: Scoring) -> bool:
-    """In its output and its gradients."""
+    """Whether a kernel matches SDPA in its output and its gradients."""
 
     def with_gradients(attend: Kernel, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         output, sinks = attend(query, key, value, segments, scoring), [] if scoring.sinks is None else [scoring.sinks]

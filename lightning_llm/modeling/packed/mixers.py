@@ -25,13 +25,13 @@ def mixes(module: nn.Module) -> bool:
 
 
 def mixers_of(decoder: nn.Module) -> list[nn.Module]:
-    """The blocks of its layers that hold a convolution or a recurrence."""
+    """The blocks of a decoder's layers that hold a convolution or a recurrence."""
     layers = (module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer))
     return [block for layer in layers for block in layer.children() if any(map(mixes, block.modules()))]
 
 
 class Separation:
-    """For one row. With `in_lockstep` a block runs equally often for any row, as the ranks of a sharded model need."""
+    """Keeps one row's sequences apart in a block. `in_lockstep` runs it equally often for any row, for sharding."""
 
     def __init__(self, segments: Segments, mixing: Mixing, in_lockstep: bool) -> None:
         self._segments, self._mixing, self._in_lockstep = segments, mixing, in_lockstep
@@ -58,7 +58,7 @@ class Separation:
 
     @cached_property
     def _boundaries(self) -> dict[str, Tensor]:
-        """By the names that transformers passes on to causal-conv1d, mamba-ssm and flash-linear-attention."""
+        """The sequences' boundaries, under the names that causal-conv1d, mamba-ssm and flash-linear-attention get."""
         numbers = torch.repeat_interleave(torch.tensor(self._segments.lengths)).int()[None]
         return {"seq_idx": send(numbers, self._segments.device), "cu_seq_lens_q": self._segments.offsets}
 

@@ -26,7 +26,7 @@ Score = dict[str, Any]
 
 
 class Exports:
-    """Every method is called on every rank. The first writes, and the others wait for it however long that takes."""
+    """Writes a run's exports. Every rank calls each method: the first writes, and the others wait for it."""
 
     def __init__(self, trainer: Trainer, run: Path) -> None:
         self._trainer = trainer
@@ -34,7 +34,7 @@ class Exports:
         self._final, self._best = run / "model", run / "best"
 
     def require_room(self) -> None:
-        """Before a new run. The folder may be a project's own, with a `model/` that the run would take away."""
+        """Refuse a new run in a folder whose `model/` or `best/` is the user's own, which the run would take away."""
         for folder in (self._final, self._best) if hasattr(self._module, "export") else ():
             if not is_export(folder) and obstacle_in(folder):
                 raise UserError(
@@ -84,7 +84,7 @@ def beats(score: Score, best: Score) -> bool:
 
 
 def content_of(batch: Any) -> int:
-    """Of a batch from a user's own DataLoader: the sum of its rows' hashes, which their order does not change."""
+    """The sum of the hashes of a batch's rows, in any order. It tells the sets of users' own DataLoaders apart."""
     hashes: list[int] = []
 
     def add(tensor: torch.Tensor) -> None:
@@ -96,13 +96,13 @@ def content_of(batch: Any) -> int:
 
 
 def _is_of_same_data(earlier: Score, score: Score) -> bool:
-    """The first release wrote no content."""
+    """Whether two scores are of one validation set. The first release's `best.json` has no `val_content`."""
     return all(earlier[key] == score.get(key) for key in ("val_tokens", "val_content") if key in earlier)
 
 
 @contextmanager
 def _replacing(folder: Path, kept_as: str | None = None) -> Iterator[Path]:
-    """What may not be replaced is moved aside, since a refusal would end the run."""
+    """Export to `folder`. What may not be replaced there is moved aside, since a refusal would end the run."""
     if name := kept_as or (obstacle_in(folder) and f"{folder.name}-earlier"):
         names = (folder.with_name(name + f"-{number}" * (number > 1)) for number in count(1))
         aside = folder.rename(next(path for path in names if not path.exists()))
@@ -114,7 +114,7 @@ def _replacing(folder: Path, kept_as: str | None = None) -> Iterator[Path]:
 
 @contextmanager
 def _without_transformers_bars() -> Iterator[None]:
-    """Each export would draw one across the run's own."""
+    """Hide transformers' progress bars, which each export would draw across the run's own."""
     previous = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
     try:
         yield

@@ -19,7 +19,7 @@ _USERS_SETTINGS = ("GLIBC_TUNABLES", "MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRE
 
 
 class KeepFreedMemory(Callback):
-    """A callback, because a module hears nothing of a fit that raises or is interrupted."""
+    """Sets glibc's allocator for a fit. It is a callback because a module hears nothing of a fit that raises."""
 
     _is_keeping = False
 

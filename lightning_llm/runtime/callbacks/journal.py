@@ -16,7 +16,7 @@ def read_metrics(path: Path) -> list[dict[str, str]]:
 
 
 class MetricsFile:
-    """One row a step. It drops the rows after `step`, which are about to be trained again."""
+    """`metrics.csv`, with one row a step. Opening it drops the rows after `step`, which will be trained again."""
 
     def __init__(self, path: Path, step: int) -> None:
         self._path = path
@@ -41,7 +41,7 @@ class MetricsFile:
 
 
 class SamplesFile:
-    """One JSON object a sample. It drops the samples after `step`."""
+    """`samples.jsonl`, with one JSON object a sample. Opening it drops the samples after `step`."""
 
     def __init__(self, path: Path, step: int) -> None:
         self._path = path
@@ -70,6 +70,6 @@ def _as_text(name: str) -> str:
 
 
 def _whole_lines(path: Path) -> list[str]:
-    """A kill can cut the last line anywhere, even inside a character."""
+    """A file's complete lines. A kill can cut the last line anywhere, even inside a character."""
     content = path.read_bytes() if path.exists() else b""
     return [line.decode() + "\n" for line in content.split(b"\n")[:-1]]

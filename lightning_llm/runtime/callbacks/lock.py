@@ -25,7 +25,7 @@ _PREFIX = ".lock-"
 
 
 class RunLock:
-    """Held from its construction until `release`, or until the process ends."""
+    """A run folder's lock, held from its construction until `release`, or until the process ends."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -38,7 +38,7 @@ class RunLock:
         self._heart.start()
 
     def require_held(self) -> None:
-        """Before a write. A job that was suspended for long has been taken for dead."""
+        """Call this before a write: a job that was suspended for long has been taken for dead."""
         if not _read(self._path).startswith(self._signature):
             raise UserError(f"This job has lost {self._folder} to another, or its lock was deleted, so it stops.")
 
@@ -66,7 +66,7 @@ class RunLock:
                 return path
 
     def _outlast(self, path: Path) -> bool:
-        """Raises if its holder lives. False if the file goes away meanwhile, as another job may be the reason."""
+        """True once this lock file's holder is known to be dead, and False if the file goes. Raises if it lives."""
         first = _read(path)
         holder = _holder(first)
         if holder.get("machine") and holder["machine"] == _machine():
@@ -104,7 +104,7 @@ def _this_job() -> dict[str, Any]:
 
 
 def _holder(content: bytes) -> dict[str, Any]:
-    """Nothing, of a job that was killed as it wrote its name."""
+    """The job that a lock file names. It is empty if that job was killed as it wrote its name."""
     with suppress(ValueError, TypeError):
         return dict(json.loads(content.partition(b"\n")[0]))
     return {}
@@ -118,7 +118,7 @@ def _name(holder: dict[str, Any]) -> str:
 
 
 def _machine() -> str | None:
-    """Equal wherever the same processes are seen under the same numbers. Known on Linux only."""
+    """An identity that is equal wherever the same processes have the same numbers. It is known on Linux only."""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()} {os.getuid()}"
@@ -126,7 +126,7 @@ def _machine() -> str | None:
 
 
 def _start_of(process: int) -> str | None:
-    """Tells a live process from a later one of its number."""
+    """When a live process started, which tells it from a later one of the same number."""
     with suppress(OSError):
         state, *fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
         return None if state in "ZX" else fields[18]

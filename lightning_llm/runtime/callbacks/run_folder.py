@@ -29,7 +29,7 @@ from lightning_llm.runtime.checkpoints import Checkpoints
 from lightning_llm.runtime.distributed import of_all_ranks, on_first_rank
 from lightning_llm.runtime.launch import require_matching_processes, require_shared_folder
 
-_SECTION = "lightning_llm_run"
+_STATE_KEY = "lightning_llm_run"
 """The key in a checkpoint of the `best` score so far, and of the metrics of a step that is `unvalidated`."""
 
 
@@ -68,7 +68,7 @@ class RunFolder(Checkpoint):
         self._row: dict[str, float] = {}
         self._best, self._unvalidated = {}, {}
         self._loaded: dict[str, Any] = {}
-        self._validation_tallies: StatsBySource = {}
+        self._validation_stats: StatsBySource = {}
         self._validation_content: int | None = None
         self._own_content = 0
         self._trained = False
@@ -100,10 +100,10 @@ class RunFolder(Checkpoint):
         self.teardown(trainer, pl_module, "fit")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_SECTION] = {"best": self._best, "unvalidated": self._unvalidated}
+        checkpoint[_STATE_KEY] = {"best": self._best, "unvalidated": self._unvalidated}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._loaded = checkpoint.get(_SECTION, {})
+        self._loaded = checkpoint.get(_STATE_KEY, {})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._preemption is None:
@@ -153,9 +153,9 @@ class RunFolder(Checkpoint):
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: int, **__: int
     ) -> None:
-        if (slot := info_of(batch)) is not None:
-            self._validation_tallies, self._validation_content = slot.tallies, slot.content
-            # Only with slots do all ranks have equally many batches.
+        if (info := info_of(batch)) is not None:
+            self._validation_stats, self._validation_content = info.tallies, info.content
+            # Only our own loaders give all ranks equally many batches.
             if self._row:
                 self._leave_if_told(trainer, validates=True)
         elif self._trained and self._validation_content is None:
@@ -167,8 +167,8 @@ class RunFolder(Checkpoint):
         self._require_lock()
         between_steps = bool(self._row) and trainer.global_step > self._first_step
         self._row |= {"step": trainer.global_step} | _metrics(trainer, validation=True)
-        if self._validation_tallies:
-            self._update_report(trainer, {"val": as_report(self._validation_tallies)})
+        if self._validation_stats:
+            self._update_report(trainer, {"val": as_report(self._validation_stats)})
         if is_best := beats(score := self._score(trainer), self._best):
             self._best = score
         self._write_samples(trainer, pl_module)
@@ -198,7 +198,7 @@ class RunFolder(Checkpoint):
         self._trained = False
 
     def _leave_if_told(self, trainer: Trainer, validates: bool) -> None:
-        """A validation may outlast the notice, so the next start makes up for it."""
+        """Save and exit after a signal. A due validation may outlast the notice, so the next start makes up for it."""
         if self._preemption is not None and self._preemption.agree() and not self._is_last:
             self._unvalidated = self._row if validates else {}
             self._end_step(trainer, may_save=False)
@@ -250,13 +250,13 @@ class RunFolder(Checkpoint):
             self._lock.require_held()
 
     def _score(self, trainer: Trainer) -> Score:
-        """A user's own loader may draw new masks each time, so only a start's first validation says what it holds."""
+        """This validation's score. Only a start's first one hashes a user's own loader, which may draw new masks."""
         if self._validation_content is None:
             self._validation_content = sum(of_all_ranks(self._own_content, trainer.world_size))
         return {
             "step": trainer.global_step,
             "val/loss": self._row.get("val/loss", math.inf),
-            "val_tokens": total(self._validation_tallies).tokens,
+            "val_tokens": total(self._validation_stats).tokens,
             "val_content": f"{self._validation_content % 2**64:016x}",
         }
 

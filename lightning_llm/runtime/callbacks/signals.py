@@ -59,7 +59,7 @@ class SignalWatch:
 
 
 def requeue_if_asked(number: int) -> None:
-    """For the first rank. SLURM then ends the job's processes and starts it again."""
+    """Requeue the SLURM job if this signal asks for it. Only the first rank calls this."""
     if (job := os.environ.get("SLURM_JOB_ID")) is None:
         return
     if (task := os.environ.get("SLURM_ARRAY_TASK_ID")) is not None:
@@ -83,12 +83,12 @@ def _scontrol(*arguments: str) -> str:
 
 
 def exit_status(number: int) -> int:
-    """As a shell reports a process that the signal ended, so that nothing takes the run for finished."""
+    """The status that a shell gives a process that the signal ended, so that nothing takes the run for finished."""
     return 128 + number
 
 
 def spare_worker(_: int) -> None:
-    """For a DataLoader's worker. A scheduler's SIGTERM reaches it too, and its death would end its rank unsaved."""
+    """Make a DataLoader's worker ignore a scheduler's SIGTERM, since its death would end its rank unsaved."""
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=_obey_only_parent, daemon=True).start()

@@ -18,9 +18,9 @@ from lightning_llm.runtime.strategies.zero import Zero
 
 
 def adopt(trainer: Trainer) -> None:
-    """Called before the strategy sets up its processes. Its class changes, so that its stock names keep working."""
+    """Turn the Trainer's strategy into ours before it sets up. Only its class changes, so stock names still work."""
     strategy: Any = trainer.strategy
-    # Of Lightning's launchers, only those that fork work in a notebook.
+    # The launchers that work in a notebook are those that fork.
     if strategy.launcher is not None and strategy.launcher.is_interactive_compatible:
         # OpenMP's threads do not survive a fork, and a rank would wait for ever on those of its parent.
         torch.set_num_threads(1)
@@ -54,7 +54,7 @@ def with_whole_weights(trainer: Trainer | None, work: Callable[[], None], *, awa
 
 
 def gradient_of(trainer: Trainer) -> Gradient:
-    """Just before the optimiser's step."""
+    """The gradient under the Trainer's strategy. It is complete just before the optimiser's step."""
     if isinstance(trainer.strategy, ShardedStrategy):
         return trainer.strategy.gradient()
     return Gradient(trainer.lightning_module.parameters())

@@ -52,7 +52,7 @@ class ShardedStrategy(ParallelStrategy):
         raise NotImplementedError
 
     def _save_shards(self, folder: Path) -> dict[str, Any]:
-        """Returns what the checkpoint's layout has to say of them."""
+        """Write this rank's shards, and return what the checkpoint's layout says about them."""
         raise NotImplementedError
 
     def _check_resume(self, layout: Mapping[str, Any] | None) -> None:
@@ -62,11 +62,11 @@ class ShardedStrategy(ParallelStrategy):
         raise NotImplementedError
 
     def _dtype(self) -> torch.dtype | None:
-        """Of the weights on the device, if it is not their own."""
+        """The dtype of the weights on the device, or None to keep their own."""
         return self._half() if self.precision_plugin.precision.endswith("-true") else None
 
     def _half(self) -> torch.dtype | None:
-        """Of a half precision, be it mixed or true."""
+        """The dtype of the Trainer's precision, if that is a half one, mixed or true."""
         return {"bf16": torch.bfloat16, "16": torch.float16}.get(self.precision_plugin.precision.partition("-")[0])
 
     @property
@@ -146,7 +146,7 @@ class ShardedStrategy(ParallelStrategy):
         return on_first_rank(self._trainer(), partial(self._with_originals, work))
 
     def with_whole_weights(self, work: Callable[[], None], awaited: bool) -> None:
-        """Once a call has ended there is nothing to gather, and no rank has to wait."""
+        """The first rank does `work` on the trained model. Once a Trainer's call has ended, no rank has to wait."""
         if self._originals or awaited:
             self.gather()
             self.on_originals(work)
@@ -154,7 +154,7 @@ class ShardedStrategy(ParallelStrategy):
             self._with_originals(work)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        """What does not train. The rest is saved in shards."""
+        """The frozen weights and the buffers. Trained weights are saved in shards."""
         if not self._originals:
             raise UserError(
                 f"Under {self.kind} a checkpoint can be saved only while the Trainer fits. "
@@ -175,7 +175,7 @@ class ShardedStrategy(ParallelStrategy):
         on_first_rank(self._trainer(), lambda: write_meta(folder, checkpoint, layout))
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        """The original takes what is whole in it. Shards wait until there is a sharded copy to take them."""
+        """Read what is whole in a checkpoint. On a resume, its shards wait for the sharded copy in `setup`."""
         path, trainer = Path(checkpoint_path), self._trainer()
         checkpoint = read_meta(path)
         if trainer.state.fn == "fit":
@@ -191,7 +191,7 @@ class ShardedStrategy(ParallelStrategy):
         self.on_originals(lambda: load(checkpoint["state_dict"], strict and LAYOUT not in checkpoint))
 
     def _on_host(self) -> AbstractContextManager[None]:
-        """The run's disk has room for checkpoints, where a temporary folder is often small, or itself in memory."""
+        """Offload whole models to the run's disk. A temporary folder is often small, or itself in memory."""
         folder = str(self._trainer().default_root_dir)
         return offloaded(Path(gettempdir() if "://" in folder else folder)) if self.shards_weights else nullcontext()
 
@@ -205,7 +205,7 @@ class ShardedStrategy(ParallelStrategy):
             _put(copies)
 
     def _shard(self, copy: nn.Module, whole: nn.Module) -> None:
-        """With FSDP2, which needs no engine, and so also serves ZeRO-3 for whatever does not train."""
+        """Shard `copy` with FSDP2, which needs no engine, and so also serves ZeRO-3 for whatever does not train."""
         mesh = init_device_mesh(self.root_device.type, (self.world_size,))
         half = torch.bfloat16 if self.precision_plugin.precision == "bf16-mixed" else None
         policy = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
@@ -239,7 +239,7 @@ class ShardedStrategy(ParallelStrategy):
     def _give_back(self) -> None:
         _put(self._originals)
         for owner, _ in self._originals:
-            # Left in place, they would run the copy, and keep that on the device.
+            # An owner's packed models would go on running the copy, and keep that on the device.
             owner._forget_paths()
         if self._originals:
             self.model = self.lightning_module

@@ -28,7 +28,7 @@ def write_meta(folder: Path, checkpoint: Mapping[str, Any], layout: Mapping[str,
 
 
 def write_tensors(value: object, path: Path, offloaded: Iterable[torch.Tensor] = ()) -> None:
-    """Given a name instead of a file, torch would not say why a write fails."""
+    """`torch.save` into an open file. Given a name instead, torch would not say why a write fails."""
     with Releasing(path, offloaded) as file:
         try:
             torch.save(value, file)
@@ -37,7 +37,7 @@ def write_tensors(value: object, path: Path, offloaded: Iterable[torch.Tensor] =
 
 
 def disk_error_in(error: BaseException) -> BaseException:
-    """torch meets a full disk again as it closes a file, and reports that as a position that it did not expect."""
+    """The OSError behind an error of torch's, which reports a full disk as a position that it did not expect."""
     return error.__context__ if isinstance(error.__context__, OSError) else error
 
 
@@ -53,7 +53,7 @@ def read_meta(path: Path) -> dict[str, Any]:
 
 
 def is_whole(path: Path) -> bool:
-    """torch.save writes a zip file, whose directory comes last."""
+    """Whether a checkpoint was written to its end. `torch.save` writes a zip file, whose directory comes last."""
     if not path.is_dir():
         return zipfile.is_zipfile(path)
     # Lightning's own DeepSpeed strategy, under a module that is not ours, writes this file last.
@@ -66,7 +66,7 @@ def is_whole(path: Path) -> bool:
 
 
 def require_resumable(layout: Mapping[str, Any] | None, *, under_zero: bool) -> None:
-    """ZeRO's optimiser state is that of flat slices, which no other strategy can read or write."""
+    """Refuse a change to or from ZeRO, whose optimiser state is in flat slices that no other strategy has."""
     if (layout is not None and layout["kind"] == "ZeRO") != under_zero:
         was, now = ("without", "with") if under_zero else ("with", "without")
         raise UserError(

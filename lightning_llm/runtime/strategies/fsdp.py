@@ -64,7 +64,7 @@ class Fsdp(ShardedStrategy, ModelParallelStrategy):  # type: ignore[misc]
 
 
 def _in_shards(saved: dict[str, Any], weights: list[Any]) -> dict[str, Any]:
-    """The optimiser of a run that was not sharded."""
+    """This rank's part of the optimiser state of a run that was not sharded."""
 
     def own_part(value: object, weight: Any) -> object:
         if not isinstance(value, torch.Tensor) or value.shape != weight.shape:

@@ -21,7 +21,7 @@ _OPTIMIZER = "optimizer."
 
 
 def save(folder: Path, weights: Mapping[str, Tensor], optimizer: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the rest of the optimiser's state, which is plain."""
+    """Write the weights and the optimiser's tensors, and return the rest of its state, which is plain."""
     tensors = {name: weight.detach() for name, weight in weights.items()}
     plain: dict[int, dict[str, Any]] = {}
     for number, state in optimizer["state"].items():
@@ -75,7 +75,7 @@ def _optimizer_state(checkpoint: Mapping[str, Any], tensors: Mapping[str, Tensor
 
 
 class _Writer(FileSystemWriter):
-    """An error is pickled on its way to the other ranks, which drops what led to it."""
+    """Raises a disk's error itself, since an error loses its context on its way to the other ranks."""
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         try:

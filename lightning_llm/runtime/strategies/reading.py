@@ -42,7 +42,7 @@ def as_one_file(given: Any) -> Iterator[Any]:
 
 
 class AnyCheckpointIO(TorchCheckpointIO):
-    """Lets a strategy without shards read a folder of them."""
+    """Lets a strategy that does not shard read a sharded checkpoint."""
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__()

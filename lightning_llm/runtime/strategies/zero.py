@@ -139,7 +139,7 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
         config["checkpoint"] = config.get("checkpoint", {}) | {"load_universal": converts, "writer": None}
         logger = logging.getLogger("DeepSpeed")
         level = logger.level
-        # It warns of every torch optimiser but Adam.
+        # DeepSpeed warns of every torch optimiser but Adam.
         logger.setLevel(logging.ERROR)
         self.model, engine_optimizer, _, _ = deepspeed().initialize(
             args=Namespace(device_rank=self.root_device.index or 0),
