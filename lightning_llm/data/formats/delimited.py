@@ -72,7 +72,8 @@ class DelimitedReader:
             row += data
             self._stored.check_record_size(len(row))
             if _ends_inside_quotes(data):
-                return bytes(row) if len(_parse(bytes(row), self._delimiter) or ()) == width else None
+                cells = _parse(bytes(row), self._delimiter) or []
+                return bytes(row) if len(cells) >= width and self._is_whole(cells) else None
         return None
 
     def _cells(self, data: bytes) -> list[str] | Malformed:

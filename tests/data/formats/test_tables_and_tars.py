@@ -40,6 +40,10 @@ def test_what_the_csv_module_writes_is_read_back_in_any_number_of_shards(reader_
     assert [value for _, value in sharded(reader, 3)] == rows
 
 
+def test_a_row_of_several_lines_may_end_in_an_empty_cell(values):
+    assert values("a.csv", written(ROWS, lineterminator=",\n").replace("text,", "text").encode(), **WANTED) == ROWS
+
+
 def test_quotes_in_an_unquoted_tsv_are_text(values):
     texts = ['"Hello, he said.', "plain", 'and then bye"', '"Yes" is all', 'a 5" nail']
     data = "path\ttext\n" + "".join(f"a\t{text}\n" for text in texts)
