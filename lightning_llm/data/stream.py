@@ -111,37 +111,19 @@ class Stream:
     def steps(
         self, cursor: Cursor, batches_per_step: int, rank: int, world: int
     ) -> Iterator[tuple[Step, list[MicroBatch]]]:
+        """Each step from `cursor` to the end of its epoch, with this rank's micro-batches."""
         epoch, options = cursor.start.epoch, self.corpus.options
         start, opened = self._first_with_records(cursor.start)
         if cursor.step_in_window and opened.window.digest != cursor.window_digest:
             raise UserError("The content of train changed after the checkpoint. Put it back, or start a new run.")
         while start.epoch == epoch:
-            window, (begin, end) = opened.window, opened.share
-            seed = derive_seed(options.seed, epoch, start.window)
+            window, seed = opened.window, derive_seed(options.seed, epoch, start.window)
             shuffle_seed = seed if options.shuffle else None
             plan = plan_window(window.lengths, window.targets, self.packer, batches_per_step, shuffle_seed)
-            turns = len(plan) * self.repeats
-            for turn in range(cursor.step_in_window, turns):
-                index, repeat = divmod(turn, self.repeats)
-                after = Cursor(start, turn + 1, cursor.step_in_epoch + 1, window.digest)
-                done = epoch + begin + (end - begin) * (turn + 1) / turns
-                done = max(done, epoch + after.step_in_epoch / (self.steps_an_epoch or math.inf))
-                if after.step_in_epoch == self.steps_an_epoch:
-                    start = WindowStart(epoch + 1, ledger_entries=opened.following.ledger_entries)
-                    after = Cursor(start)
-                elif turn + 1 == turns:
-                    # Only the next window tells whether the epoch ends here: the rest may be all duplicates.
-                    start = opened.following
-                    if start.epoch == epoch:
-                        start, opened = self._first_with_records(start)
-                    after = Cursor(start, 0, after.step_in_epoch if start.epoch == epoch else 0)
-                    done = done if start.epoch == epoch else epoch + 1
-                targets, tokens = int(plan.targets[index].sum()), int(plan.tokens[index].sum())
-                yield (
-                    Step(targets, tokens, cursor, after, done, opened.tallies, opened.following.epoch != epoch, repeat),
-                    _micro_batches(window, plan, index, seed, rank, world),
-                )
-                cursor = after
+            for turn in range(cursor.step_in_window, len(plan) * self.repeats):
+                step, opened = self._step(cursor, start, opened, plan, turn)
+                yield step, _micro_batches(window, plan, turn // self.repeats, seed, rank, world)
+                cursor, start = step.after, step.after.start
                 if start.epoch != epoch:
                     return
 
@@ -149,6 +131,35 @@ class Stream:
         if self._background is not None:
             self._background.stop()
             self._background = None
+
+    def _step(
+        self, before: Cursor, start: WindowStart, opened: OpenWindow, plan: Plan, turn: int
+    ) -> tuple[Step, OpenWindow]:
+        """Step number `turn` of the window that begins at `start`, and the window that is open after it."""
+        index, repeat = divmod(turn, self.repeats)
+        after = Cursor(start, turn + 1, before.step_in_epoch + 1, opened.window.digest)
+        done = self._epochs_done(after, opened.share, len(plan) * self.repeats)
+        if after.step_in_epoch == self.steps_an_epoch:
+            after = Cursor(WindowStart(start.epoch + 1, ledger_entries=opened.following.ledger_entries))
+        elif after.step_in_window == len(plan) * self.repeats:
+            after, opened = self._leave_window(after, opened)
+        done = done if after.start.epoch == start.epoch else start.epoch + 1
+        targets, tokens = int(plan.targets[index].sum()), int(plan.tokens[index].sum())
+        all_counted = opened.following.epoch != start.epoch
+        return Step(targets, tokens, before, after, done, opened.tallies, all_counted, repeat), opened
+
+    def _epochs_done(self, cursor: Cursor, share: tuple[float, float], steps_in_window: int) -> float:
+        """Measured by the data, or by the steps if `steps_an_epoch` ends the epoch sooner."""
+        epoch, (begin, end) = cursor.start.epoch, share
+        by_data = epoch + begin + (end - begin) * cursor.step_in_window / steps_in_window
+        return max(by_data, epoch + cursor.step_in_epoch / (self.steps_an_epoch or math.inf))
+
+    def _leave_window(self, cursor: Cursor, opened: OpenWindow) -> tuple[Cursor, OpenWindow]:
+        """Move past a window's last step. Only the next tells if the epoch ends, as the rest may be all duplicates."""
+        epoch, start = cursor.start.epoch, opened.following
+        if start.epoch == epoch:
+            start, opened = self._first_with_records(start)
+        return Cursor(start, 0, cursor.step_in_epoch if start.epoch == epoch else 0), opened
 
     def _should_prefetch(self, start: WindowStart) -> bool:
         """A window that a cut epoch never reaches would leave wrong entries in the ledger."""
