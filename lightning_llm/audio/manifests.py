@@ -11,7 +11,7 @@ from lightning_llm.audio.reading import Clip
 from lightning_llm.data.encoding import Dropped, Fatal
 from lightning_llm.data.formats import Malformed
 from lightning_llm.data.sources.source import Source
-from lightning_llm.text.fields import find_text, folded, other_task
+from lightning_llm.text.fields import find_text, folded, names_of, other_task
 
 _AUDIO = ("audio", "audio_path", "audio_filepath", "wav", "flac", "mp3", "ogg", "opus", "path", "file", "file_name")
 _TEXT = ("transcription", "text", "txt", "transcript", "sentence")
@@ -63,7 +63,7 @@ def transcript_of(entry: Entry, source: Source) -> str | Dropped | Malformed:
     wanted = _text_fields(source)
     field = next((field for field in wanted if field in entry.fields), None)
     if field is None:
-        detail = f"looked for {', '.join(wanted)}, and found {_listed(entry.fields)}. Set the source's text_field"
+        detail = f"looked for {', '.join(wanted)}, and found {names_of(entry.fields)}. Set the source's text_field"
         return Malformed("no transcript field", detail)
     text = find_text({source.text_field or "text": entry.fields[field]}, source)
     return Dropped("empty transcript", entry.name) if isinstance(text, Dropped) else text
@@ -121,13 +121,9 @@ def _audio_in(fields: dict[str, Any]) -> tuple[Any, str]:
 def _no_audio(fields: dict[str, Any]) -> Malformed:
     if fields.keys().isdisjoint(_AUDIO):
         return Malformed(
-            "no audio field", f"looked for {', '.join(_AUDIO)}, and found {_listed(fields)}{other_task(fields)}"
+            "no audio field", f"looked for {', '.join(_AUDIO)}, and found {names_of(fields)}{other_task(fields)}"
         )
     return Malformed("no audio path", "the audio field holds neither a path nor a file's bytes")
-
-
-def _listed(fields: dict[str, Any]) -> str:
-    return ", ".join(list(fields)[:20]) or "none"
 
 
 def _stretch_in(fields: dict[str, Any]) -> tuple[float, float | None]:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_llm.data.encoding import Dropped, Example, Fatal, Outcome
+from lightning_llm.data.encoding import Dropped, Example, Outcome
 from lightning_llm.data.formats import Malformed
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError
-from lightning_llm.text.fields import find_text, folded, text_fields
+from lightning_llm.text.fields import as_ids, find_text, folded, foreign_id, starts_as_ids, text_fields
 from lightning_llm.text.tokenization.bulk import BulkTokenizer
 from lightning_llm.text.tokenization.normalizer import normalize_lines
 
@@ -42,7 +42,7 @@ class DocumentEncoder:
         return (*text_fields(source), "input_ids")
 
     def encode(self, values: Sequence[Any], source: Source) -> list[Outcome]:
-        contents = [_ids_in(value) if _holds_ids(value, source) else find_text(value, source) for value in values]
+        contents = [_content(value, source) for value in values]
         texts = [content for content in contents if isinstance(content, str)]
         tokenised = iter(self._bulk.encode(list(map(normalize_lines, texts)) if self._normalize else texts))
         outcomes: list[Outcome] = []
@@ -61,13 +61,7 @@ class DocumentEncoder:
     def _from_ids(self, ids: NDArray[Any]) -> Outcome:
         if len(ids) == 0 or (len(ids) == 1 and ids[0] == self.separator):
             return Dropped("empty")
-        for extreme in (int(ids.min()), int(ids.max())):
-            if not 0 <= extreme < self._vocabulary:
-                return Fatal(
-                    f"id {extreme} is outside the tokenizer's vocabulary of {self._vocabulary:,}. "
-                    "Set tokenizer to the one that made this file."
-                )
-        return _document(ids.astype(self._type))
+        return foreign_id(ids, self._vocabulary) or _document(ids.astype(self._type))
 
 
 def frame_of(tokenizer: "PreTrainedTokenizerBase") -> tuple[list[int], list[int]]:
@@ -81,19 +75,10 @@ def _document(ids: NDArray[Any]) -> Example:
     return Example({"input_ids": ids}, len(ids), len(ids) - 1)
 
 
-def _holds_ids(value: Any, source: Source) -> bool:
-    if isinstance(value, dict):
-        if "text" in value and source.text_field is None:
-            return False
+def _content(value: Any, source: Source) -> str | NDArray[Any] | Dropped | Malformed:
+    """A record's text if it has a field for that, else its ids."""
+    if isinstance(value, dict) and ("text" not in value or source.text_field is not None):
         fields = folded(value)
-        return "input_ids" in fields and not any(field in fields for field in text_fields(source))
-    return isinstance(value, np.ndarray) or (isinstance(value, list) and bool(value) and type(value[0]) is int)
-
-
-def _ids_in(value: Any) -> NDArray[Any] | Malformed:
-    ids = folded(value)["input_ids"] if isinstance(value, dict) else value
-    if isinstance(ids, np.ndarray):
-        return ids
-    if isinstance(ids, list) and all(type(item) is int and abs(item) < 2**63 for item in ids):
-        return np.array(ids, dtype=np.int64)
-    return Malformed("not a list of ids")
+        if "input_ids" in fields and fields.keys().isdisjoint(text_fields(source)):
+            return as_ids(fields["input_ids"])
+    return as_ids(value) if starts_as_ids(value) else find_text(value, source)

@@ -1,11 +1,12 @@
-"""Finding a record's text, however its keys are spelt."""
+"""Finding a record's text or token ids, however its keys are spelt."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lightning_llm.data.encoding import Dropped
+from lightning_llm.data.encoding import Dropped, Fatal
 from lightning_llm.data.formats import Malformed
 from lightning_llm.data.sources.source import Source
 
@@ -28,6 +29,32 @@ def folded(record: Mapping[Any, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in record.items()} | {
         key: value for key, value in record.items() if isinstance(key, str) and key == key.strip().lower()
     }
+
+
+def names_of(fields: Mapping[Any, Any]) -> str:
+    """The first of a record's keys, for a message."""
+    return ", ".join(map(str, list(fields)[:20])) or "no field"
+
+
+def starts_as_ids(value: Any) -> bool:
+    """Whether a value is meant as token ids. `as_ids` checks all of it."""
+    return isinstance(value, np.ndarray) or (isinstance(value, list) and bool(value) and type(value[0]) is int)
+
+
+def as_ids(value: Any) -> NDArray[Any] | Malformed:
+    if isinstance(value, list) and all(type(item) is int and abs(item) < 2**63 for item in value):
+        return np.array(value, np.int64)
+    return value if isinstance(value, np.ndarray) else Malformed("not a list of ids")
+
+
+def foreign_id(ids: NDArray[Any], vocabulary: int) -> Fatal | None:
+    """What stops the run if one of the ids is not below `vocabulary`, as when another tokenizer made them."""
+    if not len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
+        return None
+    return Fatal(
+        f"id {outside[0]} is outside the tokenizer's vocabulary of {vocabulary:,}. "
+        "Set tokenizer to the one that made this file."
+    )
 
 
 def other_task(record: Any) -> str:
@@ -67,7 +94,6 @@ def _text_field(record: dict[Any, Any], source: Source) -> Any:
     by_name = folded(record)
     present = [by_name[field] for field in wanted if field in by_name]
     if not present:
-        found = ", ".join(map(str, list(record)[:20])) or "none"
         way_out = f"Set the source's text_field{'' if source.text_field else other_task(record)}"
-        return Malformed("no text field", f"looked for {' or '.join(wanted)}, and found {found}. {way_out}")
+        return Malformed("no text field", f"looked for {' or '.join(wanted)}, and found {names_of(record)}. {way_out}")
     return next((value for value in present if value is not None), None)

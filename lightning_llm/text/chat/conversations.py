@@ -6,16 +6,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_llm.data.dataset import IGNORE
-from lightning_llm.text.chat.messages import Message, as_text, first_of, malformed, read_messages, read_tools
-from lightning_llm.text.fields import folded, other_task
+from lightning_llm.data.formats import Malformed
+from lightning_llm.text.chat.messages import (
+    Message,
+    UnusableConversation,
+    as_text,
+    first_of,
+    malformed,
+    read_messages,
+    read_tools,
+)
+from lightning_llm.text.fields import as_ids, folded, names_of, other_task, starts_as_ids
 
-_DIALOGUES = ("messages", "conversations", "conversation")
+DIALOGUES = ("messages", "conversations", "conversation")
 _QUESTIONS = ("instruction", "prompt", "question", "query", "input")
 _ANSWERS = ("output", "completion", "response", "answer")
 _SYSTEMS = ("system", "system_prompt")
 _MASKS = ("completion_mask", "assistant_masks")
 FIELDS = (
-    *(*_DIALOGUES, *_QUESTIONS, *_ANSWERS, *_MASKS),
+    *(*DIALOGUES, *_QUESTIONS, *_ANSWERS, *_MASKS),
     *(*_SYSTEMS, "context", "history", "tools", "functions", "chosen", "rejected", "text", "input_ids", "labels"),
     *("images", "image"),
 )
@@ -46,7 +55,7 @@ Dialogue = Conversation | Templated | Tokenised
 
 def read_dialogue(record: Any, templated: bool) -> Dialogue:
     """A record for SFT. With `templated`, plain strings are not turns but finished text."""
-    if _is_ids(record):
+    if starts_as_ids(record):
         return Tokenised(_ids(record))
     if isinstance(record, list):
         return Conversation(read_messages(record, "user", "the record"), [])
@@ -56,7 +65,7 @@ def read_dialogue(record: Any, templated: bool) -> Dialogue:
     answer = first_of(fields, *_ANSWERS)
     if templated and isinstance(prompt := fields.get("prompt"), str) and not isinstance(answer, list | dict):
         return Templated(prompt + as_text(answer, "the completion"), len(prompt))
-    if (dialogue := first_of(fields, *_DIALOGUES)) is not None:
+    if (dialogue := first_of(fields, *DIALOGUES)) is not None:
         messages = read_messages(dialogue, "user", "the conversation")
         if answer is not None and messages and messages[-1]["role"] != "assistant":
             messages += read_messages(answer, "assistant", "the answer")
@@ -67,23 +76,23 @@ def read_dialogue(record: Any, templated: bool) -> Dialogue:
         return Templated(as_text(fields["text"], "the record"))
     hint = other_task(fields) + f". {_TEMPLATED}" * ("text" in fields)
     wanted = "messages, conversations, instruction and output, or prompt and completion"
-    raise malformed("no conversation", f"looked for {wanted}, and found {_names(fields)}{hint}")
+    raise malformed("no conversation", f"looked for {wanted}, and found {names_of(fields)}{hint}")
 
 
 def read_pair(record: Any, templated: bool) -> tuple[Dialogue, Dialogue]:
     """The chosen and the rejected side of a record for DPO, each with its prompt."""
     fields = folded(record) if isinstance(record, dict) else {}
     if not {"chosen", "rejected"} <= fields.keys():
-        found = _names(fields) if isinstance(record, dict) else f"a {type(record).__name__}"
+        found = names_of(fields) if isinstance(record, dict) else f"a {type(record).__name__}"
         hint = "" if fields.keys() & {"chosen", "rejected"} else other_task(record)
         raise malformed("no pair", f"looked for chosen and rejected, and found {found}{hint}")
     chosen, rejected = fields["chosen"], fields["rejected"]
-    if _is_ids(chosen) or _is_ids(rejected):
+    if starts_as_ids(chosen) or starts_as_ids(rejected):
         return Tokenised(_ids(chosen)), Tokenised(_ids(rejected))
     if templated and isinstance(chosen, str) and isinstance(rejected, str):
         if isinstance(prompt := fields.get("prompt"), str):
             return Templated(prompt + chosen, len(prompt)), Templated(prompt + rejected, len(prompt))
-        if not fields.keys() & {*_DIALOGUES, *_QUESTIONS}:
+        if not fields.keys() & {*DIALOGUES, *_QUESTIONS}:
             start = next((i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), 0)
             return Templated(chosen, start), Templated(rejected, start)
     return _side(fields, "chosen"), _side(fields, "rejected")
@@ -95,10 +104,10 @@ def _side(fields: dict[str, Any], name: str) -> Conversation:
     # Some sets give a prompt beside whole conversations, which then repeat it.
     if opens_with_question:
         return _conversation(fields, messages)
-    if (dialogue := first_of(fields, *_DIALOGUES)) is not None:
+    if (dialogue := first_of(fields, *DIALOGUES)) is not None:
         return _conversation(fields, _as_context(read_messages(dialogue, "user", "the conversation")) + messages)
     if not fields.keys() & _QUESTIONS:
-        raise malformed("no prompt", f"found {_names(fields)}. {_TEMPLATED}")
+        raise malformed("no prompt", f"found {names_of(fields)}. {_TEMPLATED}")
     return _conversation(fields, _prompt(fields) + messages)
 
 
@@ -154,16 +163,7 @@ def _tokenised(fields: dict[str, Any]) -> Tokenised:
     return Tokenised(ids, trained)
 
 
-def _is_ids(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or (isinstance(value, list) and bool(value) and type(value[0]) is int)
-
-
 def _ids(value: Any) -> NDArray[np.int64]:
-    is_list = isinstance(value, list) and all(type(item) is int and abs(item) < 2**63 for item in value)
-    if not is_list and not isinstance(value, np.ndarray):
-        raise malformed("not a list of ids")
-    return np.asarray(value, np.int64)
-
-
-def _names(fields: dict[str, Any]) -> str:
-    return ", ".join(list(fields)[:20]) or "no field"
+    if isinstance(ids := as_ids(value), Malformed):
+        raise UnusableConversation(ids)
+    return np.asarray(ids, np.int64)

@@ -20,7 +20,7 @@ from lightning_llm.errors import UserError
 from lightning_llm.text.chat.conversations import FIELDS, Conversation, Dialogue, Templated, read_dialogue, read_pair
 from lightning_llm.text.chat.messages import IMAGE, NO_IMAGES, UnusableConversation
 from lightning_llm.text.chat.rendering import Renderer
-from lightning_llm.text.fields import folded
+from lightning_llm.text.fields import folded, foreign_id
 from lightning_llm.text.tokenization.spans import Encoded, Rendered, Span, SpanTokenizer
 from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
 
@@ -105,11 +105,8 @@ class ChatEncoder(ABC):
         if isinstance(dialogue, Templated):
             return self._framed(dialogue)
         ids, trained = dialogue
-        if len(outside := ids[(ids < 0) | (ids >= self._vocabulary)]):
-            raise UserError(
-                f"id {outside[0]} is outside the tokenizer's vocabulary of {self._vocabulary:,}. "
-                "Set tokenizer to the one that made this file."
-            )
+        if fatal := foreign_id(ids, self._vocabulary):
+            raise UnusableConversation(fatal)
         if trained is None:
             return Encoded(ids, None)
         edges = np.flatnonzero(np.diff(trained, prepend=False, append=False)).tolist()

@@ -13,24 +13,14 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.data.encoding import Dropped, Example
 from lightning_llm.data.sources.source import Source
-from lightning_llm.text.chat.conversations import Conversation, Dialogue, Tokenised, read_dialogue
+from lightning_llm.text.chat.conversations import DIALOGUES, Conversation, Dialogue, Tokenised, read_dialogue
 from lightning_llm.text.chat.examples import ChatEncoder, ChatOptions, refuse_images
 from lightning_llm.text.chat.messages import UnusableConversation, first_of, malformed
 from lightning_llm.text.chat.template import ANSWER_TAGS
-from lightning_llm.text.fields import folded, other_task
+from lightning_llm.text.fields import as_ids, folded, foreign_id, names_of, other_task, starts_as_ids
 from lightning_llm.text.tokenization.spans import Encoded, Rendered
 
-_PROMPTS = (
-    "messages",
-    "conversations",
-    "conversation",
-    "instruction",
-    "prompt",
-    "question",
-    "query",
-    "problem",
-    "input",
-)
+_PROMPTS = (*DIALOGUES, "instruction", "prompt", "question", "query", "problem", "input")
 _NO_ANSWER = "\ufdd1"
 _TURN_DROPPED = "the assistant's last turn dropped"
 
@@ -77,7 +67,7 @@ class PromptEncoder(ChatEncoder):
         if prompt is None and (empty := next((name for name in _PROMPTS if name in fields), None)):
             raise malformed("null text", f"{empty} has no text")
         if prompt is None:
-            found = (", ".join(list(fields)[:20]) or "no field") + other_task(record)
+            found = names_of(fields) + other_task(record)
             raise malformed(
                 "no prompt", f"looked for prompt, question, problem, instruction or messages, and found {found}"
             )
@@ -150,9 +140,9 @@ class PromptEncoder(ChatEncoder):
     def _checked(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
         if not len(ids):
             raise UnusableConversation(Dropped("empty prompt"))
-        draft = self._draft(Tokenised(ids))
-        assert isinstance(draft, Encoded)
-        return draft.ids
+        if fatal := foreign_id(ids, self._vocabulary):
+            raise UnusableConversation(fatal)
+        return ids
 
     def _decoded(self, value: Any) -> Any:
         """Beside a prompt of ids, the answer is ids too."""
@@ -175,9 +165,7 @@ def _is_answer(key: object) -> bool:
 
 
 def _is_ids(value: Any) -> bool:
-    if isinstance(value, list):
-        return bool(value) and all(type(item) is int and abs(item) < 2**63 for item in value)
-    return isinstance(value, np.ndarray)
+    return starts_as_ids(value) and isinstance(as_ids(value), np.ndarray)
 
 
 def _as_json(value: Any) -> NDArray[Any]:
