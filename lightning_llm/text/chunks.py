@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 from lightning_llm.data.cache.prepared import PreparedShard
 from lightning_llm.data.encoding import Columns, Dropped, Example, Outcome
@@ -19,9 +18,9 @@ from lightning_llm.errors import UserError
 from lightning_llm.text.documents import frame_of
 from lightning_llm.text.fields import find_text, text_fields
 from lightning_llm.text.masking import Masking
-from lightning_llm.text.tokenization.bulk import BulkTokenizer, without_controls
+from lightning_llm.text.tokenization.bulk import BulkTokenizer
 from lightning_llm.text.tokenization.normalizer import normalize
-from lightning_llm.text.tokenization.pieces import Piece, joined, tokenise
+from lightning_llm.text.tokenization.pieces import Piece, joined
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -59,7 +58,6 @@ class ChunkEncoder:
             raise UserError("whole_word_mask needs a fast tokenizer, which tells where each token lies in the text.")
         self.masking, self._normalize = masking, normalize
         self._bulk = BulkTokenizer(tokenizer, use_tokie)
-        self._spec = without_controls(tokenizer.backend_tokenizer.to_str()) if masking.whole_words else ""
         self.key = digest("documents to join", tokenizer_digest(tokenizer), normalize, masking.whole_words)
 
     def fields(self, source: Source) -> tuple[str, ...]:
@@ -96,13 +94,9 @@ class ChunkEncoder:
         return Example({"input_ids": tokens[:, 0], **words, "identity": identity}, len(tokens), 0)
 
     def _encode(self, texts: list[str]) -> list[NDArray[Any]]:
-        if not self._spec:
+        if not self.masking.whole_words:
             return [ids.astype(self._type)[:, None] for ids in self._bulk.encode(texts)]
-        backend = Tokenizer.from_str(self._spec)
-        backend.no_padding()
-        backend.no_truncation()
-        backend.encode_special_tokens = True
-        return [joined(list(map(self._with_words, pieces))) for pieces in tokenise(backend, texts, offsets=True)]
+        return [joined(list(map(self._with_words, pieces))) for pieces in self._bulk.with_offsets(texts)]
 
     def _with_words(self, piece: Piece) -> NDArray[Any]:
         starts = _word_starts(piece.text, piece.encoding.offsets)[piece.overlap :]

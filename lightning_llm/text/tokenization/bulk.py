@@ -12,7 +12,7 @@ import logging
 import re
 import tempfile
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ import tokie
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from lightning_llm.text.tokenization.pieces import cut_at_words, joined, tokenise
+from lightning_llm.text.tokenization.pieces import Piece, cut_at_words, joined, tokenise
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -50,26 +50,27 @@ def byte_alphabet() -> list[str]:
 
 
 class BulkTokenizer:
-    """Encodes many texts at once. A special token's string is ordinary text unless `parse_special_tokens` is set."""
+    """Encodes many texts at once. A special token's string is ordinary text."""
 
-    def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", use_tokie: bool = True, parse_special_tokens: bool = False
-    ) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", use_tokie: bool = True) -> None:
         self._slow = None if tokenizer.is_fast else tokenizer
         self._spec: str = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else ""
         self._use_tokie = use_tokie
-        self._parse_special_tokens = parse_special_tokens
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """The ids of each text, with nothing added, cut or padded. The arrays may be views of one buffer."""
         if self._slow is not None:
-            options: dict[str, Any] = {"split_special_tokens": not self._parse_special_tokens, "verbose": False}
+            options: dict[str, Any] = {"split_special_tokens": True, "verbose": False}
             return [np.array(self._slow.encode(text, add_special_tokens=False, **options), np.uint32) for text in texts]
-        backends = _backends(self._spec, self._parse_special_tokens)
+        backends = _backends(self._spec)
         is_ordinary = [not backends.has_added_token(text) for text in texts]
         ordinary = iter(self._encode_ordinary(backends, list(itertools.compress(texts, is_ordinary))))
         others = iter(backends.by_reference([text for text, flag in zip(texts, is_ordinary, strict=True) if not flag]))
         return [next(ordinary if flag else others) for flag in is_ordinary]
+
+    def with_offsets(self, texts: Sequence[str]) -> Iterator[Iterator[Piece]]:
+        """The pieces of each text, which also tell where each token lies. The tokenizer must be a fast one."""
+        return tokenise(_backends(self._spec).reference, texts, offsets=True)
 
     def _encode_ordinary(self, backends: "_Backends", texts: list[str]) -> list[Ids]:
         if backends.byte_ids is not None:
@@ -90,11 +91,10 @@ class _Disagreement(Exception):
 class _Backends:
     """The ways to run one fast tokenizer, each built on first use."""
 
-    def __init__(self, spec: str, parse_special_tokens: bool) -> None:
+    def __init__(self, spec: str) -> None:
         self._spec = spec
-        self._parse_special_tokens = parse_special_tokens
         parts = orjson.loads(spec)
-        added = [token for token in parts["added_tokens"] if parse_special_tokens or not token["special"]]
+        added = [token for token in parts["added_tokens"] if not token["special"]]
         self._added = re.compile("|".join(re.escape(token["content"]) for token in added)) if added else None
         # A token that is matched after normalising cannot be found in the raw text.
         hidden = parts["normalizer"] is not None and any(token["normalized"] for token in added)
@@ -120,7 +120,7 @@ class _Backends:
 
     def by_reference(self, texts: list[str]) -> list[Ids]:
         return (
-            [joined([piece.ids() for piece in pieces]) for pieces in tokenise(self._reference, texts)] if texts else []
+            [joined([piece.ids() for piece in pieces]) for pieces in tokenise(self.reference, texts)] if texts else []
         )
 
     def _audit(self, pieces: list[str], encoded: list[Ids], oddness: list[float]) -> None:
@@ -133,11 +133,12 @@ class _Backends:
                 raise _Disagreement(f"other ids for the text that begins {pieces[index][:40]!r}")
 
     @functools.cached_property
-    def _reference(self) -> Any:
-        reference = Tokenizer.from_str(self._spec if self._parse_special_tokens else without_controls(self._spec))
+    def reference(self) -> Any:
+        """`tokenizers` itself, with which the faster ways must agree."""
+        reference = Tokenizer.from_str(_without_controls(self._spec))
         reference.no_padding()
         reference.no_truncation()
-        reference.encode_special_tokens = not self._parse_special_tokens
+        reference.encode_special_tokens = True
         return reference
 
     @functools.cached_property
@@ -165,7 +166,7 @@ def rename_tokens(parts: dict[str, Any], names: Collection[str]) -> None:
         parts["model"]["vocab"] = [(RENAMED * (piece in names) + piece, score) for piece, score in pieces]
 
 
-def without_controls(spec: str) -> str:
+def _without_controls(spec: str) -> str:
     """A tokenizer's JSON in which `encode_special_tokens` leaves no way to spell a special token."""
     # A vocabulary is slow to parse.
     if '"Unigram"' not in spec or (parts := orjson.loads(spec))["model"]["type"] != "Unigram":
