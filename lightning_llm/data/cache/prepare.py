@@ -1,5 +1,6 @@
 """From shards to prepared shards, once for each cache folder."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,22 +42,35 @@ class Preparer:
         return self.cache.space.hold([self._key(shard, shard.index) for shard in shards])
 
     def open(self, shards: Sequence[Shard]) -> list[PreparedShard]:
-        """Processes that want the same shards divide the work: each first takes those that no other has begun."""
+        """The shards, prepared. They stay in the cache for as long as one of them is referred to."""
         hold = self.hold(shards)
-        ready = {shard.number: found for shard in shards if (found := self.cached(shard)) is not None}
-        if len(ready) < len(shards):
-            with Meter("Preparing data") as meter:
-                wait = False
-                while len(ready) < len(shards):
-                    for shard in shards:
-                        if shard.number not in ready and (found := self.prepare(shard, wait=wait)) is not None:
-                            ready[shard.number] = found
-                            meter.update(len(ready) / len(shards))
-                    wait = True
+        ready = dict(self.each(shards))
         for prepared in ready.values():
             # Deleting a mapped file would free no space.
             prepared.hold = hold
         return [ready[shard.number] for shard in shards]
+
+    def each(self, shards: Sequence[Shard]) -> Iterator[tuple[int, PreparedShard]]:
+        """Each shard's number and content, as it becomes ready.
+
+        Processes that want the same shards divide the work: each first takes those that no other has begun.
+        """
+        missing = deque[tuple[Shard, bool]]()
+        for shard in shards:
+            if (found := self.cached(shard)) is None:
+                missing.append((shard, False))
+            else:
+                yield shard.number, found
+        if not missing:
+            return
+        with Meter("Preparing data") as meter:
+            while missing:
+                shard, wait = missing.popleft()
+                if (found := self.prepare(shard, wait=wait)) is None:
+                    missing.append((shard, True))
+                else:
+                    meter.update(1 - len(missing) / len(shards))
+                    yield shard.number, found
 
     def cached(self, shard: Shard) -> PreparedShard | None:
         key = self._key(shard, shard.index)

@@ -5,11 +5,10 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-from lightning_llm.console import Meter, say
+from lightning_llm.console import say
 from lightning_llm.data.cache.eviction import NoRoom
 from lightning_llm.data.cache.leases import Hold
 from lightning_llm.data.cache.prepare import Preparer
-from lightning_llm.data.cache.prepared import PreparedShard
 from lightning_llm.data.corpus import Corpus
 from lightning_llm.data.planning.shards import Shard
 from lightning_llm.data.prefetch import Background, Unsendable
@@ -36,12 +35,8 @@ def fill_cache(corpus: Corpus, part: int, parts: int, processes: int) -> Filled:
     helpers = _helpers(preparer, shards, min(processes, len(shards)) - 1)
     done: dict[int, DataStats] = {}
     try:
-        with Meter("Preparing data") as meter:
-            for wait in (False, True):
-                for shard in (shard for shard in shards if shard.number not in done):
-                    if (ready := _ready(preparer, shard, wait)) is not None:
-                        done[shard.number] = ready.remarks() + DataStats(len(ready), int(ready.lengths.sum()))
-                        meter.update(len(done) / len(shards))
+        for number, ready in preparer.each(shards):
+            done[number] = ready.remarks() + DataStats(len(ready), int(ready.lengths.sum()))
     except NoRoom:
         if not done:
             raise
@@ -66,11 +61,6 @@ def _pieces_of_work(shards: Sequence[Shard], preparer: Preparer) -> list[int]:
 def _known_without_reading(order: Sequence[Shard], own: Sequence[Shard]) -> list[Shard]:
     """Holding the other parts too keeps this one from evicting them. Naming a local file would mean reading it."""
     return [*own, *(shard for shard in order if is_remote(shard.source))]
-
-
-def _ready(preparer: Preparer, shard: Shard, wait: bool) -> PreparedShard | None:
-    found = preparer.cached(shard)
-    return preparer.prepare(shard, wait=wait) if found is None else found
 
 
 def _helpers(preparer: Preparer, shards: Sequence[Shard], count: int) -> list[Background]:
