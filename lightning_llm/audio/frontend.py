@@ -1,7 +1,6 @@
 """The settings that lead from a recording to a model's input. Training and transcription must agree on them."""
 
 from dataclasses import dataclass
-from typing import get_args
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from lightning_llm.audio.features import FBANKS, Fbank, FeatureName, Normalize
 from lightning_llm.audio.reading import SAMPLE_RATE, Samples
 from lightning_llm.audio.vad import find_speech
 from lightning_llm.data.hashing import Ints
-from lightning_llm.errors import UserError, require_positive
+from lightning_llm.errors import UserError, require_choice, require_positive
 
 
 @dataclass(frozen=True)
@@ -23,9 +22,8 @@ class Frontend:
     max_clip_frames: int
 
     def __post_init__(self) -> None:
-        for name, known in (("features", get_args(FeatureName)), ("normalize", get_args(Normalize))):
-            if getattr(self, name) not in known:
-                raise UserError(f"{name} is {getattr(self, name)!r}, not one of {', '.join(known)}.")
+        require_choice(FeatureName, features=self.features)
+        require_choice(Normalize, normalize=self.normalize)
         require_positive(max_pause=self.max_pause, max_clip_frames=self.max_clip_frames)
         if self.max_pause is not None and not self.vad:
             raise UserError("max_pause is set, but it takes the VAD to find pauses. Turn vad on.")

@@ -20,7 +20,7 @@ from lightning_llm.data.encoding import Encoder, JoinsRecords, RefersToFiles
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.holdout import HeldOut
 from lightning_llm.data.planning.cursor import WindowStart
-from lightning_llm.data.planning.epochs import EachOnce, Epochs
+from lightning_llm.data.planning.epochs import EachOnce
 from lightning_llm.data.planning.mixing import Mix
 from lightning_llm.data.planning.shards import SHARDS_IN_A_WINDOW, cut_into_shards
 from lightning_llm.data.planning.window import Window
@@ -92,7 +92,7 @@ class Corpus:
         self.shards = cut_into_shards(self._listing, -(-options.window_size // SHARDS_IN_A_WINDOW))
         mixed = any(is_mixed(entry.source) for entry in listing)
         seed = options.seed if options.shuffle else None
-        self.epochs: Epochs = (Mix if mixed else EachOnce)(self.shards, options.window_size, seed)
+        self.epochs: Mix | EachOnce = (Mix if mixed else EachOnce)(self.shards, options.window_size, seed)
         self.is_one_window = not mixed and sum(shard.size for shard in self.shards) <= options.window_size
         self._room_checked = False
         self.room_for_others = 0

@@ -7,7 +7,7 @@ from pathlib import Path
 from lightning_llm.data.formats.delimited import DelimitedReader
 from lightning_llm.data.formats.flat_ids import NpyReader
 from lightning_llm.data.formats.json_files import JsonReader
-from lightning_llm.data.formats.lines import decode
+from lightning_llm.data.formats.lines import whole_text
 from lightning_llm.data.formats.parquet import ParquetReader
 from lightning_llm.data.formats.pickles import PickleReader
 from lightning_llm.data.formats.plain_text import TextReader
@@ -80,11 +80,7 @@ def open_reader(path: Path, name: str, options: ReadOptions) -> Reader:
 
 def read_text(path: Path) -> str:
     """A small file that a person wrote, such as a config, with any byte-order mark and any line ends."""
-    stored = StoredFile(path, str(path), ReadOptions())
-    try:
-        return decode(b"".join(stored.chunks()), stored)
-    except UnicodeError as error:
-        raise stored.fault("is not UTF-8 text. Save it as UTF-8.") from error
+    return whole_text(StoredFile(path, str(path), ReadOptions()))
 
 
 def _format(name: str) -> str:

@@ -111,6 +111,13 @@ def decode(data: bytes, stored: StoredFile) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def whole_text(stored: StoredFile) -> str:
+    try:
+        return decode(b"".join(stored.chunks()), stored)
+    except UnicodeError as error:
+        raise stored.fault("is not UTF-8 text. Save it as UTF-8.") from error
+
+
 def is_utf8(data: bytes) -> bool:
     try:
         data.decode()

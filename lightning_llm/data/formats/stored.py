@@ -95,6 +95,9 @@ class _Decompressed(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
+    def tell(self) -> int:
+        return self._expanded
+
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         try:
             data = self._content.read(min(len(buffer), CHUNK))

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_llm.data.formats.lines import decode
+from lightning_llm.data.formats.lines import whole_text
 from lightning_llm.data.formats.records import Malformed, Reader, ReadOptions, Record
 from lightning_llm.data.formats.stored import StoredFile
 from lightning_llm.errors import UserError
@@ -42,11 +42,9 @@ class TaggedReader:
     def _tags(self) -> list[str]:
         """Counted before any record is given out, since one missing row would shift all the images after it."""
         stored = StoredFile(self._path, str(self._path), ReadOptions(self._encoding))
+        text = _EXCEL_HINT.sub("", whole_text(stored))
         try:
-            text = _EXCEL_HINT.sub("", decode(b"".join(stored.chunks()), stored))
             tags = [row[0].strip() if row else "" for row in _rows(text, _delimiter_of(text))]
-        except UnicodeError as error:
-            raise stored.fault("is not UTF-8 text. Save it as UTF-8.") from error
         except csv.Error as error:
             raise stored.fault(f"is not a CSV file: {error}.") from error
         records = sum(1 for _ in self._reader.records())

@@ -7,8 +7,7 @@ import itertools
 import os
 import re
 import tarfile
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from lightning_llm.data.formats.json_values import parse_value
@@ -24,12 +23,12 @@ _PAPERWORK = ("readme", "license", "licence")
 
 
 class _Member(NamedTuple):
+    """A file in the archive. Its content is next to be read, until the following member is asked for."""
+
     key: str
     extension: str
     offset: int
     size: int
-    read: Callable[[], bytes]
-    """Only until the next member is asked for."""
 
 
 class TarReader:
@@ -50,13 +49,13 @@ class TarReader:
                 if first.offset >= shards.stop:
                     return
                 if first.offset >= shards.start:
-                    yield Record(shards.of(first.offset), position, self._record(first, members))
+                    yield Record(shards.of(first.offset), position, self._record(file, first, members))
 
-    def _record(self, first: _Member, others: Iterator[_Member]) -> dict[str, Any] | Malformed:
+    def _record(self, file: BinaryIO, first: _Member, others: Iterator[_Member]) -> dict[str, Any] | Malformed:
         parts, size = {}, 0
         for member in itertools.chain([first], others):
             self._stored.check_record_size(size := size + member.size)
-            parts[member.extension] = member.read()
+            parts[member.extension] = self._read(file, member.size)
         try:
             as_utf8 = decode(parts.pop("json", b"{}"), self._stored).encode()
             text = {"text": decode(parts.pop("txt"), self._stored)} if "txt" in parts else {}
@@ -69,7 +68,7 @@ class TarReader:
 
     def _members(self, file: BinaryIO) -> Iterator[_Member]:
         """Not through `tarfile.open`, which takes a cut or a damaged header for the end, and remembers every member."""
-        offset, long_name = 0, None
+        long_name = None
         while (block := self._read(file, _BLOCK)).strip(b"\0"):
             try:
                 header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
@@ -77,18 +76,17 @@ class TarReader:
                 raise self._stored.damaged("tar", error) from error
             if header.size < 0:
                 raise self._stored.damaged("tar", "a member has a negative size")
-            body = _Body(partial(self._read, file), header.size)
+            start = file.tell()
             if header.type in (tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE):
                 self._stored.check_record_size(header.size)
-                long_name = _name_in(body.read(), header.type)
+                long_name = _name_in(self._read(file, header.size), header.type)
             else:
                 folder, slash, base = (long_name or header.name).rpartition("/")
                 stem, _, extension = base.partition(".")
                 if header.type in _FILES and stem and extension and stem.lower() not in _PAPERWORK:
-                    yield _Member(folder + slash + stem, extension.lower(), offset, header.size, body.read)
+                    yield _Member(folder + slash + stem, extension.lower(), start - _BLOCK, header.size)
                 long_name = None
-            self._skip(file, body.unread + -header.size % _BLOCK)
-            offset += _BLOCK + header.size + -header.size % _BLOCK
+            self._skip(file, start + header.size + -header.size % _BLOCK - file.tell())
 
     def _read(self, file: BinaryIO, size: int) -> bytes:
         if len(data := file.read(size)) < size:
@@ -101,16 +99,6 @@ class TarReader:
         else:
             for start in range(0, size, CHUNK):
                 self._read(file, min(CHUNK, size - start))
-
-
-class _Body:
-    def __init__(self, read: Callable[[int], bytes], size: int) -> None:
-        self._read = read
-        self.unread = size
-
-    def read(self) -> bytes:
-        size, self.unread = self.unread, 0
-        return self._read(size)
 
 
 def _name_in(body: bytes, kind: bytes) -> str | None:

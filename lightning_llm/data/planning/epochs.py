@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from lightning_llm.data.planning.cursor import WindowStart
 from lightning_llm.data.planning.shards import Shard, epoch_order, window_edges
@@ -24,13 +24,6 @@ class Taken(NamedTuple):
     """For the next `WindowStart`."""
 
 
-class Epochs(Protocol):
-    def take(self, start: WindowStart, selector: Selector) -> Taken: ...
-
-    def openings(self) -> Iterator[list[Stretch]]:
-        """All shards, in groups, about as the first epoch meets them."""
-
-
 @dataclass(frozen=True)
 class EachOnce:
     shards: Sequence[Shard]
@@ -49,5 +42,6 @@ class EachOnce:
         return Taken(Window([each.selection for each in kept]), tallies, sizes[stop - 1] / sizes[-1])
 
     def openings(self) -> Iterator[list[Stretch]]:
+        """All shards, in groups, as the first epoch meets them."""
         order = epoch_order(self.shards, self.seed, 0)
         return ([(order, first, stop)] for first, stop in pairwise(window_edges(order, self.window_size)))

@@ -7,13 +7,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import get_args
 
 from lightning_llm.data.formats import SampleBy
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.secrets import redact, unsigned
 from lightning_llm.data.sizes import parse_size
-from lightning_llm.errors import UserError, require_positive
+from lightning_llm.errors import UserError, require_choice, require_positive
 
 # Deeper values would overflow Python's stack in a chat template, and orjson cannot write them.
 _DEEPEST = 250
@@ -66,8 +65,7 @@ class Source:
             raise UserError(f"max_nesting is {self.max_nesting}, but it can be at most {_DEEPEST}.")
         if self.weight is not None and self.quota is not None:
             raise UserError(f"{self} has both a weight and a quota. Keep one.")
-        if self.sample_by not in get_args(SampleBy):
-            raise UserError(f"{self}: sample_by is {self.sample_by!r}, not document, paragraph or line.")
+        require_choice(SampleBy, sample_by=self.sample_by)
         if is_hub_dataset(self) and not re.fullmatch(r"(hf://datasets/)?[\w-][\w.-]*/[\w.-]+/?", self.path):
             raise UserError(
                 f"{self}: config, split and max_records belong to a Hub dataset, named as owner/name. "
