@@ -67,12 +67,12 @@ def never_spelling_special_tokens(tokenizer):
     return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(parts)))
 
 
-def assert_exact(tokenizer, texts, parse=False, **options):
-    found = BulkTokenizer(tokenizer, parse_special_tokens=parse, **options).encode(texts)
+def assert_exact(tokenizer, texts, **options):
+    found = BulkTokenizer(tokenizer, **options).encode(texts)
     assert len(found) == len(texts)
-    tokenizer = tokenizer if parse else never_spelling_special_tokens(tokenizer)
+    tokenizer = never_spelling_special_tokens(tokenizer)
     for text, ids in zip(texts, found, strict=True):
-        expected = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=not parse, verbose=False)
+        expected = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
         assert np.array_equal(ids, expected), repr(text[:200])
 
 
@@ -83,17 +83,16 @@ def unaudited(monkeypatch):
 
 
 @pytest.mark.usefixtures("unaudited")
-@pytest.mark.parametrize("parse", [False, True])
-def test_awkward_text_gets_the_ids_of_transformers(tokenizer, parse, monkeypatch):
+def test_awkward_text_gets_the_ids_of_transformers(tokenizer, monkeypatch):
     monkeypatch.setattr(bulk, "_TOKIE_PIECE", 3)
 
     @settings(max_examples=40)
     @given(awkward_texts)
     def check(texts):
-        assert_exact(tokenizer, texts, parse)
+        assert_exact(tokenizer, texts)
 
     check()
-    assert_exact(tokenizer, [first + second + "a" for first in ATOMS for second in ATOMS], parse)
+    assert_exact(tokenizer, [first + second + "a" for first in ATOMS for second in ATOMS])
 
 
 @pytest.mark.usefixtures("unaudited")
@@ -132,9 +131,8 @@ def test_a_wrong_tokie_is_caught_and_dropped_with_one_log_line(monkeypatch, capl
     assert [record.name for record in caplog.records] == [bulk.__name__]
 
 
-@pytest.mark.parametrize("parse", [False, True])
 def test_a_pure_python_tokenizer_works(parse):
-    assert_exact(ByT5Tokenizer(), ["", "é</s> a"], parse)
+    assert_exact(ByT5Tokenizer(), ["", "é</s> a"])
 
 
 def test_a_copy_works_without_torch_or_transformers():
@@ -178,7 +176,7 @@ def test_a_vocabulary_that_tokie_cannot_take_is_not_held_as_python_objects():
     spec = Tokenizer(models.WordLevel({f"word{n}": n for n in range(20_000)}, "word0")).to_str()
     tracemalloc.start()
     try:
-        backends = bulk._Backends(spec, False)
+        backends = bulk._Backends(spec)
         held, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

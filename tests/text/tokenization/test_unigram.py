@@ -24,7 +24,6 @@ def tokenizer():
 
 def test_in_a_document(tokenizer):
     assert BulkTokenizer(tokenizer).encode(["</s><tag>?"])[0].tolist() == [*SPELT, TAG, 0]
-    assert BulkTokenizer(tokenizer, parse_special_tokens=True).encode(["</s>"])[0].tolist() == [END]
 
 
 def test_in_a_message(tokenizer):
