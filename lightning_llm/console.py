@@ -119,7 +119,7 @@ class Meter:
 
 
 def _clock(task: Task) -> str:
-    """Empty until rich has two updates to estimate from."""
+    """The time that is left, or at the end the time taken. Empty until rich has two updates to estimate from."""
     seconds, what = (task.elapsed, "elapsed") if task.finished else (task.time_remaining, "left")
     return "" if seconds is None else f"{timedelta(seconds=round(seconds))} {what}"
 

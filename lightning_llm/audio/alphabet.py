@@ -39,7 +39,7 @@ class _Characters:
 
 
 def alphabet_of(corpus: Corpus, *, lowercase: bool, strip_punctuation: bool) -> str:
-    """Of a corpus whose labels are code points. It is kept with the run, so that a resume reads nothing again."""
+    """The characters of a corpus labelled in code points. The run keeps them, so a resume reads nothing again."""
     if corpus.is_one_window:
         return _distinct(next(corpus.epoch()).window.shards)
     note = corpus.state_folder / "alphabet.txt"

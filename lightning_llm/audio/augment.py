@@ -33,7 +33,7 @@ class Augmentation:
         return 1 / min(1, *self.speeds)
 
     def speed(self, random: Random) -> float:
-        """For a whole micro-batch, so that clips of one length stay so and need no more padding."""
+        """One speed for a whole micro-batch, so that clips of one length stay so and need no more padding."""
         return self.speeds[_below(len(self.speeds), random)]
 
     def mask(self, features: Features, random: Random) -> None:

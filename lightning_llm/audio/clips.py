@@ -28,7 +28,7 @@ _CLIPS_A_TASK = 32
 _FRAMES_WORTH_THREADS = 150
 _MOST_THREADS = 16
 # Any other reason is a choice of the VAD or a limit, and so part of what an error rate must answer for.
-_NOT_THE_MODELS = ("missing audio", "empty audio", "corrupt audio", "cut audio", "empty transcript")
+_FAULTS_OF_THE_DATA = ("missing audio", "empty audio", "corrupt audio", "cut audio", "empty transcript")
 
 
 class StoredClip(NamedTuple):
@@ -39,7 +39,7 @@ class StoredClip(NamedTuple):
     text: str
     labels: Labels
     samples: int
-    """Of the audio at 16 kHz, before trimming."""
+    """The length of the audio at 16 kHz, before trimming."""
     stretches: Ints
     sound: bytes
     """A digest of the samples that are kept."""
@@ -138,7 +138,9 @@ class ClipEncoder:
                 except UnusableAudio as fault:
                     detail = ": ".join(filter(None, (clip.entry.name, fault.detail)))
                     missed = {"clips": 1, "words": len(clip.text.split()), "characters": len(clip.text)}
-                    outcomes.append(Dropped(fault.reason, detail, {} if fault.reason in _NOT_THE_MODELS else missed))
+                    outcomes.append(
+                        Dropped(fault.reason, detail, {} if fault.reason in _FAULTS_OF_THE_DATA else missed)
+                    )
         return outcomes
 
     def _example(self, entry: Entry, text: str, labels: Labels, reader: AudioReader) -> Example:

@@ -21,7 +21,7 @@ _CHUNK = re.compile(rb"[\x00 ]?[\w ]{4}")
 
 
 class CutShort(Exception):
-    """Says what shows it."""
+    """A file ends before its audio does. The message gives the evidence."""
 
 
 class Part(NamedTuple):
@@ -29,11 +29,11 @@ class Part(NamedTuple):
 
     audio: str | bytes
     frames: int | None = None
-    """For one that does not state them."""
+    """The length in samples, where the part's own header does not state it."""
 
 
 def parts_of(content: Any) -> list[Part]:
-    """Of a file's bytes, or a map of them. Nothing if libsndfile reads all of it as it is."""
+    """The files within a file's bytes or memory map. Empty if libsndfile reads all of the content as it is."""
     if content[:4] in (b"RIFF", b"RIFX") and content[8:12] == b"WAVE":
         return _wav_parts(content)
     if content[:4] == b"OggS":
@@ -54,7 +54,7 @@ def parts_of(content: Any) -> list[Part]:
 
 
 def require_stated_size(log: str) -> None:
-    """For RF64, Wave64, AIFF and AU, from libsndfile's log of the header."""
+    """Refuse an RF64, Wave64, AIFF or AU file that libsndfile's log shows to be shorter than its header says."""
     for stated, found in re.findall(r"(?:SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)", log):
         _require_size(int(stated), int(found))
 

@@ -25,11 +25,11 @@ class WholeFileReader(soundfile.SoundFile):  # type: ignore[misc]
 
     @property
     def stated_frames(self) -> int:
-        """Zero if the file does not state them."""
+        """The length in samples that the header states, or zero if it states none."""
         return 0 if isinstance(self.name, _Overstated) or self.frames > _UNKNOWN_LENGTH else int(self.frames)
 
     def seekable(self) -> bool:
-        """Else soundfile seeks after every read, which is slow in FLAC and fails in a stream of unknown length."""
+        """Keep soundfile from seeking after each read, which is slow in FLAC and fails where no length is known."""
         return False
 
     def floats(self, frames: int) -> NDArray[np.float32]:
@@ -41,7 +41,7 @@ class WholeFileReader(soundfile.SoundFile):  # type: ignore[misc]
 
 
 def open_decoder(audio: str | bytes) -> WholeFileReader:
-    """Of a path or of a file's bytes. The content decides the format, never the name."""
+    """A decoder of a path or of a file's bytes. The content decides the format, never the name."""
     flags = os.O_RDONLY | getattr(os, "O_BINARY", 0)
     decoder = WholeFileReader(io.BytesIO(audio) if isinstance(audio, bytes) else os.open(audio, flags))
     if decoder.frames == 0 and decoder.format in ("WAV", "WAVEX"):

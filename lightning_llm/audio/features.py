@@ -74,7 +74,7 @@ FBANKS: dict[str, Fbank] = {"kaldi": Fbank(160, 400, kaldi), "slaney": Fbank(256
 
 
 def normalise(features: Features, how: Normalize) -> None:
-    """To zero mean and unit variance over the clip, in place."""
+    """Scale a clip's features to zero mean and unit variance, in place."""
     if how != "none":
         axis = 0 if how == "per_bin" else None
         features -= features.mean(axis)

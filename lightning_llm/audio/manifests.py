@@ -70,7 +70,7 @@ def transcript_of(entry: Entry, source: Source) -> str | Dropped | Malformed:
 
 
 def transcript_in(record: Any, source: Source) -> str:
-    """Without looking for its audio. Empty if it has none."""
+    """A record's transcript, found without looking for its audio. Empty if the record has none."""
     fields = _fields_of(record)
     text = transcript_of(Entry(Clip(""), "", fields), source) if isinstance(fields, dict) else None
     return text if isinstance(text, str) else ""

@@ -26,29 +26,29 @@ class Frame(NamedTuple):
 
 @dataclass
 class Mp3Stream:
-    """What was once a file. Its `stop` lies past the end if its last frame is cut."""
+    """The frames that were once one MP3 file. `stop` lies past the end of the content if the last frame is cut."""
 
     start: int
     stop: int
     first: Frame
     stated: int | None
-    """Its frames after the first, if that is a header."""
+    """The number of frames after the first, if the first is a header that states it."""
     frames: int = 0
 
     @property
     def samples(self) -> int | None:
-        """Nothing where the header tells libsndfile the exact number."""
+        """The length in samples, or None where the header tells libsndfile the exact number."""
         return None if self.stated else self.frames * self.first.samples
 
 
 def after_tag(content: Any, place: int) -> int:
-    """Past the ID3 tag that begins here, if one does. Its size has seven bits in each byte."""
+    """The offset after the ID3 tag that begins at `place`, if one does. A tag's size has seven bits a byte."""
     tag = _TAG.match(content, place)
     return tag.end() + sum(byte << 7 * n for n, byte in enumerate(reversed(tag[0][6:]))) if tag else place
 
 
 def frame_at(content: Any, place: int) -> Frame | None:
-    """Of Layer III."""
+    """The MPEG Layer III frame that begins at `place`, if one does."""
     bits = int.from_bytes(content[place : place + 4].ljust(4, b"\xff"))
     version, bitrate, rate = bits >> 19 & 3, bits >> 12 & 15, bits >> 10 & 3
     if bits & 0xFFE6_0000 != 0xFFE2_0000 or version == 1 or bitrate in (0, 15) or rate == 3:

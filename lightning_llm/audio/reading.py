@@ -48,7 +48,7 @@ class UnusableAudio(Exception):
 
 
 class _PastTheEnd(UnusableAudio):
-    """Of the first of several files that were joined, as far as is known."""
+    """A clip starts after the end of its file, or of the first of several files that were joined."""
 
 
 class _Decoded(NamedTuple):
@@ -129,7 +129,7 @@ class AudioReader:
                 raise CutShort(f"only {reached:,} of its {stated:,} samples can be read")
 
     def _decode(self, clip: Clip, max_seconds: float, hasher: Hasher) -> _Decoded:
-        """As far as libsndfile goes."""
+        """Decode a clip as far as libsndfile goes, which is to the end of the first of several joined files."""
         decoder = self._decoder_at(clip)
         sizes: list[int] = []
         native = _watched(_mono_blocks(decoder, clip.duration, max_seconds), sizes, hasher)
@@ -153,7 +153,7 @@ class AudioReader:
 
 
 def change_speed(samples: Samples, speed: float) -> Samples:
-    """As if played `speed` times as fast: tempo and pitch change together."""
+    """The samples as if played `speed` times as fast: tempo and pitch change together."""
     return samples if speed == 1 else soxr.resample(samples, SAMPLE_RATE * speed, SAMPLE_RATE)
 
 

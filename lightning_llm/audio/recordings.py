@@ -39,7 +39,7 @@ def read_recordings(paths: Iterable[str], max_seconds: float, encoding: str | No
 
 
 def _entries(path: Path, encoding: str | None) -> Iterator[tuple[str, Located]]:
-    """Each with its place in a manifest, if it has one."""
+    """The clips that `path` stands for, each with its place in a manifest, if it has one."""
     if path.is_dir():
         files = [str(file) for file in path.rglob("[!.]*") if file.suffix.lower() in _AUDIO_SUFFIXES]
         if not files:

@@ -49,7 +49,7 @@ def char_tokenizer(alphabet: Iterable[str]) -> PreTrainedTokenizerBase:
 
 
 def characters_of(tokenizer: object) -> set[str]:
-    """Empty for any but a `char_tokenizer`."""
+    """The alphabet of a `char_tokenizer`. Empty for any other tokenizer."""
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         return set()
     characters = {symbol for symbol in tokenizer.get_vocab() if len(symbol) == 1}

@@ -19,7 +19,7 @@ def partial_name(path: Path) -> Path:
 
 
 def published_name(path: Path) -> Path:
-    """What a partial name becomes, be it made from another."""
+    """The final name of a partial file or folder, also of one that was named after another partial one."""
     found = re.fullmatch(rf"\.(.+)\.\w{{12}}\{PARTIAL}", path.name)
     if found is None:
         return path

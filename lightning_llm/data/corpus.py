@@ -50,7 +50,7 @@ class CorpusOptions:
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "CorpusOptions":
-        """From those of a public constructor, which has the same names and takes sizes as people write them."""
+        """The options among a public constructor's arguments, which give sizes as people write them."""
         given = {each.name: arguments.get(each.name) for each in fields(cls)}
         sizes = {name: parse_size(name, arguments[name]) for name in ("window_size", "cache_limit")}
         settings: dict[str, Any] = given | sizes | {"val_size": given["val_size"] or None}
@@ -70,9 +70,9 @@ class CorpusOptions:
 class OpenWindow(NamedTuple):
     window: Window
     following: WindowStart
-    """Of the next epoch, if this window is the last of its own."""
+    """The start of the next window, which is in the next epoch if this window is the last of its own."""
     tallies: dict[str, DataStats]
-    """Of the epoch up to and with this window."""
+    """Each source's counts for the epoch so far, this window included."""
     share: tuple[float, float]
     """How much of the epoch is done when the window begins and when it ends."""
 
@@ -96,7 +96,7 @@ class Corpus:
         self.is_one_window = not mixed and sum(shard.size for shard in self.shards) <= options.window_size
         self._room_checked = False
         self.room_for_others = 0
-        """What validation data takes of the cache while this corpus is in use."""
+        """The bytes that validation data takes of the cache while this corpus is in use."""
 
     def room_needed(self) -> int:
         return cache_needed(self.shards, self.options.window_size, self.preparer) + self.room_for_others
@@ -110,7 +110,7 @@ class Corpus:
 
     @cached_property
     def listing_digest(self) -> str:
-        """Of what the order of the data depends on. It stays the same when the files move to another place."""
+        """A digest of what the order of the data depends on. Moving the files does not change it."""
         return digest(
             [(reading_of(s), [(PurePath(f.name).name, f.size) for f in files]) for s, _, files in self._listing]
         )
@@ -191,7 +191,7 @@ class Corpus:
                 raise NoRoom(limit, int(needed * 1.1), advice)
 
     def _candidates(self) -> Iterator[list[tuple[str, PreparedShard]]]:
-        """For holding out. Bad input must be named for what it is, before it can look like too few records."""
+        """The shards to hold records out of. Bad input is refused here, before it can look like too few records."""
         selector, tally = Selector(self.preparer, None, lambda: None), DataStats()
         for stretches in self.epochs.openings():
             found = [

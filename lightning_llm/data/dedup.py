@@ -62,7 +62,7 @@ class Hashes:
 
 
 class Visit(NamedTuple):
-    """A shard as the ledger sees it."""
+    """A shard as the ledger sees it: its number, a digest of its examples, and their hashes."""
 
     shard: int
     digest: str

@@ -15,7 +15,7 @@ from lightning_llm.errors import UserError
 Pool = Sequence[tuple[str, PreparedShard]]
 """Shards with the labels of their sources. Their rows are numbered as one list."""
 
-# In tokens. A longer document would make every validation slow.
+# The most tokens of a document that is held out whole. A longer one would make every validation slow.
 _LONGEST_WHOLE_DOCUMENT = 1_000_000
 
 
@@ -33,7 +33,7 @@ class HeldOut:
         self._by_hash = shard.hashes.first_copies()
 
     def without(self, shard: PreparedShard, rows: Ints) -> tuple[Ints, Ints]:
-        """Those of `rows` that are no copy of a held-out record, and how many of their first tokens are."""
+        """The `rows` that still train, and for each how many of its first tokens are held out and must be skipped."""
         found = self.shard.hashes[self._by_hash].find(shard.hashes[rows])
         own = self._by_hash[found]
         stays = (found < 0) | np.isin(own, self._divided)
@@ -84,7 +84,7 @@ class HeldOut:
 
     @classmethod
     def _copy(cls, pool: Pool, lengths: Mapping[int, int]) -> "HeldOut":
-        """Of so much of each of these records."""
+        """Copy records out of the pool. `lengths` gives each chosen record, and how many of its tokens to take."""
         starts, chosen = np.cumsum([0, *(len(shard) for _, shard in pool)]), sorted(lengths)
         by_label: dict[str, list[tuple[PreparedShard, int, int]]] = {}
         for record, owner in zip(chosen, np.searchsorted(starts, chosen, side="right") - 1, strict=True):
@@ -103,7 +103,7 @@ class HeldOut:
 
 
 def _shares(tokens: Sequence[int], count: int, room: int) -> list[int]:
-    """Each source's part of `count` chunks, by its size. None gives its last chunk, so the parts may fall short."""
+    """Each source's part of `count` chunks, by its size. No source gives its last, so the sum may fall short."""
     bids = [
         (size / (2 * chunk + 1), source)
         for source, size in enumerate(tokens)

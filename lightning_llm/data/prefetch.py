@@ -16,7 +16,7 @@ from typing import IO
 
 import cloudpickle
 
-# Not multiprocessing: it re-runs an unguarded main script, and a DataLoader worker may not use it.
+# multiprocessing would re-run an unguarded main script, and a DataLoader worker may not use it.
 _PROGRAM = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as b; b._serve()"
 
 
@@ -43,7 +43,7 @@ class Background:
         self.stop = weakref.finalize(self, stop_child, self._process, os.getpid())
 
     def wait(self) -> None:
-        """Until the call has returned or failed."""
+        """Block until the call has returned or failed."""
         if self._process.stdout is not None:
             self._process.stdout.read()
 

@@ -11,7 +11,7 @@ _USER_AND_PASSWORD = re.compile(r"(?<=://)[^/@\s]*:[^/\s]*@|(?<=http://)[^/@\s]+
 # A query has a name and a value, which tells it from the "?" of a glob.
 _QUERY = re.compile(r"\?[^\s'\"=/?]+=[^\s'\"]*")
 _WEB_QUERY = re.compile(r"(https?://[^\s'\"?]*)\?[^\s'\"]*", re.IGNORECASE)
-# Of S3, Google, Alibaba and CloudFront. Taking any other name for one of these would make two files one.
+# The query names that sign a URL on S3, Google, Alibaba and CloudFront. One too many would make two files one.
 _SIGNING = r"x-(amz|goog|oss)-.*|signature|\w*access(key)?id|security-token|expires|policy|key-pair-id"
 _AZURE_SIGNING = r"sig|s(v|s|rt|p|e|t|pr|ip|r|i|koid|ktid|kt|ke|ks|kv|aoid|uoid|cid|dd|es)"
 _ACCESS_TOKENS = r".*(token|secret|signature)|(api|auth)[_-]?key|auth|sign?"
@@ -24,7 +24,7 @@ def redact(text: str) -> str:
 
 
 def unsigned(url: str) -> tuple[str, list[tuple[str, str]]]:
-    """What says which file a URL names: it stays the same when the URL is signed anew."""
+    """The parts of a URL that name its file, and so stay the same when it is signed anew."""
     parts = urlsplit(url if url.lower().startswith("http") else "")
     query, signing = parse_qsl(parts.query, keep_blank_values=True), [_SIGNING]
     if "sig" in dict(query):

@@ -31,7 +31,7 @@ class Selector:
 
     def __init__(self, preparer: Preparer, ledger: Ledger | None, held_out: Callable[[], HeldOut | None]) -> None:
         self.holds: list[Hold] = []
-        """On the later shards of the files that were opened, which would otherwise be fetched again."""
+        """Holds on the later shards of the files that were opened, which would otherwise be fetched again."""
         self._preparer = preparer
         self._ledger = ledger
         self._held_out = held_out

@@ -26,9 +26,9 @@ class DataStats:
     """The first few places of each reason."""
     repeated_records: int = 0
     repeated_tokens: int = 0
-    """What a weight or a quota made a source give on top of its first pass."""
+    """With `repeated_records`, what a weight or a quota made a source give on top of its first pass."""
     records_before_joining: int = 0
-    """Where records are joined and cut into chunks, which the other counts are then of: how many the files held."""
+    """How many records the files held, if they are joined and cut into chunks. The other counts are then of chunks."""
     missed: dict[str, int] = field(default_factory=dict)
     """What the dropped records would have added to a metric, such as their words."""
 
@@ -85,7 +85,7 @@ def announce(split: str, tally: DataStats, unit: str, announced: DataStats | Non
 
 
 StatsBySource = Mapping[str, DataStats]
-"""By the source's label."""
+"""Counts by the label of their source."""
 
 
 def add_up(tallies: StatsBySource, more: Iterable[tuple[str, DataStats]]) -> dict[str, DataStats]:
@@ -100,7 +100,7 @@ def total(tallies: StatsBySource) -> DataStats:
 
 
 def as_report(tallies: StatsBySource) -> dict[str, Any]:
-    """`share` is of all the tokens that are trained on, and `passes` is how often a kept record comes on average."""
+    """The counts, with each source's `share` of the trained tokens and the mean `passes` over a kept record."""
     whole = total(tallies)
     sources = {
         label: tally.as_report()

@@ -38,7 +38,7 @@ class Step(NamedTuple):
     before: Cursor
     after: Cursor
     epochs_done: float
-    """Once this step is taken."""
+    """The epochs that are done once this step is taken, with the fraction of the current one."""
     tallies: dict[str, DataStats]
     all_counted: bool
     """Whether `tallies` cover the whole epoch."""
@@ -55,7 +55,7 @@ class MicroBatch:
     step: int
     slot: int
     seed: int
-    """For everything random about this micro-batch."""
+    """The seed of everything random about this micro-batch."""
     noted_places: list[str] | None = None
 
     @property
@@ -97,9 +97,9 @@ class Stream:
 
     def __init__(self, corpus: Corpus, packer: Packer, *, prefetch: bool = True, together: Together = call) -> None:
         self.last_epoch: int | None = None
-        """If it is known. Nothing is fetched for the one after it."""
+        """The run's last epoch, if it is known. Nothing is fetched for the one after it."""
         self.steps_an_epoch: int | None = None
-        """Cuts each epoch short."""
+        """If set, each epoch ends after this many steps."""
         self.repeats = 1
         """How many steps in a row take the same micro-batches, with the same seeds."""
         self._together = together
@@ -149,7 +149,7 @@ class Stream:
         return Step(targets, tokens, before, after, done, opened.tallies, all_counted, repeat), opened
 
     def _epochs_done(self, cursor: Cursor, share: tuple[float, float], steps_in_window: int) -> float:
-        """Measured by the data, or by the steps if `steps_an_epoch` ends the epoch sooner."""
+        """The epochs done at `cursor`: by the data, or by the steps if `steps_an_epoch` ends the epoch sooner."""
         epoch, (begin, end) = cursor.start.epoch, share
         by_data = epoch + begin + (end - begin) * cursor.step_in_window / steps_in_window
         return max(by_data, epoch + cursor.step_in_epoch / (self.steps_an_epoch or math.inf))

@@ -24,7 +24,7 @@ def in_thread(work: Callable[[], R]) -> "Future[R]":
 
 
 def map_in_threads(work: Callable[[T], R], items: Sequence[T], at_once: int) -> list[R]:
-    """After a failure no more is begun, and the error is raised once the work under way has ended."""
+    """`map` in threads. After a failure no more is begun, and the error is raised once the running work has ended."""
     outcomes: list[Future[R]] = []
     running: set[Future[R]] = set()
     for item in items:

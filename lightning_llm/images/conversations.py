@@ -73,7 +73,7 @@ class ImageEncoder(ConversationEncoder):
         size, starts = len(self._images.token), accumulate(map(len, draft.text.split(self._images.token)[:-1]))
         places = [(start + number * size, start + (number + 1) * size) for number, start in enumerate(starts)]
         _require_count(len(places), record)
-        # As text, since the processor lets an expansion's line breaks join those around it.
+        # Expansions go in as text, since the processor lets their line breaks join those around them.
         texts = [self._tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in expansions]
         pieces, turns = _spliced(draft.text, places, texts, draft.turns)
         return [draft._replace(text="".join(pieces), turns=turns)]
@@ -96,7 +96,7 @@ class ImageEncoder(ConversationEncoder):
         return example._replace(columns={**example.columns, **columns}, targets=int(trained.sum()))
 
     def _opened(self, record: Illustrated, side: Encoded) -> Encoded:
-        """A record that is already in the model's format stays as it is."""
+        """The ids with the processor's BOS before them, unless the record was already in the model's format."""
         opening = self._images.opening(side.ids[:1].tolist())
         if not opening or not isinstance(self._read(record.record)[0], Conversation):
             return side

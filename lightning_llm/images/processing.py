@@ -33,7 +33,7 @@ class SavedProcessor(NamedTuple):
 
 
 def load_processor(given: Any, tokenizer: PreTrainedTokenizerBase | None, settings: Mapping[str, Any]) -> Any:
-    """From a name, a folder or an object, or from the content of a `processor_config.json` and a tokenizer."""
+    """A processor from a name, a folder or an object, or from a `processor_config.json`'s content and a tokenizer."""
     pillow()
     if isinstance(given, Mapping):
         assert tokenizer is not None
@@ -68,7 +68,7 @@ def _from_files(source: str | Path, place: str, revision: str | None = None) -> 
 
 
 class Images:
-    """With `tokens_per_image`, an image is that many image tokens. Without, it is what the processor says."""
+    """Images as tokens and model inputs. An image is `tokens_per_image` tokens, or else what the processor says."""
 
     def __init__(self, processor: Any, tokens_per_image: int | None = None) -> None:
         self.processor, self._tokens_per_image = processor, tokens_per_image
@@ -80,7 +80,7 @@ class Images:
 
     @classmethod
     def of_model(cls, saved: SavedProcessor) -> "Images":
-        """An export's are as they were in training."""
+        """How a saved model takes images. For an export of ours, that is as it was trained."""
         notes = expand_home(saved.name) / _NOTES
         try:
             count = json.loads(notes.read_bytes())["tokens_per_image"] if notes.is_file() else None
@@ -114,7 +114,7 @@ class Images:
         return {"input_ids": ids} | single.inputs([self._blank()], ids)
 
     def opening(self, ids: Sequence[int]) -> list[int]:
-        """What goes before a rendered chat. Unlike a tokenizer, a processor adds a BOS that the template leaves out."""
+        """The ids to put before a rendered chat: a processor, unlike a tokenizer, adds a BOS that the template omits."""
         return self._bos if list(ids[:1]) != self._bos else []
 
     @cached_property
@@ -123,7 +123,7 @@ class Images:
         return [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
 
     def ids_of(self, image: Any) -> list[int]:
-        """What replaces the image token. It depends only on the image's size."""
+        """The ids that replace the image token. They depend only on the image's size."""
         if self._tokens_per_image is not None:
             return [self.token_id] * self._tokens_per_image
         if image.size not in self._by_size:
@@ -149,5 +149,5 @@ class Images:
         return self.processor(text=text, images=[list(images)], add_special_tokens=False, return_tensors="pt")
 
     def _blank(self) -> Any:
-        # Not mid-grey, which some models take for padding once it is normalised to zero.
+        # White, since some models take mid-grey for padding once it is normalised to zero.
         return pillow().Image.new("RGB", (64, 64), "white")

@@ -21,7 +21,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 
 
 class Unreadable(Exception):
-    """Its arguments are a short, fixed reason to count by, and the detail."""
+    """An image to skip. The arguments are a short, fixed reason to count by, and the detail."""
 
 
 def pillow() -> Any:
@@ -31,7 +31,7 @@ def pillow() -> Any:
 
 
 def read_image(picture: Picture, max_pixels: int) -> Any:
-    """In RGB, and upright. The size is checked before anything is decoded."""
+    """A Pillow image, in RGB and upright. Its size is checked before anything is decoded."""
     library, name = pillow(), picture if isinstance(picture, str) else "the image inside the record"
     if isinstance(picture, str) and not os.path.isfile(picture):  # noqa: PTH113  (Path raises for too long a name.)
         raise Unreadable("missing image", name)
@@ -51,7 +51,7 @@ def read_image(picture: Picture, max_pixels: int) -> Any:
 
 
 def content_digest(picture: Picture) -> bytes:
-    """The same wherever the file lies, and whether it is on disk or inside a record."""
+    """A digest of an image file's bytes: the same wherever it lies, on disk or inside a record."""
     with io.BytesIO(picture) if isinstance(picture, bytes) else Path(picture).open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
 
@@ -64,7 +64,7 @@ def _in_bytes(image: Any) -> Any:
 
 
 def _on_white(image: Any) -> Any:
-    """What is transparent is often stored as black, and so is the drawing on it."""
+    """The image in RGB on a white ground, since transparent pixels are often stored as black, like the drawing."""
     if not image.has_transparency_data:
         return image.convert("RGB")
     canvas = pillow().Image

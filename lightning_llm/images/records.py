@@ -27,7 +27,7 @@ class Illustrated(NamedTuple):
 
 
 def illustrated(value: Any, folder: str, path_form: str) -> tuple[Illustrated, list[str]]:
-    """Also the files that it depends on. Relative paths start from `folder`, which is empty for a remote file."""
+    """A record with its images, and the files that it depends on. Paths start from `folder` (empty if remote)."""
     record, given, files, absent = value, [], [], ""
     if isinstance(value, Tagged):
         record, given, files = value.record, [value.tag] * bool(value.tag), [value.file]

@@ -145,7 +145,7 @@ class Chunks:
         return {name: values[skipped + start : skipped + stop] for name, values in columns.items()}
 
     def _special_places(self, masking: Masking) -> Ints:
-        """On the line. They are few: mostly the unknown token."""
+        """Where special tokens lie among the joined documents. They are few: mostly the unknown token."""
         if len(self._rows) == 0:
             return self._rows
         starts, ids = self._shard.flat("input_ids")

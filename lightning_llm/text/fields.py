@@ -68,7 +68,7 @@ def other_task(record: Any) -> str:
 
 
 def number_as_text(value: Any) -> str | Malformed | None:
-    """Nothing for any value but a number."""
+    """A number as the text that it was written as. None for any other value."""
     if type(value) is float and abs(value) >= _INEXACT:
         return Malformed("number too large", "its digits cannot be kept. Put it in quotes")
     return str(value) if type(value) in (int, float) and value == value else None

@@ -60,7 +60,7 @@ class Evictor:
         self._count = 0
 
     def limit(self) -> int:
-        """By default, half of the disk space that the cache could take."""
+        """The cache's limit in bytes: by default, half of the disk space that it could take."""
         if self._limit is None:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._limit = (shutil.disk_usage(self._folder).free + sum(entry.size for entry in self._entries())) // 2
@@ -70,7 +70,7 @@ class Evictor:
         return self._tenant.hold(keys)
 
     def stalled(self) -> AbstractContextManager[None]:
-        """For a wait on another process, which must then not wait for this one to release anything."""
+        """Mark this process as waiting for another, which must then not wait for this one to release anything."""
         return self._tenant.stalled()
 
     @contextmanager
@@ -183,6 +183,6 @@ class Evictor:
         return entries
 
     def _fixed_size(self) -> int:
-        """Of the notes that are never evicted. Leases count double, as each is written beside its old self."""
+        """The bytes that are never evicted. Leases count double, as each is written beside its old self."""
         notes = sum(entry.size for folder in ("digests", "listings", "demo") for entry in self._entries(folder))
         return notes + 2 * sum(entry.size for entry in self._entries("leases"))

@@ -70,7 +70,7 @@ class Cache:
             yield held
 
     def content_digest(self, files: Sequence[DataFile]) -> str:
-        """Of the files' bytes. For local ones it is remembered for as long as their sizes and times stay the same."""
+        """A digest of the files' bytes. For local files it is remembered while their sizes and times stay the same."""
         stamps = digest([file.stamp for file in files])
         if not any(isinstance(file, LocalFile) for file in files):
             return stamps

@@ -27,7 +27,7 @@ class Lease(NamedTuple):
     claimed: int
     downloading: int
     stalled: bool
-    """It waits for room or for a lock, and so releases nothing."""
+    """Whether the process waits for room or for a lock, and so releases nothing."""
 
 
 class Hold:
@@ -105,7 +105,7 @@ class Tenant:
 
 
 _tenants: dict[int, dict[Path, Tenant]] = {}
-"""By process, since a forked worker inherits those of its parent."""
+"""Tenants by process id and folder, since a forked worker inherits those of its parent."""
 
 
 def tenant_of(folder: Path) -> Tenant:

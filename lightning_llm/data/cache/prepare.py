@@ -38,7 +38,7 @@ class Preparer:
         self._references_checked: set[str] = set()
 
     def hold(self, shards: Sequence[Shard]) -> Hold:
-        """Keep these in the cache, also if they are prepared only later."""
+        """Keep these shards in the cache, also if they are prepared only later."""
         return self.cache.space.hold([self._key(shard, shard.index) for shard in shards])
 
     def open(self, shards: Sequence[Shard]) -> list[PreparedShard]:
@@ -80,7 +80,7 @@ class Preparer:
         return PreparedShard(table, [file.name for file in shard.files])
 
     def prepare(self, shard: Shard, *, wait: bool) -> PreparedShard | None:
-        """Nothing if another process is at it and `wait` is off."""
+        """Encode a shard into the cache. Gives None if another process is at it and `wait` is off."""
         only = shard.index if self.is_read_alone(shard) else None
         with self.cache.lock(self._key(shard, only), wait=wait) as held:
             if not held:
@@ -132,7 +132,7 @@ class Preparer:
 
     @contextmanager
     def _on_disk(self, files: Sequence[DataFile]) -> Iterator[list[Path]]:
-        """Where the files can be read. Downloads go when the block ends."""
+        """Local paths of the files, downloading remote ones. Downloads are deleted when the block ends."""
         _require_unchanged(files)
         if all(isinstance(file, LocalFile) for file in files):
             yield [Path(file.path) for file in files if isinstance(file, LocalFile)]
@@ -147,7 +147,7 @@ class Preparer:
 
 
 def download_size(files: Sequence[DataFile]) -> int:
-    """With room for a client's notes beside each file, and for a streamed file to be larger than was estimated."""
+    """The disk space that downloads need, with room for a client's notes and for a stream to beat its estimate."""
     remote = [file for file in files if isinstance(file, RemoteFile)]
     return sum(file.size * (1 if file.streamed_records is None else 3) + 500 for file in remote)
 

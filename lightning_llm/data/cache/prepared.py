@@ -84,7 +84,7 @@ class PreparedShard:
     def __init__(self, table: pa.RecordBatch, names: Sequence[str]) -> None:
         self.names = names
         self.hold: object = None
-        """Whatever keeps the file in the cache while this is in use."""
+        """The cache's hold on the file, which keeps it from eviction while this shard is in use."""
         self.lengths: Ints = to_numpy(table["_length"])
         self.targets: Ints = to_numpy(table["_targets"])
         self.hashes = Hashes(to_numpy(table["_high"]), to_numpy(table["_low"]))
@@ -111,7 +111,7 @@ class PreparedShard:
         return self.names[self.table["_file"][row].as_py()], self.table["_position"][row].as_py()
 
     def digest(self) -> str:
-        """Of the examples, whichever files held them."""
+        """A digest of the examples, whichever files held them."""
         return xxhash.xxh3_64_hexdigest(self.hashes.high.data)
 
     def remarks(self) -> DataStats:
@@ -125,7 +125,7 @@ class PreparedShard:
 
 
 def to_arrow(values: NDArray[Any]) -> pa.Array:
-    """Of numbers. pyarrow's own conversions import pandas wherever it is installed, which takes a second."""
+    """An array of numbers. pyarrow's own conversions import pandas wherever it is installed, which takes a second."""
     if values.dtype.kind not in "iuf" or not values.dtype.isnative:
         raise TypeError(f"Arrow does not lay out {values.dtype} as NumPy does. Store integers or floats.")
     buffer = pa.py_buffer(np.ascontiguousarray(values))

@@ -22,7 +22,7 @@ class Filled(NamedTuple):
     """More than `shards` if the cache became full."""
     tally: DataStats
     hold: Hold
-    """Keep it while another corpus is filled, or that one may evict this."""
+    """Keep this while another corpus is warmed, or that one may evict these shards."""
 
 
 def fill_cache(corpus: Corpus, part: int, parts: int, processes: int) -> Filled:

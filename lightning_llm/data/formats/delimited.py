@@ -99,7 +99,7 @@ class DelimitedReader:
         return not any(map(str.strip, cells[width if len(cells) >= width else 0 :]))
 
     def _record(self, row: list[str] | Malformed) -> dict[str, str] | Malformed | None:
-        """Nothing for an empty row, or for the header again, as where files were joined."""
+        """A row by column name. None for an empty row, or for the header again, as where files were joined."""
         if isinstance(row, Malformed):
             return row
         stripped = [cell.strip().removeprefix("\ufeff") for cell in row[: len(self._names)]]

@@ -23,7 +23,7 @@ class Block(NamedTuple):
     """The index of its first id."""
     ids: NDArray[np.integer[Any]]
     offsets: range
-    """Where it lies, in the unit that the file's shards are measured in."""
+    """Where the block lies, in the unit that the file's shards are measured in."""
 
 
 def documents(blocks: Iterable[Block], separator: int | None, shards: Shards) -> Iterator[Record]:

@@ -80,7 +80,7 @@ class JsonScanner:
         return span
 
     def _value_end(self) -> int | None:
-        """None if more of the file is needed to tell."""
+        """The index at which the current value ends. None if more of the file is needed to tell."""
         try:
             _, end = _DECODER.raw_decode(self._buffer, self._at)
         except json.JSONDecodeError as error:
@@ -91,7 +91,7 @@ class JsonScanner:
         return end if self._is_settled(end) else None
 
     def _broken_value_end(self) -> int | None:
-        """Where its brackets close, or else before the next line that starts as this value's line does."""
+        """Where a broken value's brackets close, or else the line end before a line that starts as its own does."""
         before = self._buffer[max(0, self._at - _WIDEST_INDENT) : self._at]
         opening = re.split("[\r\n]", before)[-1] + self._buffer[self._at]
         depth = _DEPTH_CHANGE.get(self._buffer[self._at], 0)
@@ -119,7 +119,7 @@ class JsonScanner:
         self._at = index
 
     def _read_more(self) -> None:
-        """At least double what is pending, so that a long value is parsed a few times only."""
+        """Read at least as much again as is pending, so that a long value is parsed a few times only."""
         pending = len(self._buffer) - self._at
         self._stored.check_record_size(pending - _MARGIN - _WIDEST_INDENT)
         wanted = min(pending, self._stored.options.max_record_size - pending)

@@ -33,7 +33,7 @@ def has_lone_surrogate(value: Any) -> bool:
 
 
 def _parse_leniently(data: bytes, complaint: str) -> Any:
-    """What orjson refuses: NaN and Infinity, which Python writes, or else a record to skip."""
+    """Parse what orjson refuses. NaN and Infinity, which Python writes, pass; all else is a record to skip."""
     try:
         value = json.loads(data.decode())
         return LONE_SURROGATE if has_lone_surrogate(value) else value

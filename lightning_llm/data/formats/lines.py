@@ -81,7 +81,7 @@ class TextFile:
         yield bytes(rest)
 
     def _line_ends_before(self, offset: int) -> int:
-        """Those that are complete before `offset`: a CRLF that is cut there is left for the reader to meet."""
+        """The number of line ends before `offset`. A CRLF that is cut there is left for the reader to meet."""
         if not offset:
             return 0
         ends, last = 0, b""

@@ -69,6 +69,6 @@ class TextReader:
 
 
 def _tidy(document: str) -> str:
-    """With one line end at its end and no empty line around it, whichever editor saved it."""
+    """The document with one final line end and no empty line around it, whichever editor saved it."""
     is_tidy = document.endswith("\n") and not document.endswith("\n\n") and not document.startswith("\n")
     return document if is_tidy else document.strip("\n") + "\n"

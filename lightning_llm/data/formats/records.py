@@ -20,10 +20,10 @@ class ReadOptions:
     columns: tuple[str, ...] | None = None
     """The fields that the task may use, in lower case. A columnar file that has any of them reads no others."""
     max_record_size: int = 256_000_000
-    """In bytes."""
+    """The most bytes that one record may have."""
     max_compression_ratio: int = 1000
     max_nesting: int = 100
-    """Of lists and objects in a record, which is itself the first level."""
+    """The most levels of lists and objects in a record, which is itself the first level."""
 
 
 class Malformed(NamedTuple):

@@ -20,7 +20,7 @@ _EXCEL_HINT = re.compile(r'\A"?sep=.?"?\n')
 class Tagged(NamedTuple):
     record: Any
     tag: str | None
-    """Empty for a blank row. None if the file does not exist, as beside a source of text alone."""
+    """The row's first cell. None if the CSV file does not exist, as beside a source of text alone."""
     file: str
 
 
@@ -40,7 +40,7 @@ class TaggedReader:
                 yield record if isinstance(record.value, Malformed) else record._replace(value=tagged)
 
     def _tags(self) -> list[str]:
-        """Counted before any record is given out, since one missing row would shift all the images after it."""
+        """All tags. They are counted first, since one missing row would shift all the images after it."""
         stored = StoredFile(self._path, str(self._path), ReadOptions(self._encoding))
         text = _EXCEL_HINT.sub("", whole_text(stored))
         try:

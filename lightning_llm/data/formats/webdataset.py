@@ -67,7 +67,7 @@ class TarReader:
         return fields | parts | text | {"__key__": first.key}
 
     def _members(self, file: BinaryIO) -> Iterator[_Member]:
-        """Not through `tarfile.open`, which takes a cut or a damaged header for the end, and remembers every member."""
+        """The archive's files. `tarfile.open` would take a cut or damaged header for the end, and keep each member."""
         long_name = None
         while (block := self._read(file, _BLOCK)).strip(b"\0"):
             try:

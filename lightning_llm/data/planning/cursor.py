@@ -14,7 +14,7 @@ class WindowStart:
     window: int = 0
     ledger_entries: int = 0
     tallies: dict[str, DataStats] = field(default_factory=dict)
-    """Of the epoch's earlier windows, by source."""
+    """Each source's counts over the epoch's earlier windows. Checkpoints store them under this name."""
     done: float = 0.0
     """The share of the epoch that those windows were."""
     places: tuple[int, ...] = ()
@@ -29,10 +29,10 @@ class Cursor:
     step_in_window: int = 0
     step_in_epoch: int = 0
     window_digest: str = ""
-    """Of the window's examples, to tell whether `step_in_window` still means the same."""
+    """A digest of the window's examples, to tell whether `step_in_window` still means the same."""
 
     def to_plain(self) -> dict[str, Any]:
-        """Without `missed`, which only evaluation reads."""
+        """The cursor as plain values for a checkpoint, without `DataStats.missed`, which only evaluation reads."""
         return asdict(self, dict_factory=lambda fields: {name: value for name, value in fields if name != "missed"})
 
     @classmethod

@@ -21,7 +21,7 @@ class Taken(NamedTuple):
     done: float
     """The share of the epoch that is done after this window: exactly 1 after the last."""
     places: tuple[int, ...] = ()
-    """For the next `WindowStart`."""
+    """How far each source of a mix has been read, for the next `WindowStart`."""
 
 
 @dataclass(frozen=True)

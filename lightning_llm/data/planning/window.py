@@ -27,7 +27,7 @@ class Selection(NamedTuple):
 
     @property
     def records(self) -> Rows:
-        """What `rows` are the rows of."""
+        """The table that `rows` index: the joined chunks if there are any, else the shard."""
         return self.shard if self.joined is None else self.joined
 
     @property
@@ -44,7 +44,7 @@ class Window:
         self.targets: Ints = np.concatenate([nothing, *(each.records.targets[each.rows] for each in selections)])
         self.digest = digest([(each.records.digest(), len(each.rows)) for each in selections])
         self.holds: Sequence[object] = ()
-        """Whatever must stay in the cache for as long as this window is in use."""
+        """Holds on the cache entries that must stay for as long as this window is in use."""
         self.shards = [each.shard for each in selections]
         self._records = [each.records for each in selections]
         self._rows = np.concatenate([nothing, *(each.rows for each in selections)])

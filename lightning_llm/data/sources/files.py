@@ -44,22 +44,22 @@ class LocalFile:
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """Only `source` can hold credentials, so all the rest may be shown and stored."""
+    """A listed remote file. Only `source` can hold credentials, so all the rest may be shown and stored."""
 
     source: Source = field(repr=False)
     name: str
     size: int
     key: str = ""
-    """Its path in the repository or the file system."""
+    """The file's path in the repository or the file system."""
     revision: str = ""
     checksum: str = ""
     """`sha256:`, `md5:` or `git:` and the digest, if the source gives one."""
     version: str = ""
     """Whatever else changes with the content, such as an ETag."""
     streamed_records: int | None = None
-    """Set for a file that is written here from a stream, whose `size` is then an estimate. -1 takes all."""
+    """How many records to take (-1 for all) of a file that `datasets` converts. `size` is then an estimate."""
     builder: dict[str, Any] | None = None
-    """For such a file, the arguments with which `datasets` reads it. Finding them takes several calls to the Hub."""
+    """The arguments with which `datasets` reads a converted file. Finding them takes several calls to the Hub."""
 
     @property
     def stamp(self) -> tuple[object, ...]:

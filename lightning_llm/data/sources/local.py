@@ -14,7 +14,7 @@ Accept = Callable[[str], bool]
 
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
-    """Unlike `Path.expanduser`, it takes a name such as `~old.jsonl` for what it is."""
+    """Expand `~`. Unlike `Path.expanduser`, this takes a name such as `~old.jsonl` for a file's name."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

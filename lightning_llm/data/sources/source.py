@@ -103,7 +103,7 @@ def is_hub_dataset(source: Source) -> bool:
 
 
 def scheme_of(source: Source) -> str:
-    """Empty for a local path."""
+    """The scheme of a source's URL, such as `s3`. Empty for a local path."""
     return "hf" if is_hub_dataset(source) else source.path.partition("://")[0].lower() if "://" in source.path else ""
 
 
@@ -116,7 +116,7 @@ def is_mixed(source: Source) -> bool:
 
 
 def identity_of(source: Source) -> str:
-    """Of the options that decide which files it has. Credentials have no part in it."""
+    """A digest of the options that decide which files a source has. Credentials have no part in it."""
     return digest(unsigned(source.path), source.revision, source.config, source.split, source.max_records)
 
 
@@ -126,7 +126,7 @@ def reading_of(source: Source) -> tuple[object, ...]:
 
 
 def limits_of(source: Source) -> dict[str, int]:
-    """Against hostile files, by their names in `ReadOptions`. Unlike `reading_of`, they may change on a resume."""
+    """The limits on hostile files, named as in `ReadOptions`. Unlike `reading_of`, they may change on a resume."""
     return {
         "max_record_size": parse_size("max_record_size", source.max_record_size),
         "max_compression_ratio": source.max_compression_ratio,
@@ -135,7 +135,7 @@ def limits_of(source: Source) -> dict[str, int]:
 
 
 def short_name(source: Source) -> str:
-    """It becomes part of a metric's name, so a path puts nothing in it that a terminal or a spreadsheet acts on."""
+    """A source's name in reports and metrics. A path adds nothing to it that a terminal or a spreadsheet acts on."""
     parts = [part for part in re.split(r"[/\\]", str(source)) if part.strip(".") and not glob.has_magic(part)]
     stem = parts[-1].lstrip(".").split(".")[0] if parts else "data"
     return source.name or "".join(each if each.isprintable() and each != ";" else "_" for each in stem)

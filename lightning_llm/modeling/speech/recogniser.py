@@ -76,13 +76,13 @@ class Recogniser(nn.Module):
 
     @classmethod
     def described(cls, description: Mapping[str, str], encoder: nn.Module | None) -> "Recogniser":
-        """With random weights."""
+        """The model that a checkpoint's `description` gives, with random weights."""
         with unpacked(description) as folder:
             return cls._without_weights(folder, "The checkpoint", encoder)
 
     @classmethod
     def load(cls, folder: Path, encoder: nn.Module | None = None) -> "Recogniser":
-        """An export, or a finished run's. One that has a user's own encoder needs an instance of it."""
+        """Load an export or a finished run. A model with a user's own encoder needs an instance of that."""
         folder = Path(export_in(str(folder)))
         model = cls._without_weights(folder, str(folder), encoder)
         try:
@@ -136,7 +136,7 @@ def measure(encoder: ConformerConfig | nn.Module) -> tuple[int, int]:
 
 
 def export_checkpoint(checkpoint: Mapping[str, Any], folder: Path) -> None:
-    """Builds no model, so it serves a user's own encoder too."""
+    """Write a checkpoint as an export. No model is built, so this serves a user's own encoder too."""
     weights = checkpoint["state_dict"].items()
     with unpacked(checkpoint["lightning_llm"]["description"]) as described, exporting(folder) as partial:
         shutil.copytree(described / "tokenizer", partial / "tokenizer")

@@ -15,13 +15,13 @@ from lightning_llm.data.planning.bucketing import Buckets
 from lightning_llm.modeling.speech.recogniser import Recogniser
 
 LONGEST_RECORDING = 3 * 3600
-"""In seconds. A recording is held whole, at 230 MB an hour."""
+"""The default limit on a recording, in seconds. It is held in memory whole, at 230 MB an hour."""
 _LONGEST_PIECE = 20
 _BATCH_FRAMES = 16_000
 
 
 class Segment(NamedTuple):
-    """In seconds from the start of the recording."""
+    """A stretch of transcribed speech. Its times are in seconds from the start of the recording."""
 
     start: float
     end: float
@@ -49,7 +49,7 @@ def text_of(segments: Sequence[Segment]) -> str:
 
 
 def _pieces(model: Recogniser, samples: Samples, longest: int) -> Iterator[tuple[int, int, Features]]:
-    """Where each lies, and its features. A short recording is trimmed just as it would be in training."""
+    """Each piece's start, stop and features. A short recording is trimmed just as it would be in training."""
     frontend = model.frontend
     if is_silent(samples):
         return

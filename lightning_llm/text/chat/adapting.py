@@ -11,7 +11,7 @@ from lightning_llm.text.chat.messages import Message
 from lightning_llm.text.chat.template import CallStyle, ChatTemplate, in_style
 
 REASON = "as the template cannot express"
-"""In each of the notes."""
+"""The words that every note of `adapt` holds, by which a run knows that it adapted a conversation."""
 
 
 def adapt(

@@ -86,7 +86,7 @@ class ChatEncoder(ABC):
 
     @cached_property
     def _renderer(self) -> Renderer:
-        """Built on first use, since records that bring their own labels need no template."""
+        """The renderer is built on first use, since records that bring their own labels need no template."""
         return self._options.renderer(self._tokenizer)
 
     @cached_property
@@ -113,7 +113,7 @@ class ChatEncoder(ABC):
         return Encoded(ids, list(zip(edges[::2], edges[1::2], strict=True)))
 
     def _framed(self, templated: Templated) -> Rendered:
-        """With the tokenizer's BOS, if it adds one, and an EOS, unless the text has its own."""
+        """Finished text with the tokenizer's BOS, if it adds one, and an EOS, unless the text has its own."""
         text, start = templated
         bos, eos, specials = self._frame
         opening = "" if text.startswith(bos) else bos

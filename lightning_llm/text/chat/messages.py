@@ -16,7 +16,7 @@ from lightning_llm.text.fields import folded, number_as_text
 Message = dict[str, Any]
 
 IMAGE = "<image>"
-"""Stands in a message's content where an image is shown."""
+"""The mark that stands in a message's content where an image is shown."""
 
 _ROLES = {
     "system": ("system", "developer"),

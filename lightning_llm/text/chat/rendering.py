@@ -39,7 +39,7 @@ class Renderer:
         image_token: str | None = None,
         **settings: Any,
     ) -> None:
-        """It takes what `ChatTemplate` does."""
+        """The arguments are those of `ChatTemplate`."""
         self.template = template = ChatTemplate(tokenizer, options, image_token, **settings)
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         controls = {token for token in special | template.marks if len(token) > 1} - {IMAGE}
@@ -73,7 +73,7 @@ class Renderer:
         return list(encoded.ids.tolist())
 
     def turns_in(self, ids: NDArray[np.int64]) -> list[Span]:
-        """In ids that are already templated: from each assistant's header to its end token or the next role."""
+        """The assistant's turns in ids that are already templated: from each header to an end token or another role."""
         size = len(self._header_ids)
         if not 0 < size < len(ids):
             return []
@@ -118,7 +118,7 @@ class Renderer:
         raise malformed("refused by the template", complaint)
 
     def _stretches(self, text: str, messages: list[Message], tools: list[Any]) -> dict[int, Span]:
-        """By message, the stretch from its content's end to the next content that is not the assistant's."""
+        """For each message by number, the stretch from its content's end to the next that is not the assistant's."""
         bracketed = {number: _bracketed(message, number) for number, message in enumerate(messages)}
         try:
             shown = self.template.text([bracketed[n] or message for n, message in enumerate(messages)], tools)
@@ -177,8 +177,9 @@ def _escaped(value: Any, controls: re.Pattern[str]) -> Any:
 
 
 def _bracketed(message: Message, number: int) -> Message | None:
-    """White space stays outside, where a template can trim it, and so do images at either end, which it may move.
+    """The message with numbered brackets around its content. None for the assistant's, which get no brackets.
 
+    White space stays outside, where a template can trim it, and so do images at either end, which it may move.
     An empty system prompt must stay empty.
     """
     content = message["content"]

@@ -30,12 +30,12 @@ class Allowance(NamedTuple):
     """What one conversation may cost. Real templates take about a millisecond and add a few kilobytes."""
 
     seconds: float = 3
-    """Of processor time, so that a busy machine changes nothing."""
+    """Processor time, so that a busy machine changes nothing."""
     memory: int = 500_000_000
     characters: int = 200_000
 
     def grown(self, size: int) -> "Allowance":
-        """For a conversation of `size` bytes."""
+        """The allowance of a conversation of `size` bytes."""
         return Allowance(self.seconds + size / 100_000, self.memory + 100 * size, self.characters + 100 * size)
 
 
@@ -56,8 +56,8 @@ def render_trusted(template: str, messages: list[Any], variables: dict[str, Any]
 
 
 def render(template: str, messages: list[Any], variables: dict[str, Any]) -> str:
-    """The same within the limits. Passing one is a `UserError`, since skipping each record would take as long."""
-    # By process, because a forked worker must not talk on its parent's pipes.
+    """`render_trusted` within the limits. Passing one is a `UserError`, as skipping each record would take as long."""
+    # Each process has its own child, because a forked worker must not talk on its parent's pipes.
     child = _children.get(os.getpid()) or _children.setdefault(os.getpid(), _Child())
     answer = child.ask(pickle.dumps((template, messages, variables)))
     if isinstance(answer, Exception):
@@ -66,7 +66,7 @@ def render(template: str, messages: list[Any], variables: dict[str, Any]) -> str
 
 
 class _Child:
-    """Started on first use, and again after it has died. It ends when its parent does."""
+    """The process that renders. It starts on first use and again after it has died, and ends with its parent."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -85,14 +85,14 @@ class _Child:
                     return _past_limit("does not finish")
                 return UserError(f"The process that runs the chat template ended with {self._process.returncode}.")
             except BaseException:
-                # Its answer would be taken for that of the next request.
+                # A child that lived on would give this answer to the next request.
                 self._stop()
                 raise
             return answer
 
     def _start(self) -> None:
         command, pipe = [sys.executable, "-P", "-c", _PROGRAM], subprocess.PIPE
-        # In a session of its own, where Ctrl-C does not reach it.
+        # The child has a session of its own, where Ctrl-C does not reach it.
         self._process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True
         )
@@ -131,14 +131,14 @@ def _serve() -> None:
 
 
 def _import_renderer() -> None:
-    """Without torch, and without the `__init__` of transformers, which takes five times as long as the rest."""
+    """Import the renderer without torch or the `__init__` of transformers, which take five times as long as it."""
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         for package in ("transformers", "transformers.utils"):
             sys.modules[package] = module_from_spec(find_spec(package))  # type: ignore[arg-type]
         render_trusted("", [], {})
     except (ImportError, AttributeError, Refused):
-        # In another release of transformers it may need them.
+        # In another release of transformers the renderer may need the package's `__init__`.
         for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
             del sys.modules[name]
         render_trusted("", [], {})
@@ -161,7 +161,7 @@ def _answer(request: bytes, allowance: Allowance, at_rest: int | None) -> str | 
 
 
 def _limit(seconds: float, address_space: int | None) -> None:
-    """Zero and None lift the limits."""
+    """Limit this process's processor time and memory. Zero and None lift the limits."""
     if sys.platform == "win32":
         return
     import resource
@@ -180,6 +180,6 @@ def _interrupt(*_: object) -> NoReturn:
 
 
 def _address_space() -> int | None:
-    """Known on Linux only."""
+    """The bytes that this process has mapped, which only Linux tells."""
     statm = Path("/proc/self/statm")
     return int(statm.read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE") if statm.exists() else None

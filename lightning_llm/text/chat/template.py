@@ -22,7 +22,7 @@ from lightning_llm.text.chat.sandbox import Refused, render, render_trusted
 from lightning_llm.text.tokenization.tokenizer import CORTEX_TEMPLATE, CORTEX_TOKENS, load_tokenizer
 
 ANSWER_TAGS = frozenset({"<think>", "</think>", "<answer>", "</answer>"})
-"""They belong to what the assistant says, and never open or end its turn."""
+"""Tags that belong to what the assistant says, and never open or end its turn."""
 
 REWRITING_BEGINS = "{#- lightning_llm: write as text what the template below has no place for, as in training. #}\n"
 REWRITING_ENDS = "{#- lightning_llm: the template itself. #}\n"
@@ -162,12 +162,12 @@ class ChatTemplate:
         return [mark for mark in self._mark.findall(text) if mark not in ANSWER_TAGS]
 
     def _common_start(self, first: str, second: str) -> str:
-        """It never ends inside a mark."""
+        """The longest start that two texts share, never ending inside a mark."""
         atoms = (re.findall(f"{self._mark.pattern}|.", text, re.DOTALL) for text in (first, second))
         return "".join(atom for atom, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*atoms, strict=False)))
 
     def _header(self, answered: str, asked: str, prompted: str) -> str:
-        """From the text that follows a question: up to its answer, at the end, and in a prompt for generation."""
+        """The assistant's header, from what follows a question: before its answer, at the end, and in a prompt."""
         opening = answered.rstrip(" ") if prompted == asked else self._common_start(answered, prompted)
         opening = opening.partition("<think>")[0]
         own = opening.removeprefix(self._common_start(asked, opening))
@@ -201,7 +201,7 @@ def without_rewriting(template: str) -> str:
 
 
 def in_style(messages: Sequence[Message], style: CallStyle) -> list[Message]:
-    """Results without an id answer the calls in order."""
+    """A copy of the messages with tool calls as `style` demands. Results without an id answer the calls in order."""
     styled = copy.deepcopy(list(messages))
     calls = [call for message in styled for call in message.get("tool_calls", ())]
     results = [message for message in styled if message["role"] == "tool"]

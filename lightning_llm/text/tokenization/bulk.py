@@ -36,7 +36,7 @@ RENAMED = "\ufdd1"
 _AUDITED_SHARE = 0.005
 # tokie cuts a text of this many bytes for its threads, at places that change the ids.
 _TOKIE_BYTES = 10_000
-# In characters. At three bytes each, a piece has room to run on to the end of a word.
+# The characters in a piece for tokie. At three bytes each, it has room to run on to the end of a word.
 _TOKIE_PIECE = 2_500
 _PLAIN_BYTES = bytes(range(32, 127)) + b"\t\r\n"
 _EMOJI = range(0x1F300, 0x1F650), range(0x1F680, 0x1F6C6), range(0x1F90C, 0x1FA00)

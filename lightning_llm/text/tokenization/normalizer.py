@@ -15,5 +15,5 @@ def normalize(text: str) -> str:
 
 
 def normalize_lines(text: str) -> str:
-    """Each line on its own, so that a document keeps its paragraphs."""
+    """Normalise each line on its own, so that a document keeps its paragraphs."""
     return "\n".join(map(normalize, text.split("\n")))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# In characters.
+# These three sizes are in characters.
 _PIECE = 250_000
 _BATCH = 1_000_000
 _CONTEXT = 256

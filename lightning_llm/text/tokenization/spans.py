@@ -20,7 +20,7 @@ Span = tuple[int, int]
 
 # Unicode keeps U+FDD0 to U+FDEF for a program's internal use.
 ESCAPE = "\ufdd0"
-"""Stands inside a control token's string to make it text."""
+"""The character that is put inside a control token's string to make it text."""
 
 
 class Rendered(NamedTuple):
@@ -32,7 +32,7 @@ class Rendered(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """The same in tokens."""
+    """A whole conversation and its trained turns, in tokens."""
 
     ids: NDArray[np.int64]
     turns: list[Span] | None

@@ -45,7 +45,7 @@ def fetch(file: RemoteFile, folder: Path) -> Path:
 
 
 def etag_is_md5(file: RemoteFile) -> bool:
-    """It is not for an object that is encrypted with its owner's key, or that lies in a directory bucket."""
+    """Whether an ETag is the content's MD5. It is not under the owner's own key, or in a directory bucket."""
     system, _ = _open(file.source)
     bucket, key, _ = system.split_path(file.key)
     head = system.call_s3("head_object", Bucket=bucket, Key=key, **system.req_kw)
@@ -54,7 +54,7 @@ def etag_is_md5(file: RemoteFile) -> bool:
 
 
 def _open(source: Source) -> tuple[Any, str]:
-    """Looked up at each use: an instance does not survive a fork, and fsspec keeps one for each process."""
+    """A source's file system and its path there. It is looked up at each use, as it does not survive a fork."""
     if scheme_of(source) in ("s3", "s3a"):
         import_extra("s3fs", "s3", "An s3:// source")
     try:
