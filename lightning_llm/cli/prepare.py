@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_llm.cli.config import DataConfig
-from lightning_llm.data.cache.warming import fill_cache
+from lightning_llm.data.cache.warming import warm_cache
 from lightning_llm.data.stats import describe
 from lightning_llm.errors import UserError, require_positive
 
@@ -30,12 +30,12 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     if not 0 <= part < parts:
         raise UserError(f"part is {part}, but of {parts} parts it must be 0 to {parts - 1}.")
     for split, corpus in config.data()._corpora():
-        filled = fill_cache(corpus, part, parts, processes)
-        drops = f"; left out: {describe(filled.tally.dropped)}" if filled.tally.dropped else ""
+        warmed = warm_cache(corpus, part, parts, processes)
+        drops = f"; left out: {describe(warmed.stats.dropped)}" if warmed.stats.dropped else ""
         print(
-            f"{split}: {filled.shards} of {filled.wanted} shards ready, {filled.tally.records_kept:,} records{drops}."
+            f"{split}: {warmed.shards} of {warmed.wanted} shards ready, {warmed.stats.records_kept:,} records{drops}."
         )
-        if filled.shards < filled.wanted:
+        if warmed.shards < warmed.wanted:
             print("The cache is full. A run prepares the rest as it goes; to prepare it now, raise cache_limit.")
             return
 

@@ -152,18 +152,18 @@ class Corpus:
         with self._explaining_room():
             window, counted, done, places = self.epochs.take(start, selector)
         window.holds = selector.holds
-        tallies = add_up(start.tallies, counted)
-        total(tallies).require_few_malformed(self.options.max_bad_fraction)
+        by_source = add_up(start.tallies, counted)
+        total(by_source).require_few_malformed(self.options.max_bad_fraction)
         entries = 0
         if ledger is not None and not self.is_one_window:
             ledger.save()
             entries = ledger.count
         if done < 1:
-            following = WindowStart(start.epoch, start.window + 1, entries, tallies, done, places)
+            following = WindowStart(start.epoch, start.window + 1, entries, by_source, done, places)
         else:
-            self._require_records(total(tallies))
+            self._require_records(total(by_source))
             following = WindowStart(start.epoch + 1, 0, entries)
-        return OpenWindow(window, following, tallies, (start.done, done))
+        return OpenWindow(window, following, by_source, (start.done, done))
 
     def epoch(self) -> Iterator[OpenWindow]:
         """The windows of the first epoch."""
@@ -184,7 +184,7 @@ class Corpus:
             self._room_checked = True
             needed = max(needed, self.room_needed())
             with self.preparer.cache.writing():
-                limit = self.preparer.cache.space.limit()
+                limit = self.preparer.cache.evictor.limit()
             if needed > limit:
                 # A little more is named, since the next start may judge by other shards.
                 advice = f", or lower window_size from {format_size(self.options.window_size)}"
@@ -192,17 +192,17 @@ class Corpus:
 
     def _candidates(self) -> Iterator[list[tuple[str, PreparedShard]]]:
         """The shards to hold records out of. Bad input is refused here, before it can look like too few records."""
-        selector, tally = Selector(self.preparer, None, lambda: None), DataStats()
+        selector, stats = Selector(self.preparer, None, lambda: None), DataStats()
         for stretches in self.epochs.openings():
             found = [
                 (shard.label if shard.source.name or is_mixed(shard.source) else "held_out", ready)
                 for order, start, stop in stretches
                 for shard, ready in zip(order[start:stop], selector.open(order, start, stop), strict=True)
             ]
-            tally = sum((ready.remarks() + DataStats(len(ready)) for _, ready in found), tally)
-            tally.require_few_malformed(self.options.max_bad_fraction)
+            stats = sum((ready.remarks() + DataStats(len(ready)) for _, ready in found), stats)
+            stats.require_few_malformed(self.options.max_bad_fraction)
             yield found
-        self._require_records(tally)
+        self._require_records(stats)
 
     def _ledger(self, start: WindowStart) -> Ledger | None:
         if not self.options.dedup:
@@ -216,9 +216,9 @@ class Corpus:
                 replay = self.open(replay).following
             return Ledger(self.state_folder, start.ledger_entries)
 
-    def _require_records(self, tally: DataStats) -> None:
-        if tally.records_kept == 0:
+    def _require_records(self, stats: DataStats) -> None:
+        if stats.records_kept == 0:
             paths = ", ".join(str(entry.source) for entry in self._listing[:3])
-            first = next((f" The first is {places[0]}" for places in tally.examples.values()), "")
-            why = f"all were dropped ({describe(tally.dropped)}).{first}" if tally.dropped else "it is empty."
+            first = next((f" The first is {places[0]}" for places in stats.examples.values()), "")
+            why = f"all were dropped ({describe(stats.dropped)}).{first}" if stats.dropped else "it is empty."
             raise UserError(f"No record of {paths} is left to use: {why}")

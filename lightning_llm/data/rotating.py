@@ -83,7 +83,7 @@ class RotatingFiles(Sequence[Path]):
         return {"_cache": self._cache, "_files": self._files, "_process": None}
 
     def _hold(self, file: DataFile) -> Hold:
-        return self._cache.space.hold([digest(file.stamp)])
+        return self._cache.evictor.hold([digest(file.stamp)])
 
     def _fetch(self, file: DataFile) -> Path:
         return Path(file.path) if isinstance(file, LocalFile) else self._download(file)
@@ -94,7 +94,7 @@ class RotatingFiles(Sequence[Path]):
         with self._cache.lock(key, stalls=False), self._cache.writing():
             if (path := self._cache.use(name)).exists() and is_intact(path, file):
                 return path
-            with self._cache.space.room(download_size([file]), download=True, stalls=False) as folder:
+            with self._cache.evictor.room(download_size([file]), download=True, stalls=False) as folder:
                 return self._cache.adopt(download(file, folder), name)
 
 

@@ -73,41 +73,41 @@ def describe(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
 
 
-def announce(split: str, tally: DataStats, unit: str, announced: DataStats | None = None) -> DataStats:
+def announce(split: str, stats: DataStats, unit: str, announced: DataStats | None = None) -> DataStats:
     """Say what the data holds: at first, and again whenever more of it turns out to be malformed."""
-    if announced is None or announced.malformed != tally.malformed:
-        drops = f"; left out: {describe(tally.dropped)}" if tally.dropped else ""
-        changes = f"; changed: {describe(tally.changed)}" if tally.changed else ""
-        say(f"{split}: {tally.records_kept:,} records of {tally.tokens:,} {unit}{drops}{changes}.")
-        for reason in (reason for reason in tally.dropped if reason in tally.examples):
-            say(f"  The first: {tally.examples[reason][0]}")
-    return tally
+    if announced is None or announced.malformed != stats.malformed:
+        drops = f"; left out: {describe(stats.dropped)}" if stats.dropped else ""
+        changes = f"; changed: {describe(stats.changed)}" if stats.changed else ""
+        say(f"{split}: {stats.records_kept:,} records of {stats.tokens:,} {unit}{drops}{changes}.")
+        for reason in (reason for reason in stats.dropped if reason in stats.examples):
+            say(f"  The first: {stats.examples[reason][0]}")
+    return stats
 
 
 StatsBySource = Mapping[str, DataStats]
 """Counts by the label of their source."""
 
 
-def add_up(tallies: StatsBySource, more: Iterable[tuple[str, DataStats]]) -> dict[str, DataStats]:
-    result = dict(tallies)
-    for label, tally in more:
-        result[label] = result.get(label, DataStats()) + tally
+def add_up(by_source: StatsBySource, more: Iterable[tuple[str, DataStats]]) -> dict[str, DataStats]:
+    result = dict(by_source)
+    for label, stats in more:
+        result[label] = result.get(label, DataStats()) + stats
     return result
 
 
-def total(tallies: StatsBySource) -> DataStats:
-    return sum(tallies.values(), DataStats())
+def total(by_source: StatsBySource) -> DataStats:
+    return sum(by_source.values(), DataStats())
 
 
-def as_report(tallies: StatsBySource) -> dict[str, Any]:
+def as_report(by_source: StatsBySource) -> dict[str, Any]:
     """The counts, with each source's `share` of the trained tokens and the mean `passes` over a kept record."""
-    whole = total(tallies)
+    whole = total(by_source)
     sources = {
-        label: tally.as_report()
+        label: stats.as_report()
         | {
-            "share": (tally.tokens + tally.repeated_tokens) / max(whole.tokens + whole.repeated_tokens, 1),
-            "passes": (tally.records_kept + tally.repeated_records) / max(tally.records_kept, 1),
+            "share": (stats.tokens + stats.repeated_tokens) / max(whole.tokens + whole.repeated_tokens, 1),
+            "passes": (stats.records_kept + stats.repeated_records) / max(stats.records_kept, 1),
         }
-        for label, tally in tallies.items()
+        for label, stats in by_source.items()
     }
     return whole.as_report() | {"sources": sources}

@@ -102,7 +102,7 @@ class Stream:
         """If set, each epoch ends after this many steps."""
         self.repeats = 1
         """How many steps in a row take the same micro-batches, with the same seeds."""
-        self._together = together
+        self._on_every_rank = together
         self.corpus = corpus
         self.packer = packer
         self._prefetch = prefetch and corpus.is_worth_prefetching()
@@ -169,7 +169,7 @@ class Stream:
     def _first_with_records(self, start: WindowStart) -> tuple[WindowStart, OpenWindow]:
         """The first window from `start` on that has a record. If none has: the next epoch's start and the last one."""
         while True:
-            opened = self._together(partial(self.corpus.open, start))
+            opened = self._on_every_rank(partial(self.corpus.open, start))
             self.close()
             if self._should_prefetch(opened.following):
                 try:

@@ -114,7 +114,7 @@ class Images:
         return {"input_ids": ids} | single.inputs([self._blank()], ids)
 
     def opening(self, ids: Sequence[int]) -> list[int]:
-        """The ids to put before a rendered chat: a processor, unlike a tokenizer, adds a BOS that the template omits."""
+        """The ids to put before a chat: a processor, unlike a tokenizer, adds a BOS that the template omits."""
         return self._bos if list(ids[:1]) != self._bos else []
 
     @cached_property

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lightning_llm.data.cache.prepared import PreparedShard
 from lightning_llm.data.encoding import Columns, Dropped, Example, Outcome
 from lightning_llm.data.hashing import Ints, digest
-from lightning_llm.data.planning.packing import Line
+from lightning_llm.data.planning.packing import Concatenation
 from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError
 from lightning_llm.text.documents import frame_of
@@ -119,7 +119,7 @@ class Chunks:
         offsets = np.concatenate([[0], np.cumsum(shard.lengths[rows] - skipped)])
         starts = np.arange(0, offsets[-1], room)
         stops = np.minimum(starts + room, offsets[-1])
-        self._line = Line(np.arange(len(rows)), offsets, starts, stops)
+        self._line = Concatenation(np.arange(len(rows)), offsets, starts, stops)
         self.lengths: Ints = stops - starts + sum(map(len, frame))
         special = np.bincount(self._special_places(masking) // room, minlength=len(starts))
         self.targets: Ints = masking.counts(stops - starts - special)

@@ -121,7 +121,7 @@ def test_each_window_starts_the_next_also_across_an_epochs_end_but_not_past_the_
 
 def hold_everything(folder, ready):
     cache = Cache(folder, 150_000)
-    with cache.lock("key"), cache.space.room(SIZE, download=True) as partial:
+    with cache.lock("key"), cache.evictor.room(SIZE, download=True) as partial:
         partial.write_bytes(bytes(SIZE))
         ready.set()
         time.sleep(60)
@@ -147,7 +147,7 @@ def write_under_a_lock(folder, ready, size):
     with cache.lock("next"):
         ready.set()
         try:
-            with cache.space.room(size):
+            with cache.evictor.room(size):
                 os._exit(0)
         except NoRoom:
             os._exit(3)
@@ -159,8 +159,8 @@ def test_a_process_waits_for_room_only_while_the_holder_can_go_on(tmp_path, monk
     monkeypatch.setattr("lightning_llm.data.cache.eviction._DEADLOCK_SECONDS", 0.2)
     monkeypatch.setattr("lightning_llm.data.cache.eviction._PATIENCE_SECONDS", 20)
     cache, context = Cache(tmp_path, 150_000), multiprocessing.get_context("fork")
-    hold = cache.space.hold(["this"])
-    with cache.space.room(SIZE) as partial:
+    hold = cache.evictor.hold(["this"])
+    with cache.evictor.room(SIZE) as partial:
         partial.write_bytes(bytes(SIZE))
         cache.adopt(partial, "this")
     ready = context.Event()

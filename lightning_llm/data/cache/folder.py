@@ -33,14 +33,14 @@ class Cache:
 
     def __init__(self, folder: str | os.PathLike[str] | None, limit: int | None = None) -> None:
         self.folder = expand_home(folder or default_folder()).resolve() / f"v{FORMAT_VERSION}"
-        self.space = Evictor(self.folder, limit)
+        self.evictor = Evictor(self.folder, limit)
 
     def get(self, key: str) -> pa.RecordBatch | None:
         return read_table(self.use(f"{key}.arrow"))
 
     def put(self, key: str, table: pa.RecordBatch) -> None:
         buffers = serialise(table)
-        with self.writing(), self.space.room(sum(map(len, buffers))) as partial:
+        with self.writing(), self.evictor.room(sum(map(len, buffers))) as partial:
             with partial.open("wb") as file:
                 file.writelines(buffers)
             self.adopt(partial, f"{key}.arrow")
@@ -65,7 +65,7 @@ class Cache:
         with ExitStack() as stack:
             held = stack.enter_context(advisory_lock(path, wait=False))
             if wait and not held:
-                with self.space.stalled() if stalls else nullcontext():
+                with self.evictor.stalled() if stalls else nullcontext():
                     held = stack.enter_context(advisory_lock(path))
             yield held
 

@@ -39,7 +39,7 @@ class Preparer:
 
     def hold(self, shards: Sequence[Shard]) -> Hold:
         """Keep these shards in the cache, also if they are prepared only later."""
-        return self.cache.space.hold([self._key(shard, shard.index) for shard in shards])
+        return self.cache.evictor.hold([self._key(shard, shard.index) for shard in shards])
 
     def open(self, shards: Sequence[Shard]) -> list[PreparedShard]:
         """The shards, prepared. They stay in the cache for as long as one of them is referred to."""
@@ -137,7 +137,7 @@ class Preparer:
         if all(isinstance(file, LocalFile) for file in files):
             yield [Path(file.path) for file in files if isinstance(file, LocalFile)]
             return
-        with self.cache.writing(), self.cache.space.room(download_size(files), download=True) as folder:
+        with self.cache.writing(), self.cache.evictor.room(download_size(files), download=True) as folder:
 
             def path_of(number: int) -> Path:
                 file = files[number]

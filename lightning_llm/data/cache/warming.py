@@ -16,16 +16,16 @@ from lightning_llm.data.sources.source import is_remote
 from lightning_llm.data.stats import DataStats
 
 
-class Filled(NamedTuple):
+class Warmed(NamedTuple):
     shards: int
     wanted: int
     """More than `shards` if the cache became full."""
-    tally: DataStats
+    stats: DataStats
     hold: Hold
     """Keep this while another corpus is warmed, or that one may evict these shards."""
 
 
-def fill_cache(corpus: Corpus, part: int, parts: int, processes: int) -> Filled:
+def warm_cache(corpus: Corpus, part: int, parts: int, processes: int) -> Warmed:
     """Prepare every `parts`-th piece of work from number `part` on, in the order in which training needs them."""
     preparer = corpus.preparer
     order = [shard for stretches in corpus.epochs.openings() for all_, a, b in stretches for shard in all_[a:b]]
@@ -43,9 +43,9 @@ def fill_cache(corpus: Corpus, part: int, parts: int, processes: int) -> Filled:
     finally:
         for helper in helpers:
             helper.stop()
-    tally = sum((done[shard.number] for shard in shards if shard.number in done), DataStats())
-    tally.require_few_malformed(corpus.options.max_bad_fraction)
-    return Filled(len(done), len(shards), tally, hold)
+    stats = sum((done[shard.number] for shard in shards if shard.number in done), DataStats())
+    stats.require_few_malformed(corpus.options.max_bad_fraction)
+    return Warmed(len(done), len(shards), stats, hold)
 
 
 def _pieces_of_work(shards: Sequence[Shard], preparer: Preparer) -> list[int]:

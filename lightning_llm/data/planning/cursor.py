@@ -37,5 +37,5 @@ class Cursor:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Cursor":
-        tallies = {label: DataStats(**tally) for label, tally in plain["start"]["tallies"].items()}
-        return cls(**{**plain, "start": WindowStart(**{**plain["start"], "tallies": tallies})})
+        by_source = {label: DataStats(**stats) for label, stats in plain["start"]["tallies"].items()}
+        return cls(**{**plain, "start": WindowStart(**{**plain["start"], "tallies": by_source})})

@@ -17,7 +17,7 @@ Stretch = tuple[Sequence[Shard], int, int]
 
 class Taken(NamedTuple):
     window: Window
-    tallies: list[tuple[str, DataStats]]
+    stats: list[tuple[str, DataStats]]
     done: float
     """The share of the epoch that is done after this window: exactly 1 after the last."""
     places: tuple[int, ...] = ()
@@ -34,12 +34,12 @@ class EachOnce:
         order = epoch_order(self.shards, self.seed, start.epoch)
         first, stop = window_edges(order, self.window_size)[start.window : start.window + 2]
         kept = selector.keep(order, first, stop)
-        tallies = [
+        stats = [
             (shard.label, left_out + DataStats(len(selection.rows), int(selection.lengths.sum())))
             for shard, (selection, left_out, _) in zip(order[first:stop], kept, strict=True)
         ]
         sizes = list(accumulate(shard.size for shard in order))
-        return Taken(Window([each.selection for each in kept]), tallies, sizes[stop - 1] / sizes[-1])
+        return Taken(Window([each.selection for each in kept]), stats, sizes[stop - 1] / sizes[-1])
 
     def openings(self) -> Iterator[list[Stretch]]:
         """All shards, in groups, as the first epoch meets them."""

@@ -30,7 +30,7 @@ class _Lane:
         self.source = shards[0].source
         self.visit, self.row, self.records, self.tokens = place
         self.selections: list[Selection] = []
-        self.tallies: list[tuple[str, DataStats]] = []
+        self.stats: list[tuple[str, DataStats]] = []
         self._shards, self._seed, self._epoch, self._selector = shards, seed, epoch, selector
         self._order: tuple[int, list[Shard]] = -1, []
 
@@ -72,7 +72,7 @@ class _Lane:
     def close_quota(self) -> None:
         if not self.seen_once and self.row:
             shard, kept = self._head()
-            self.tallies.append((shard.label, DataStats(dropped={"over quota": len(kept.selection.rows) - self.row})))
+            self.stats.append((shard.label, DataStats(dropped={"over quota": len(kept.selection.rows) - self.row})))
 
     def _open_ahead(self, size: float) -> None:
         """Shards that will be read are opened together: ranks share the work, and the ledger is read once."""
@@ -84,10 +84,10 @@ class _Lane:
         taken = kept.selection._replace(rows=rows[self.row : self.row + count])
         tokens = int(taken.lengths.sum())
         if self.seen_once:
-            self.tallies.append((shard.label, DataStats(repeated_records=count, repeated_tokens=tokens)))
+            self.stats.append((shard.label, DataStats(repeated_records=count, repeated_tokens=tokens)))
         else:
             entered = self.row == 0 and (count > 0 or len(rows) == 0)
-            self.tallies.append((shard.label, DataStats(count, tokens) + (kept.left_out if entered else DataStats())))
+            self.stats.append((shard.label, DataStats(count, tokens) + (kept.left_out if entered else DataStats())))
         self.selections += [taken] if count else []
         self.records, self.tokens, self.row = self.records + count, self.tokens + tokens, self.row + count
         if self.row == len(rows):
@@ -140,7 +140,7 @@ class Mix:
             lane.close_quota()
         return Taken(
             Window.interleaved([lane.selections for lane in lanes]),
-            [tally for lane in lanes for tally in lane.tallies],
+            [entry for lane in lanes for entry in lane.stats],
             1.0 if last else start.done + (1 - start.done) / windows,
             (clock, *(number for lane in lanes for number in (lane.visit, lane.row, lane.records, lane.tokens))),
         )

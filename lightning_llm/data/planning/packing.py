@@ -18,7 +18,7 @@ class RecordSlice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Line:
+class Concatenation:
     """The records end to end in `order`, and the units cut from that line: whole records, or blocks."""
 
     order: Ints
@@ -38,7 +38,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Layout(Line):
+class Layout(Concatenation):
     """A unit is never divided between micro-batches. Micro-batch i holds units `edges[i]` to `edges[i + 1]`."""
 
     targets: Ints
