@@ -7,6 +7,7 @@ from urllib.parse import unquote
 from huggingface_hub import HfApi, RepoFile, hf_hub_download
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
+from lightning_llm.compat.huggingface_hub import DOWNLOAD_LOGGERS
 from lightning_llm.data.secrets import redact_log_of
 from lightning_llm.data.sources.files import RemoteFile
 from lightning_llm.data.sources.local import Accept
@@ -14,7 +15,7 @@ from lightning_llm.data.sources.remote.backend import choose, fixed_folder
 from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError
 
-redact_log_of("huggingface_hub.file_download", "huggingface_hub.utils._http")
+redact_log_of(*DOWNLOAD_LOGGERS)
 disable_progress_bars("huggingface_hub.http_get")
 disable_progress_bars("huggingface_hub.xet_get")
 
