@@ -14,6 +14,7 @@ from lightning_llm.errors import UserError
 CHUNK = 1 << 20
 
 _MAGIC: dict[Literal["gz", "zst"], bytes] = {"gz": b"\x1f\x8b", "zst": b"\x28\xb5\x2f\xfd"}
+_NAMES = {"gz": "gzip", "zst": "zstd"}
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 # S3 and its like answer with XML whose root is Error.
 _HTML_PAGE = re.compile(
@@ -39,7 +40,7 @@ class StoredFile:
         by_name = [kind for kind in _MAGIC if name.lower().endswith(f".{kind}")]
         self.compression = next(iter(by_content + by_name), None)
         if self.compression and not head:
-            raise self.damaged(self.compression, "it is empty")
+            raise self.damaged(_NAMES[self.compression], "it is empty")
 
     def size(self) -> int:
         """The number of bytes after decompression."""
@@ -102,7 +103,7 @@ class _Decompressed(io.RawIOBase):
         try:
             data = self._content.read(min(len(buffer), CHUNK))
         except Exception as error:  # Each of xopen's backends has exception types of its own.
-            raise self._stored.damaged(str(self._stored.compression), error) from error
+            raise self._stored.damaged(_NAMES[str(self._stored.compression)], error) from error
         self._expanded += len(data)
         self._stored.check_expansion(self._expanded, self._file.tell())
         buffer[: len(data)] = data
