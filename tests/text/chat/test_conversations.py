@@ -124,7 +124,7 @@ def test_every_spelling_of_a_tool_call_is_the_same_call(turn):
 def test_a_bad_conversation_says_why(record, kind, words):
     outcome = sft(record)
     assert isinstance(outcome, kind)
-    assert words in ": ".join(outcome)
+    assert words in f"{outcome.reason}: {outcome.detail}"
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ def test_a_wrong_tokie_is_caught_and_dropped_with_one_log_line(monkeypatch, capl
     assert [record.name for record in caplog.records] == [bulk.__name__]
 
 
-def test_a_pure_python_tokenizer_works(parse):
+def test_a_pure_python_tokenizer_works():
     assert_exact(ByT5Tokenizer(), ["", "é</s> a"])
 
 

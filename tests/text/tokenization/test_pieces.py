@@ -21,7 +21,7 @@ SOURCE = Source("a.jsonl")
 
 def chunk_encoder(tokenizer):
     tokenizer.add_special_tokens({"mask_token": "<mask>"})
-    return ChunkEncoder(tokenizer, Masking(tokenizer, 0.3, True), 64, normalize=True, dedup=False, use_tokie=False)
+    return ChunkEncoder(tokenizer, Masking(tokenizer, 0.3, True), 64, normalize=True, use_tokie=False)
 
 
 def conversations():
@@ -30,7 +30,7 @@ def conversations():
 
 
 def whole_words():
-    return [chunk for _, chunk in chunk_encoder(tokenizer_for("smollm2")).join([[TEXT, "a b"]], SOURCE)]
+    return [chunk for _, chunk in chunk_encoder(tokenizer_for("smollm2")).encode_shard([[TEXT, "a b"]], SOURCE)]
 
 
 @pytest.mark.parametrize("examples", [conversations, whole_words])
@@ -55,6 +55,9 @@ keys = st.sampled_from(["text", " Text", "content", "input_ids", "INPUT_IDS", 1]
 
 @given(st.recursive(leaves, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner), max_leaves=6))
 def test_any_value_gets_an_outcome_as_a_document_and_as_masked_text(encoders, value):
-    outcomes = [*encoders[0].encode([value], SOURCE), *(outcome for _, outcome in encoders[1].join([[value]], SOURCE))]
+    outcomes = [
+        *encoders[0].encode([value], SOURCE),
+        *(outcome for _, outcome in encoders[1].encode_shard([[value]], SOURCE)),
+    ]
     assert len(outcomes) >= 2
     assert all(isinstance(outcome, Outcome) for outcome in outcomes)
