@@ -14,7 +14,10 @@ from lightning_llm.errors import UserError
 
 NOTES = "lightning_llm.json"
 """What an export says of itself, with the list of its files."""
-_OF_ANY_MODEL = (
+# What `save_pretrained` writes, which would load in place of a new export's files.
+_OF_ANY_MODEL = ("config.json", "generation_config.json", "model.safetensors*", "model-*-of-*.safetensors", NOTES)
+# What an export of the first release may hold, since it has no list.
+_OF_UNLISTED = (
     *("config.json", "*_config.json", "*model*.safetensors*", "*model*.bin*", "lightning_llm*.json", "best.json"),
     *("tokenizer", "tokenizer.*", "vocab.*", "merges.txt", "*.model", "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.*", "additional_chat_templates"),
@@ -53,7 +56,8 @@ def obstacle_in(folder: Path) -> str | None:
     listed: list[str] = []
     with suppress(UserError):
         listed = notes_of(folder).get("contents", [])
-    others = [path.name for path in entries if path.name not in listed and not _is_named(path, _OF_ANY_MODEL)]
+    ours = _OF_ANY_MODEL if listed else _OF_UNLISTED
+    others = [path.name for path in entries if path.name not in listed and not _is_named(path, ours)]
     return f"{folder} holds an earlier export, but also {others[0]}, which would be lost." if others else None
 
 

@@ -63,6 +63,15 @@ def test_an_export_with_a_users_file_in_it_is_refused(tmp_path, export):
     assert (tmp_path / "README.md").read_text() == "Mine."
 
 
+@pytest.mark.parametrize("name", ["serving_config.json", "model_int8.safetensors", "vocab.csv"])
+def test_a_users_file_is_kept_even_if_it_is_named_like_a_models(tmp_path, name):
+    text_module().export(tmp_path)
+    (tmp_path / name).write_text("Mine.")
+    with pytest.raises(UserError, match=f"but also {name}"):
+        text_module().export(tmp_path)
+    assert (tmp_path / name).read_text() == "Mine."
+
+
 @pytest.mark.parametrize("is_working_folder", [False, True])
 def test_nothing_of_an_earlier_export_is_left(tmp_path, export, is_working_folder, monkeypatch):
     export(tmp_path / "fresh")
