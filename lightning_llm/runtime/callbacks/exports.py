@@ -28,8 +28,8 @@ Score = dict[str, Any]
 class Exports:
     """Writes a run's exports. Every rank calls each method: the first writes, and the others wait for it."""
 
-    def __init__(self, trainer: Trainer, run: Path) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, run: Path, require_lock: Callable[[], None]) -> None:
+        self._trainer, self._require_lock = trainer, require_lock
         self._module: Any = trainer.lightning_module
         self._final, self._best = run / "model", run / "best"
 
@@ -57,6 +57,7 @@ class Exports:
             self._on_whole(partial(self._write_final, best))
 
     def _on_whole(self, work: Callable[[], None]) -> None:
+        self._require_lock()
         with _without_transformers_bars():
             with_whole_weights(self._trainer, work, awaited=True)
 

@@ -64,7 +64,7 @@ class RunFolder(Checkpoint):
         require_matching_processes(trainer)
         self._folder = Path(trainer.default_root_dir)
         self._checkpoints = Checkpoints(self._folder)
-        self._exports = Exports(trainer, self._folder)
+        self._exports = Exports(trainer, self._folder, self._require_lock)
         self._row: dict[str, float] = {}
         self._best, self._unvalidated = {}, {}
         self._loaded: dict[str, Any] = {}

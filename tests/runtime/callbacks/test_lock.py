@@ -90,3 +90,17 @@ def test_a_job_that_wakes_after_it_was_taken_for_dead_writes_nothing(tmp_path, f
         fit(5, on_train_batch_start=sleep_through_another_job)
     assert [row["step"] for row in metrics(tmp_path / "run")] == [1, 2]
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-2.ckpt"]
+
+
+@pytest.mark.parametrize("node", ["other node"], indirect=True)
+def test_a_job_that_wakes_after_its_last_checkpoint_leaves_its_successors_export(tmp_path, fit, node, monkeypatch):
+    weights, successors = tmp_path / "run" / "model" / "model.safetensors", []
+
+    def sleep_through_another_job(*_):
+        fit(4)
+        successors.append(weights.read_bytes())
+
+    monkeypatch.setattr("lightning_llm.runtime.callbacks.lock.RunLock._beat", lambda _: None)
+    with pytest.raises(UserError, match="has lost"):
+        fit(2, on_train_end=sleep_through_another_job)
+    assert successors == [weights.read_bytes()]
