@@ -1,6 +1,7 @@
 """The precision of a command that sets none."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 import yaml
 from lightning.pytorch.plugins import Precision
 
+from lightning_llm.errors import UserError
 from lightning_llm.runtime.checkpoint_state import STATE_KEY
 from lightning_llm.runtime.checkpoints import Checkpoints
 from lightning_llm.runtime.hardware import first_device, has_bfloat16
@@ -36,7 +38,10 @@ def choose_precision(trainer: Mapping[str, Any], checkpoint: Path | None) -> Any
 
 def _precision_of(checkpoint: Path) -> Any:
     """The precision that a checkpoint records. If it records none, that of its run's `config.yaml`."""
-    precision = read_meta(checkpoint).get(STATE_KEY, {}).get("precision")
+    precision = None
+    # Another's module may write a checkpoint that only its own strategy reads.
+    with suppress(UserError):
+        precision = read_meta(checkpoint).get(STATE_KEY, {}).get("precision")
     if precision is None and (config := checkpoint.parent.parent / "config.yaml").is_file():
         precision = yaml.safe_load(config.read_bytes()).get("trainer", {}).get("precision")
     return None if precision == "32-true" else precision
