@@ -5,11 +5,9 @@ import errno
 import io
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import closing, nullcontext
 from importlib import import_module
 from importlib.metadata import version
-from types import ModuleType
-from typing import NoReturn
 
 from lightning_llm.errors import UserError, suggestion
 
@@ -48,34 +46,24 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # The locale's encoding may lack a character of the data.
         sys.stdout.reconfigure(errors="backslashreplace")
+    _run(module, command, summary, arguments[1:])
+
+
+def _run(module: str, command: str, summary: str, arguments: Sequence[str]) -> None:
+    from lightning_llm.cli.terminal import fail, loading_libraries
+    from lightning_llm.runtime.callbacks.signals import SignalWatch
+
     try:
-        with _watching_signals(command):
-            _load(module).main(command, summary, arguments[1:])
+        # The imports take long enough for a scheduler's notice to arrive, so the watch comes first.
+        with closing(SignalWatch()) if command == "fit" else nullcontext():
+            with loading_libraries():
+                loaded = import_module(f"{__name__}.{module}")
+            loaded.main(command, summary, arguments)
     except UserError as error:
-        _fail(str(error))
+        fail(str(error))
     except OSError as error:
         if error.errno not in _DISK_FAULTS:
             raise
-        _fail(f"{error.filename or 'A file'} cannot be used: {error.strerror}.")
+        fail(f"{error.filename or 'A file'} cannot be used: {error.strerror}.")
     except KeyboardInterrupt:
         sys.exit(130)
-
-
-def _watching_signals(command: str) -> AbstractContextManager[object]:
-    """`fit` watches for signals before its imports, which take long enough for a scheduler's notice to arrive."""
-    from lightning_llm.runtime.callbacks.signals import SignalWatch
-
-    return closing(SignalWatch()) if command == "fit" else nullcontext()
-
-
-def _load(module: str) -> ModuleType:
-    from lightning_llm.cli.terminal import loading_libraries
-
-    with loading_libraries():
-        return import_module(f"{__name__}.{module}")
-
-
-def _fail(message: str) -> NoReturn:
-    from lightning_llm.cli.terminal import fail
-
-    fail(message)

@@ -34,8 +34,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
         from lightning_llm.cli.device import usable_device
         from lightning_llm.console import printable
         from lightning_llm.modeling.generation.replies import complete, reply
-        from lightning_llm.modeling.loading.exports import is_recogniser
-        from lightning_llm.modeling.loading.saving import is_chat_model, template_options_of
+        from lightning_llm.modeling.loading.exports import is_recogniser, notes_of
         from lightning_llm.modeling.loading.source import ModelSource, export_in
         from lightning_llm.modeling.packed.image_text import needs_images
 
@@ -52,10 +51,12 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     if shown := _shown(name, options.image or []) if sees else None:
         # Some models keep their template with the processor alone.
         tokenizer.chat_template = tokenizer.chat_template or shown[0].processor.chat_template
+    notes = notes_of(folder)
     if options.chat is None:
-        options.chat = options.system is not None or is_chat_model(folder, tokenizer)
+        # A tokenizer may have a template that the model never saw, so an export of ours says how it was trained.
+        options.chat = options.system is not None or notes.get("chat", tokenizer.chat_template)
     if options.chat or options.image:
-        variables = template_options_of(folder)
+        variables = notes.get("chat_template_kwargs")
         print(printable(reply(model, tokenizer, options.prompt, options.system, variables, shown, **sampling)))
     else:
         print(printable(options.prompt + complete(model, tokenizer, options.prompt, **sampling)))

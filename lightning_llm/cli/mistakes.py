@@ -94,9 +94,10 @@ class _Checker:
     def _check_value(self, place: str, value: Any, hint: Any) -> None:
         """`hint` is a type, or the options of a group such as `trainer`."""
         self.places.add(place)
-        kinds, loaded = _alternatives(hint), _loaded(value)
+        loaded = _loaded(value)
+        kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
         lists = [get_args(kind)[0] for kind in kinds if get_origin(kind) is list]
-        bases = [kind for kind in kinds if _takes_class_path(kind)]
+        bases = [kind for kind in kinds if isinstance(kind, type) and kind.__module__ not in sys.stdlib_module_names]
         if isinstance(hint, dict):
             self.check_options(place, loaded if isinstance(loaded, dict) else {}, hint)
         elif lists and isinstance(loaded, list):
@@ -172,14 +173,6 @@ def _loaded(value: Any) -> Any:
     with suppress(yaml.YAMLError):
         return get_loader("yaml")(value) if isinstance(value, str) else value
     return value
-
-
-def _alternatives(hint: Any) -> Sequence[Any]:
-    return get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
-
-
-def _takes_class_path(kind: Any) -> bool:
-    return isinstance(kind, type) and kind.__module__.partition(".")[0] not in sys.stdlib_module_names
 
 
 def _family(base: type) -> list[type]:

@@ -49,20 +49,14 @@ def resume_by_default(trainer: Trainer, checkpoint: Path | None) -> None:
     connector = trainer._checkpoint_connector
 
     def restore(given: Any = None, weights_only: bool | None = None) -> None:
-        del connector._restore_modules_and_callbacks
         connector._restore_modules_and_callbacks(given or checkpoint, weights_only)
 
-    connector._restore_modules_and_callbacks = restore  # type: ignore[method-assign, assignment]
+    _replace_once(connector, "_restore_modules_and_callbacks", restore)
 
 
 def keep_signal_handlers(trainer: Trainer) -> None:
     """From a `setup` hook: leave out Lightning's handlers, which deadlock when the ranks run at different speeds."""
-    connector = trainer._signal_connector
-
-    def skip() -> None:
-        del connector.register_signal_handlers
-
-    connector.register_signal_handlers = skip  # type: ignore[method-assign]
+    _replace_once(trainer._signal_connector, "register_signal_handlers", lambda: None)
 
 
 def just_stepped(trainer: Trainer) -> bool:
@@ -85,12 +79,7 @@ def decide_validation(trainer: Trainer, decision: bool | None) -> bool:
     if decision is None:
         decision = epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
     validates = decision and trainer.enable_validation
-
-    def once(data_fetcher: object) -> bool:
-        del epoch_loop._should_check_val_fx
-        return validates
-
-    epoch_loop._should_check_val_fx = once  # type: ignore[method-assign]
+    _replace_once(epoch_loop, "_should_check_val_fx", lambda data_fetcher: validates)
     return validates and not epoch_loop.val_loop.skip
 
 
@@ -135,3 +124,13 @@ def wrapping_lone_write(strategy: Strategy, run: Callable[[Callable[[], None]], 
         return nullcontext()
     save = strategy.save_checkpoint
     return patch.object(strategy, "save_checkpoint", lambda *args, **kwargs: run(partial(save, *args, **kwargs)))
+
+
+def _replace_once(owner: object, method: str, replacement: Callable[..., object]) -> None:
+    """The next call of the method goes to `replacement`, and by then `owner` has its own method back."""
+
+    def once(*args: Any, **kwargs: Any) -> object:
+        delattr(owner, method)
+        return replacement(*args, **kwargs)
+
+    setattr(owner, method, once)

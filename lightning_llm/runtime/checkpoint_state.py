@@ -14,12 +14,8 @@ def module_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     if STATE_KEY not in checkpoint:
         raise UserError("This checkpoint was not written by a lightning_llm module.")
     state: dict[str, Any] = checkpoint[STATE_KEY]
-    require_known_version(state)
-    return state
-
-
-def require_known_version(state: Mapping[str, Any]) -> None:
     require_readable_version("This checkpoint", state["version"], FORMAT_VERSION)
+    return state
 
 
 def require_same_settings(saved: Mapping[str, Any], now: Mapping[str, Any], opaque: tuple[str, ...] = ()) -> None:

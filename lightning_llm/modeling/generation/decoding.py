@@ -1,8 +1,11 @@
-"""The logits of the next token for a batch of growing sequences, with a key-value cache or without."""
+"""The logits of the next token for a batch of growing sequences, with a key-value cache or without.
+
+Both decoders have the same methods. Prompts and rows are on the host; tokens and logits are on the device.
+"""
 
 import inspect
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,19 +24,6 @@ from lightning_llm.modeling.transfer import send, send_ahead
 CACHED_ATTENTION = "lightning_llm_cached"
 
 
-class Decoder(Protocol):
-    """Prompts and rows are on the host; tokens and logits are on the device."""
-
-    def start(self, prompts: Sequence[Tensor]) -> Tensor:
-        """The logits that follow each prompt, [prompts, vocabulary]."""
-
-    def select(self, rows: Tensor) -> None:
-        """Go on with these rows only. A row that is named twice is copied."""
-
-    def advance(self, tokens: Tensor) -> Tensor:
-        """The logits after one more token in each row."""
-
-
 class CachingDecoder:
     """The model's own cache, on prompts that are padded on the left. It has room for `most_tokens` after them."""
 
@@ -45,6 +35,7 @@ class CachingDecoder:
         self._cache_name = "cache" if "cache" in self._takes else "past_key_values"
 
     def start(self, prompts: Sequence[Tensor]) -> Tensor:
+        """The logits that follow each prompt, [prompts, vocabulary]."""
         ids = pad_sequence(list(prompts), batch_first=True, padding_side="left")
         real = pad_sequence([torch.ones_like(ids) for ids in prompts], batch_first=True, padding_side="left")
         self._mask = send(functional.pad(real, (0, self._most_tokens), value=1), self._device)
@@ -56,11 +47,13 @@ class CachingDecoder:
         return logits
 
     def select(self, rows: Tensor) -> None:
+        """Go on with these rows only. A row that is named twice is copied."""
         self._positions, rows = self._positions[rows], send(rows, self._device)
         self._mask = self._mask[rows]
         self._cache.reorder_cache(rows)
 
     def advance(self, tokens: Tensor) -> Tensor:
+        """The logits after one more token in each row."""
         self._length, self._positions = self._length + 1, self._positions[:, -1:] + 1
         return self._forward(tokens[:, None])
 
@@ -178,3 +171,6 @@ class RecomputingDecoder:
 
     def advance(self, tokens: Tensor) -> Tensor:
         return self.start([torch.cat(parts) for parts in zip(self._sequences, tokens.cpu()[:, None], strict=True)])
+
+
+Decoder = CachingDecoder | RecomputingDecoder

@@ -45,7 +45,8 @@ def add_base(model: Any, folder: Path) -> None:
 
 def _serves(source: Path, base: PreTrainedModel, adapter: Path) -> bool:
     """Whether the true base's files are all that the adapter needs."""
-    if _vocabulary(source) != _rows(base) or not _stops(base) <= _saved_stops(source):
+    stops = _as_set(base.generation_config.eos_token_id) if base.can_generate() else set()
+    if _vocabulary(source) != _rows(base) or not stops <= _saved_stops(source):
         return False
     try:
         theirs, ours = load_tokenizer(source), load_tokenizer(adapter)
@@ -105,10 +106,6 @@ def _rows(model: PreTrainedModel) -> int:
 
 def _vocabulary(folder: Path) -> int:
     return int(_saved_settings(folder, "config.json").get("vocab_size", 0))
-
-
-def _stops(model: PreTrainedModel) -> set[int]:
-    return _as_set(model.generation_config.eos_token_id) if model.can_generate() else set()
 
 
 def _saved_stops(folder: Path) -> set[int]:

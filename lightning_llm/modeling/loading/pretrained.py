@@ -66,7 +66,8 @@ def position_limit(model: PreTrainedModel) -> int | None:
     declared = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
     if not declared:
         return None
-    tables = [(name, module.weight, module.padding_idx) for name, module in _embeddings(model)]
+    embeddings = ((name, module) for name, module in model.named_modules() if isinstance(module, nn.Embedding))
+    tables = [(name, module.weight, module.padding_idx) for name, module in embeddings]
     tables += [(name, buffer, None) for name, buffer in model.named_buffers() if buffer.ndim == 2]
     for path, table, padding in tables:
         name = path.rpartition(".")[2]
@@ -74,10 +75,6 @@ def position_limit(model: PreTrainedModel) -> int | None:
             # RoBERTa's family counts positions from just after the padding index.
             return int(min(declared, len(table) - (0 if padding is None else padding + 1)))
     return None
-
-
-def _embeddings(model: nn.Module) -> list[tuple[str, nn.Embedding]]:
-    return [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Embedding)]
 
 
 def _dtype(given: object) -> torch.dtype | str | None:

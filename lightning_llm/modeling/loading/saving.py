@@ -13,7 +13,7 @@ from lightning_llm.compat.transformers import saving_as_is
 from lightning_llm.data.atomic import remove
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.adapter_base import add_base
-from lightning_llm.modeling.loading.exports import add_notes, exporting, notes_of
+from lightning_llm.modeling.loading.exports import add_notes, exporting
 from lightning_llm.modeling.loading.folders import unpacked
 from lightning_llm.modeling.loading.lora import has_adapter, merged
 from lightning_llm.modeling.state import quiet
@@ -34,6 +34,7 @@ class Extras(NamedTuple):
 
     @classmethod
     def of(cls, state: Mapping[str, Any]) -> "Extras":
+        """The extras in a module's checkpoint state. Older checkpoints may have only `chat`."""
         variables, files = state.get("chat_template_kwargs", {}), state.get("files", {})
         return cls(state["chat"], variables, files, state.get("has_adapted", True))
 
@@ -54,16 +55,6 @@ def save_model(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, ext
         add_notes(partial, chat=extras.chat, chat_template_kwargs=extras.chat_template_kwargs)
         if adapter:
             add_base(model, partial)
-
-
-def is_chat_model(folder: Path, tokenizer: PreTrainedTokenizerBase) -> bool:
-    """A tokenizer may have a template that the model never saw, so an export of ours says how it was trained."""
-    return bool(notes_of(folder).get("chat", tokenizer.chat_template))
-
-
-def template_options_of(folder: Path) -> dict[str, Any]:
-    """The `chat_template_kwargs` that an export was trained with."""
-    return dict(notes_of(folder).get("chat_template_kwargs", {}))
 
 
 def _require_adapter(model: Any, folder: Path) -> None:

@@ -24,7 +24,7 @@ from lightning_llm.modeling.loading.sharding import fill, skeleton
 from lightning_llm.modeling.lockstep import layerdrop_setting, mark_sharded
 from lightning_llm.runtime.distributed import on_first_rank
 from lightning_llm.runtime.gradients import Gradient
-from lightning_llm.runtime.strategies.folder import LAYOUT, read_meta, write_meta
+from lightning_llm.runtime.strategies.folder import LAYOUT, read_meta, require_resumable, write_meta
 from lightning_llm.runtime.strategies.reading import read_whole
 
 T = TypeVar("T")
@@ -34,6 +34,8 @@ _WHOLE_MATRICES = ("Adafactor", "Muon", "LBFGS")
 
 class ShardedStrategy(ParallelStrategy):
     kind: ClassVar[str]
+    restore_checkpoint_after_setup = False
+    lightning_restore_optimizer = False
     _originals: tuple[tuple[Any, nn.Module], ...] = ()
     _resumed: tuple[Path, dict[str, Any]] | None = None
 
@@ -56,7 +58,7 @@ class ShardedStrategy(ParallelStrategy):
         raise NotImplementedError
 
     def _check_resume(self, layout: Mapping[str, Any] | None) -> None:
-        raise NotImplementedError
+        require_resumable(layout, under_zero=self.kind == "ZeRO")
 
     def _whole(self, weight: nn.Parameter) -> Tensor:
         raise NotImplementedError
@@ -68,14 +70,6 @@ class ShardedStrategy(ParallelStrategy):
     def _half(self) -> torch.dtype | None:
         """The dtype of the Trainer's precision, if that is a half one, mixed or true."""
         return {"bf16": torch.bfloat16, "16": torch.float16}.get(self.precision_plugin.precision.partition("-")[0])
-
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        return False
-
-    @property
-    def lightning_restore_optimizer(self) -> bool:
-        return False
 
     def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()

@@ -1,6 +1,5 @@
 """FSDP2 over all ranks, on Lightning's `ModelParallelStrategy`."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from lightning_llm.modeling.loading.lora import base_of
 from lightning_llm.runtime.gradients import Gradient, ShardedGradient
 from lightning_llm.runtime.strategies import fsdp_files
 from lightning_llm.runtime.strategies.base import ShardedStrategy
-from lightning_llm.runtime.strategies.folder import LAYOUT, require_resumable
+from lightning_llm.runtime.strategies.folder import LAYOUT
 
 
 class Fsdp(ShardedStrategy, ModelParallelStrategy):  # type: ignore[misc]
@@ -42,9 +41,6 @@ class Fsdp(ShardedStrategy, ModelParallelStrategy):  # type: ignore[misc]
     def _whole(self, weight: nn.Parameter) -> Tensor:
         assert isinstance(weight, DTensor)
         return weight.full_tensor()
-
-    def _check_resume(self, layout: Mapping[str, Any] | None) -> None:
-        require_resumable(layout, under_zero=False)
 
     def _start_training(self, trainer: Trainer) -> None:
         self.setup_optimizers(trainer)

@@ -28,21 +28,18 @@ from lightning_llm.runtime.distributed import on_first_rank
 from lightning_llm.runtime.gradients import Gradient, ZeroGradient
 from lightning_llm.runtime.strategies import zero_files
 from lightning_llm.runtime.strategies.base import ShardedStrategy
-from lightning_llm.runtime.strategies.folder import LAYOUT, refuse_resume, require_resumable
+from lightning_llm.runtime.strategies.folder import LAYOUT, refuse_resume
 from lightning_llm.runtime.strategies.zero_config import require_supported
 from lightning_llm.runtime.strategies.zero_files import TAG, deepspeed
 
 
 class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
     kind = "ZeRO"
+    handles_gradient_accumulation = False
 
     @property
     def shards_weights(self) -> bool:
         return self.zero_stage_3
-
-    @property
-    def handles_gradient_accumulation(self) -> bool:
-        return False
 
     def setup_environment(self) -> None:
         assert self.config is not None
@@ -117,7 +114,7 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
         return whole
 
     def _check_resume(self, layout: Mapping[str, Any] | None) -> None:
-        require_resumable(layout, under_zero=True)
+        super()._check_resume(layout)
         assert layout is not None
         if (layout["stage"] == 3) != self.zero_stage_3:
             reason = f"ZeRO's stage was {layout['stage']} and is now {self._stage()}"
