@@ -18,11 +18,6 @@ def has_class_for(auto_class: Any, config: PreTrainedConfig) -> bool:
     return type(config) in auto_class._model_mapping
 
 
-def is_stateful(model: object) -> bool:
-    """Whether the model's class declares a recurrent state."""
-    return bool(getattr(model, "_is_stateful", False))
-
-
 def writing_weights_with(write: Callable[..., None]) -> AbstractContextManager[object]:
     """Within the block, `save_pretrained` calls `write` in place of safetensors' `save_file`."""
     return patch.object(modeling_utils, "safe_save_file", write)

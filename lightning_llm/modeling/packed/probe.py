@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from lightning_llm.compat.transformers import is_stateful
 from lightning_llm.modeling.lockstep import on_whole
 from lightning_llm.modeling.packed import kernels
 from lightning_llm.modeling.packed.attention import HeadShape, Kernel, PackedMask, Unsupported
@@ -174,8 +173,7 @@ class _Probe:
         kept_apart = {part for mixer in self.runner.mixers for part in mixer.modules()} if self.causal else set()
         if others := others - _MIXING_LAYERS if kept_apart else others:
             raise Unsupported(f"its {', '.join(sorted(others))} layers would mix packed sequences")
-        mixing = any(mixes(module) and module not in kept_apart for module in self.model.get_decoder().modules())
-        if mixing or (is_stateful(self.model) and not kept_apart):
+        if any(mixes(module) and module not in kept_apart for module in self.model.get_decoder().modules()):
             raise Unsupported("its recurrent or convolutional layers would mix packed sequences")
         if getattr(self.config, "attn_temperature_tuning", False):
             raise Unsupported("its attention temperature depends on a token's place in the row")
@@ -192,6 +190,9 @@ class _Probe:
             before, _, after = sources_of(logits.split(list(_LENGTHS))[1])[0].split(list(_LENGTHS))
         if before.any() or after.any():
             raise Unsupported(_LEAK)
+        # RWKV and xLSTM build their recurrences from plain layers, which show no leak while their weights are zero.
+        if not self.mask.seen and self.mask.mixing is None:
+            raise Unsupported("it has no attention that could keep packed sequences apart")
         self.route.shapes = list(self.mask.seen)
         # Eager attention is the definition: SDPA drops a soft cap, and flash attention refuses float32.
         with self.runner.attending("eager"), looking_up(self.model) as expected:

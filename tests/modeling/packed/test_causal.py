@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers import RwkvConfig, RwkvForCausalLM
 from transformers.models.lfm2 import modeling_lfm2
 
 from lightning_llm.modeling.packed.causal import CausalLM
@@ -286,6 +287,14 @@ def test_a_recurrence_behind_zero_weights_is_caught(tiny):
     model = tiny("llama")
     model.model.convolution = nn.Conv1d(32, 32, 3)
     assert "convolutional layers" in CausalLM(model).fallback
+
+
+def test_a_recurrence_of_plain_layers_behind_zero_weights_is_caught():
+    model = RwkvForCausalLM(RwkvConfig(vocab_size=64, hidden_size=32, num_hidden_layers=2))
+    for block in model.rwkv.blocks:
+        nn.init.zeros_(block.attention.output.weight)
+        nn.init.zeros_(block.feed_forward.value.weight)
+    assert "padded batches" in str(CausalLM(model).fallback)
 
 
 def test_a_model_that_sees_padding_runs_one_by_one(tiny, row, plain_loss):
