@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
-from unittest.mock import patch
 
-from huggingface_hub import get_session
 from torch import distributed
 
+from lightning_llm.compat.huggingface_hub import intercepting_requests
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.sources.remote.retry import with_retries
 
@@ -48,8 +47,7 @@ def asking_hub_once() -> Iterator[None]:
 
     A node that lacks a file still downloads it.
     """
-    client = get_session()
-    with patch.object(client, "send", partial(_send, partial(type(client).send, client))):
+    with intercepting_requests(_send):
         yield
 
 
