@@ -45,7 +45,8 @@ class _Parser(LightningArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.setdefault("usage", argparse.SUPPRESS)
         # A shortened option would hide a typo, and break when a later version adds one that begins alike.
-        super().__init__(*args, **kwargs | {"allow_abbrev": False, "exit_on_error": False})
+        kwargs.update(allow_abbrev=False, exit_on_error=False)
+        super().__init__(*args, **kwargs)
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         """jsonargparse reads a config in the locale's encoding, whichever the file is in."""

@@ -175,6 +175,6 @@ def _loaded(value: Any) -> Any:
     return value
 
 
-def _family(base: type) -> list[type]:
+def _family(base: type[Any]) -> list[type]:
     """A class, and all its subclasses that have been imported."""
     return [base, *(each for child in base.__subclasses__() for each in _family(child))]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from lightning import LightningDataModule, LightningModule, Trainer
+from lightning import LightningModule, Trainer
 from lightning.fabric.utilities.cloud_io import _load
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
@@ -18,7 +18,7 @@ def attached_trainer(module: LightningModule) -> Trainer | None:
     return module._trainer
 
 
-def set_hyperparameter(module: LightningModule | LightningDataModule, name: str, value: Any) -> None:
+def set_hyperparameter(module: Any, name: str, value: Any) -> None:
     """Changes what checkpoints save, and also what loggers are given, which is a copy from the constructor."""
     module.hparams[name] = module._hparams_initial[name] = value
 

@@ -107,7 +107,8 @@ def _read_by_model(config_class: Any, given: Mapping[str, Any]) -> set[str]:
     with quiet(), suppress(Exception), torch.device("meta"):
         config = config_from({**given, "model_type": config_class.model_type}, None)
         config.__class__ = type(config_class.__name__, (config_class,), {"__getattribute__": note})
-        MODEL_MAPPING[config_class](config)
+        model_class: Any = MODEL_MAPPING[config_class]
+        model_class(config)
     return names & given.keys()
 
 
