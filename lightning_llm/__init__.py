@@ -15,17 +15,14 @@ if TYPE_CHECKING:
     from lightning_llm.runtime.callbacks.run_folder import RunFolder
     from lightning_llm.tasks.asr.data import ASRDataModule
     from lightning_llm.tasks.asr.module import ASRModule
-    from lightning_llm.tasks.dpo import DPOModule
-    from lightning_llm.tasks.dpo_data import DPODataModule
+    from lightning_llm.tasks.dpo.data import DPODataModule
+    from lightning_llm.tasks.dpo.module import DPOModule
     from lightning_llm.tasks.grpo.data import GRPODataModule
     from lightning_llm.tasks.grpo.module import GRPOModule
     from lightning_llm.tasks.grpo.rewards import length_reward, numeric_answer_reward, think_format_reward
-    from lightning_llm.tasks.mlm import MLMModule
-    from lightning_llm.tasks.mlm_data import MLMDataModule
-    from lightning_llm.tasks.pretrain import PretrainModule
-    from lightning_llm.tasks.pretrain_data import PretrainDataModule
-    from lightning_llm.tasks.sft import SFTModule
-    from lightning_llm.tasks.sft_data import SFTDataModule
+    from lightning_llm.tasks.mlm import MLMDataModule, MLMModule
+    from lightning_llm.tasks.pretrain import PretrainDataModule, PretrainModule
+    from lightning_llm.tasks.sft import SFTDataModule, SFTModule
     from lightning_llm.text.packed import PackedTextDataset
 
 __all__ = [
@@ -61,19 +58,19 @@ _HOMES = {
     "ASRDataModule": "tasks.asr.data",
     "ASRDataset": "audio.dataset",
     "ASRModule": "tasks.asr.module",
-    "DPODataModule": "tasks.dpo_data",
-    "DPOModule": "tasks.dpo",
+    "DPODataModule": "tasks.dpo.data",
+    "DPOModule": "tasks.dpo.module",
     "EmptyCudaCache": "runtime.callbacks.cuda_cache",
     "GRPODataModule": "tasks.grpo.data",
     "GRPOModule": "tasks.grpo.module",
-    "MLMDataModule": "tasks.mlm_data",
+    "MLMDataModule": "tasks.mlm",
     "MLMModule": "tasks.mlm",
     "PackedTextDataset": "text.packed",
-    "PretrainDataModule": "tasks.pretrain_data",
+    "PretrainDataModule": "tasks.pretrain",
     "PretrainModule": "tasks.pretrain",
     "RotatingFiles": "data.rotating",
     "RunFolder": "runtime.callbacks.run_folder",
-    "SFTDataModule": "tasks.sft_data",
+    "SFTDataModule": "tasks.sft",
     "SFTModule": "tasks.sft",
     "Source": "data.sources.source",
     "StepProgressBar": "runtime.callbacks.progress",

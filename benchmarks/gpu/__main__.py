@@ -19,7 +19,7 @@ from benchmarks.gpu.report import Report
 
 _PACKAGES = ("torch", "transformers", "lightning", "triton", "trl", "flash_attn", "liger_kernel")
 # Each side is forked from a process that has imported these, and has not touched the GPU.
-_PRELOADED = ["lightning_llm.tasks.sft", "lightning_llm.tasks.sft_data", "transformers.trainer"]
+_PRELOADED = ["lightning_llm.tasks.sft", "lightning_llm.tasks.pretrain", "transformers.trainer"]
 
 
 def main() -> None:

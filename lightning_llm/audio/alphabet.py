@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_llm.audio import manifests
+from lightning_llm.audio.clips import ClipEncoder
 from lightning_llm.audio.transcripts import Labeller, fold
 from lightning_llm.console import say
 from lightning_llm.data.atomic import atomic
@@ -47,7 +48,9 @@ def alphabet_of(corpus: Corpus, *, lowercase: bool, strip_punctuation: bool) -> 
         if any(is_remote(shard.source) for shard in corpus.shards):
             say("Fetching all of train once to find the characters of its transcripts. Set alphabet to skip that.")
         encoder = _Characters({"lowercase": lowercase, "strip_punctuation": strip_punctuation})
-        preparer = Preparer(encoder, corpus.preparer.cache)
+        # A user's own `encode` may change the transcripts, and then only the prepared clips tell.
+        is_plain = isinstance(corpus.preparer.encoder, ClipEncoder)
+        preparer = Preparer(encoder, corpus.preparer.cache) if is_plain else corpus.preparer
         groups = (order[start:stop] for stretches in corpus.epochs.openings() for order, start, stop in stretches)
         alphabet = _distinct(shard for group in groups for shard in preparer.open(group))
         with atomic(note) as partial:

@@ -29,6 +29,7 @@ _FRAMES_WORTH_THREADS = 150
 _MOST_THREADS = 16
 # Any other reason is a choice of the VAD or a limit, and so part of what an error rate must answer for.
 _FAULTS_OF_THE_DATA = ("missing audio", "empty audio", "corrupt audio", "cut audio", "empty transcript")
+CLIP_COLUMNS = ("identity", "audio", "name", "text", "labels", "extent")
 
 
 class StoredClip(NamedTuple):

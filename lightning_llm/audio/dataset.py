@@ -74,14 +74,15 @@ class ASRDataset(PlannedDataset):
         collate = self._collate_clips
         super().__init__(manifest, task.encoder(), task.packer(), collate, options, batches_per_step, rank, world_size)
         self.tokenizer = task.known_tokenizer or task.tokenizer_from(self._corpus)
-        self._frontend = task.frontend
+        self.frontend = task.frontend
         self._collator = task.collator(self.tokenizer, options.cache())
 
     def __iter__(self) -> Iterator[Batch]:
         return (batch if batch["targets"] else _blank(batch) for batch in super().__iter__())
 
     @cached_property
-    def _tally(self) -> DataStats:
+    def stats(self) -> DataStats:
+        """What was read, kept and left out in an epoch."""
         (last,) = deque(self._corpus.epoch(), maxlen=1)
         return total(last.tallies)
 

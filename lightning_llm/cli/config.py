@@ -17,7 +17,8 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_llm.cli.mistakes import explain, task_classes
 from lightning_llm.compat.jsonargparse import actions_of
-from lightning_llm.core.datamodule.planned import PlannedDataModule
+from lightning_llm.core.datamodule.task import TaskDataModule
+from lightning_llm.core.descriptions import ModelInfo
 from lightning_llm.data.formats import read_text
 from lightning_llm.data.secrets import redact
 from lightning_llm.data.sources.source import Source
@@ -148,10 +149,11 @@ class DataConfig(Config):
         parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)
         parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
 
-    def data(self) -> PlannedDataModule:
+    def data(self) -> TaskDataModule:
         self.config.trainer = None
         built = self.build()
-        if not isinstance(built.data, PlannedDataModule):
+        if not isinstance(built.data, TaskDataModule):
             raise UserError(f"data is a {type(built.data).__name__}, which is no DataModule of lightning_llm.")
-        built.data._meet(built.get("model"))
+        if built.get("model") is not None:
+            built.data.meet(ModelInfo.of(built.model))
         return built.data

@@ -1,4 +1,4 @@
-"""What a task tells the engine about one record."""
+"""Encoders: what a task tells the cache about one record."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -109,6 +109,14 @@ class RefersToFiles(Protocol):
 
     def locate(self, value: Any, folder: str) -> tuple[Any, Iterable[str]]:
         """What `encode` gets in place of a record of a file in `folder` (empty if remote), and the paths it names."""
+
+
+@runtime_checkable
+class MeetsFiles(Protocol):
+    """An encoder that learns only as it encodes which files its records name."""
+
+    def take_files(self) -> Iterable[str]:
+        """Those that it has met since the last call."""
 
 
 @runtime_checkable

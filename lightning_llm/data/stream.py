@@ -89,7 +89,8 @@ class MicroBatch:
         columns = self.window.columns(record)
         if stop - start == self.window.lengths[record]:
             return columns
-        return {name: values[start:stop] for name, values in columns.items()}
+        # A single value is of the whole record, and stays with each of its pieces.
+        return {name: values if len(values) == 1 else values[start:stop] for name, values in columns.items()}
 
 
 class Stream:

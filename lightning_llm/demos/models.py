@@ -47,7 +47,12 @@ def with_demo_model(name: _T) -> _T | str:
         cache = Cache(None)
         with cache.writing(), cache.lock(str(name)):
             if not folder.is_dir():
-                with atomic(folder) as partial, seeded(0, torch.device("cpu")), torch.enable_grad():
+                with (
+                    atomic(folder) as partial,
+                    seeded(0, torch.device("cpu")),
+                    torch.inference_mode(False),
+                    torch.enable_grad(),
+                ):
                     _train(str(name), partial)
     return found
 

@@ -26,6 +26,8 @@ from lightning_llm.text.chat.messages import IMAGE, UnusableConversation, malfor
 from lightning_llm.text.chat.rendering import Renderer
 from lightning_llm.text.tokenization.spans import Encoded, Rendered, Span
 
+IMAGE_COLUMNS = ("identity", "pictures", "picture_sizes")
+
 
 class ImageOptions(NamedTuple):
     tokens_per_image: int | None

@@ -1,15 +1,97 @@
 """Pretraining a causal language model."""
 
-from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from transformers import PreTrainedModel
 
-from lightning_llm.core.module.next_token import NextTokenModule
+from lightning_llm.compat.jsonargparse import Unpack
+from lightning_llm.core.datamodule.task import TaskDataModule
+from lightning_llm.core.module.distillation import use_teacher
+from lightning_llm.core.module.metrics import Sums
+from lightning_llm.core.module.task import TaskModule
+from lightning_llm.core.options import Inputs, ModuleOptions, TextOptions
+from lightning_llm.data.encoding import Columns, Dropped, Encoder
+from lightning_llm.data.planning.packing import Blocks, Packer
+from lightning_llm.data.stream import Unit
+from lightning_llm.text.documents import DocumentEncoder
+from lightning_llm.text.packed import sequences_of
 
 
-class PretrainModule(NextTokenModule):
-    """Next-token prediction for any transformers causal language model."""
+class PretrainDataModule(TaskDataModule):
+    """Documents with an EOS after each, cut into blocks of `max_length`.
 
-    def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
-        return self._next_token_sums(batch, accuracy=False)
+    Args:
+        train: A file, folder, glob, URL or `Source`, or a list of them.
+        max_length: The length of a block, in tokens.
+        isolate_documents: Attention and positions restart at each document. Off, they restart only at each block.
+        stride: Tokens from one training block to the next. Below `max_length`, blocks overlap. Default: `max_length`.
+        dedup: Train on only one copy of equal documents.
+        normalize: Apply masked LM's normaliser to each line of a text.
+        use_tokie: Tokenise with tokie where it gives the ids of `tokenizers`. Off, always use `tokenizers`.
+    """
+
+    batch_kind = "documents"
+
+    def __init__(
+        self,
+        train: Inputs | None = None,
+        *,
+        max_length: int = 1024,
+        isolate_documents: bool = True,
+        stride: int | None = None,
+        dedup: bool = True,
+        normalize: bool = False,
+        use_tokie: bool = True,
+        **kwargs: Unpack[TextOptions],
+    ) -> None:
+        super().__init__(train, max_length=max_length, dedup=dedup, **kwargs)
+        self.isolate_documents = isolate_documents
+        self.stride = stride
+        self.normalize = normalize
+        self._use_tokie = use_tokie
+        self._blocks = Blocks(self.max_length, self.batch_tokens, stride, isolate_documents)
+
+    def make_encoder(self, training: bool) -> Encoder:
+        return DocumentEncoder(self.tokenizer, self._use_tokie, self.normalize)
+
+    def measure(self, record: Columns) -> tuple[int, int] | Dropped:
+        """No document is too long, since it is cut into blocks."""
+        length = len(record["input_ids"])
+        return (length, length - 1) if length else Dropped("empty")
+
+    def make_packer(self) -> Packer:
+        return self._blocks
+
+    def records_of(self, unit: Unit) -> list[Columns]:
+        return sequences_of(unit, self.isolate_documents)
+
+
+class PretrainModule(TaskModule):
+    """Next-token prediction for any transformers causal language model, alone or under a teacher.
+
+    Args:
+        model: A Hub name, a folder or a model object to start from. It may be a LoRA adapter.
+        teacher: A Hub name or a folder: a frozen model with the same vocabulary, whose predictions are learnt too.
+        teacher_kwargs: As `model_kwargs`, for the teacher. Default: `model_kwargs` without `revision`.
+        distillation_weight: The share of the loss that is the KL from the teacher. The rest is cross-entropy.
+        distillation_temperature: Softens both models' predictions for the KL, which is multiplied by its square.
+    """
+
+    batch_kinds = ("documents", "conversations")
+
+    def __init__(
+        self,
+        model: str | Path | PreTrainedModel | None = None,
+        *,
+        teacher: str | Path | None = None,
+        teacher_kwargs: dict[str, Any] | None = None,
+        distillation_weight: float = 0.4,
+        distillation_temperature: float = 1.0,
+        **kwargs: Unpack[ModuleOptions],
+    ) -> None:
+        super().__init__(model, **kwargs)
+        self._teaching = use_teacher(self, teacher, teacher_kwargs, distillation_weight, distillation_temperature)
+
+    def compute_loss(self, batch: Any) -> Sums:
+        return self.packed.loss_with_metrics(batch, **self._teaching)

@@ -1,137 +1,149 @@
-"""Supervised fine-tuning."""
+"""Supervised fine-tuning, on text or with images."""
 
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-from transformers import AutoModelForImageTextToText, PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
-from lightning_llm.core.module.causal import default_rate
-from lightning_llm.core.module.next_token import NextTokenModule
+from lightning_llm.compat.jsonargparse import Unpack
+from lightning_llm.core.datamodule.chat import ChatDataModule, labels_of
+from lightning_llm.core.descriptions import ModelInfo
+from lightning_llm.core.module.distillation import use_teacher
+from lightning_llm.core.module.metrics import Sums
+from lightning_llm.core.module.task import TaskModule
+from lightning_llm.core.options import ChatDataOptions, Inputs, ModuleOptions, TokenizerChoice
+from lightning_llm.data.dataset import Batch
+from lightning_llm.data.encoding import Columns, Encoder
 from lightning_llm.errors import UserError
-from lightning_llm.images.processing import Images, SavedProcessor
-from lightning_llm.modeling.generation.replies import reply
-from lightning_llm.modeling.loading.lora import base_of, lora_settings
-from lightning_llm.modeling.loading.source import ModelSource
-from lightning_llm.modeling.packed.image_text import (
-    ImageTextLM,
-    Shown,
-    freeze,
-    is_image_text,
-    needs_images,
-    processor_source,
-)
-from lightning_llm.runtime.checkpoint_state import STATE_KEY, module_state, require_same_settings
-
-_IN_VISION_TOWER = r"(.*\.)?(vision_tower|vision_model|visual)\..*"
+from lightning_llm.images.conversations import IMAGE_COLUMNS, ImageEncoder, ImageOptions, model_inputs
+from lightning_llm.images.processing import Images
+from lightning_llm.images.reading import MAX_PIXELS
+from lightning_llm.images.settings import ImageSettings
+from lightning_llm.modeling.packed.image_text import Freezing
+from lightning_llm.text.chat.examples import ConversationEncoder, TruncationMode
 
 
-class SFTModule(NextTokenModule):
+class SFTDataModule(ChatDataModule):
+    """Conversations in any common shape, with the loss on the assistant's turns and their end tokens.
+
+    Args:
+        train: A file, folder, glob, URL or `Source`, or a list of them.
+        truncation_mode: What becomes of a conversation above `max_length`: `keep_start`, `keep_end` or `drop`.
+        mask_prompt: Train only on the assistant's turns. Off, train on every token.
+        last_turn_only: Train only on the last of the assistant's turns.
+        processor: For images: a Hub name, a folder, or the content of a `processor_config.json` as a dict.
+            Default: that of a model which cannot load without its vision tower.
+        image_processor_kwargs: Settings of its image processor to change, such as `do_image_splitting`.
+        tokens_per_image: Each `<image>` becomes this many image tokens. Default: whatever the processor makes of it.
+        image_tags: A CSV file beside each data file, such as `{stem}.csv`, whose row i names the image of record i.
+        image_path: The path of an image, from the data file's folder, with `{tag}` for what a record or a row says.
+        max_image_pixels: A record with a larger image is left out, before the image is decoded.
+    """
+
+    batch_kind = "conversations"
+
+    def __init__(
+        self,
+        train: Inputs | None = None,
+        *,
+        truncation_mode: TruncationMode = "keep_start",
+        mask_prompt: bool = True,
+        last_turn_only: bool = False,
+        processor: dict[str, Any] | str | Path | ProcessorMixin | None = None,
+        image_processor_kwargs: dict[str, Any] | None = None,
+        tokens_per_image: int | None = None,
+        image_tags: str | None = None,
+        image_path: str = "{tag}",
+        max_image_pixels: int = MAX_PIXELS,
+        **kwargs: Unpack[ChatDataOptions],
+    ) -> None:
+        super().__init__(train, truncation_mode=truncation_mode, **kwargs)
+        if last_turn_only and not mask_prompt:
+            raise UserError("last_turn_only is on, but mask_prompt is off, which trains on everything. Change one.")
+        self.mask_prompt = mask_prompt
+        self.last_turn_only = last_turn_only
+        options = ImageOptions(tokens_per_image, image_tags, image_path, max_image_pixels)
+        self._pictures = ImageSettings(processor, image_processor_kwargs or {}, options)
+
+    @property
+    def images(self) -> Images | None:
+        """The processor, with the data's tokenizer. None for text alone."""
+        return self._pictures.images(self.tokenizer)
+
+    def meet(self, model: ModelInfo) -> None:
+        if self._pictures.default_to(model.settings.get("processor")):
+            self.forget()
+        if not self._pictures.has_processor:
+            super().meet(model)
+
+    def make_tokenizer(self, given: TokenizerChoice) -> PreTrainedTokenizerBase:
+        return super().make_tokenizer(self._pictures.tokenizer(given))
+
+    def make_encoder(self, training: bool) -> Encoder:
+        settings = self.chat_options(), self.mask_prompt, self.last_turn_only
+        if (images := self.images) is None:
+            return ConversationEncoder(self.tokenizer, *settings)
+        return ImageEncoder(images, self._pictures.options, *settings)
+
+    def expand(self, stored: Columns) -> Columns:
+        others = {name: values for name, values in stored.items() if name != "trained"}
+        return others | {"labels": labels_of(stored["input_ids"], stored["trained"])}
+
+    def collate(self, records: list[Columns]) -> Batch:
+        if (images := self.images) is None:
+            return super().collate(records)
+        text: list[Columns] = [{name: each[name] for name in each if name not in IMAGE_COLUMNS} for each in records]
+        inputs = [model_inputs(record, images, self._pictures.options.max_image_pixels) for record in records]
+        return super().collate(text) | {"images": inputs}
+
+    def resume_settings(self) -> dict[str, Any]:
+        return super().resume_settings() | self._pictures.resume_settings(self.images)
+
+
+class SFTModule(TaskModule):
     """Next-token prediction on the labelled tokens of conversations. Logs `loss` and `mean_token_accuracy`.
+
+    The default `learning_rate` is 2e-5, or 2e-4 with `lora`.
 
     Args:
         model: A Hub name, a folder or a model object to start from. It may be a LoRA adapter, or see images.
-        learning_rate: The peak rate. Default with the default optimiser: 2e-5, or 2e-4 with `lora`.
         freeze_language_model: Of an image-text model: leave the language model and its head as they are.
         freeze_vision_tower: Of an image-text model: leave the image encoder as it is. The projector always trains.
+        teacher: A Hub name or a folder: a frozen model with the same vocabulary, whose predictions are learnt too.
+        teacher_kwargs: As `model_kwargs`, for the teacher. Default: `model_kwargs` without `revision`.
+        distillation_weight: The share of the loss that is the KL from the teacher. The rest is cross-entropy.
+        distillation_temperature: Softens both models' predictions for the KL, which is multiplied by its square.
     """
 
-    _chats = True
-    _path_class = ImageTextLM
+    batch_kinds = ("conversations", "documents")
+    default_learning_rates = (2e-5, 2e-4)
+    learns_to_chat = True
+    sees_images = True
 
     def __init__(
         self,
         model: str | Path | PreTrainedModel | None = None,
         *,
-        learning_rate: float | None = None,
         freeze_language_model: bool = False,
         freeze_vision_tower: bool = False,
-        **kwargs: Any,
+        teacher: str | Path | None = None,
+        teacher_kwargs: dict[str, Any] | None = None,
+        distillation_weight: float = 0.4,
+        distillation_temperature: float = 1.0,
+        **kwargs: Unpack[ModuleOptions],
     ) -> None:
-        learning_rate = default_rate(learning_rate, kwargs, full=2e-5, lora=2e-4)
-        if (lora := lora_settings(kwargs.get("lora"))) is not None:
-            if freeze_language_model:
-                raise UserError("Both lora and freeze_language_model are set. Choose the layers in lora instead.")
-            kwargs["lora"] = ({"exclude_modules": _IN_VISION_TOWER} if freeze_vision_tower else {}) | lora
-        super().__init__(model, learning_rate=learning_rate, **kwargs)
-        self._freezing = {"freeze_language_model": freeze_language_model, "freeze_vision_tower": freeze_vision_tower}
+        self._freezing = Freezing(freeze_language_model, freeze_vision_tower)
+        super().__init__(model, **kwargs)
+        self._teaching = use_teacher(self, teacher, teacher_kwargs, distillation_weight, distillation_temperature)
 
-    def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
-        if isinstance(batch, Mapping) and "pixel_values" in batch:
-            raise UserError("Images need the batches of SFTDataModule, which say which sequence shows each.")
-        # On several ranks even text alone must use the vision tower.
-        images = self._images() or (self._own_images if self._trainer and self.trainer.world_size > 1 else None)
-        if images is None:
-            return self._next_token_sums(batch, accuracy=True)
-        path = self._fast_path()
-        assert isinstance(path, ImageTextLM)
-        with path.seeing(Shown(batch["images"] if self._images() else None, images.blank)):
-            return self._next_token_sums(batch, accuracy=True)
+    def compute_loss(self, batch: Any) -> Sums:
+        return self.packed.loss_with_metrics(batch, accuracy="mean_token_accuracy", **self._teaching)
 
-    def configure_model(self) -> None:
-        if (images := self._images()) is not None:
-            if self._needs_reference:
-                raise UserError("A teacher cannot be shown images. Set teacher to null.")
-            self._files = images.files
-            if (config := self._origin.model_config) is not None and is_image_text(config.get("model_type")):
-                self._origin = replace(self._origin, model_config={"image_token_id": images.feature_id} | config)
-        super().configure_model()
-        if images is None and self._own_images is not None:
-            self._files = self._own_images.files
-        if images is not None and (own := getattr(self.model.config, "image_token_id", None)) != images.feature_id:
-            raise UserError(
-                f"The processor writes an image as token {images.feature_id}, but the model's image_token_id is {own}. "
-                "Give the data the model's own processor and tokenizer."
-            )
+    def lora_settings(self, lora: bool | dict[str, Any] | None) -> dict[str, Any] | None:
+        return self._freezing.limit_adapter(super().lora_settings(lora))
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint[STATE_KEY] |= self._freezing
+    def prepare_model(self, model: PreTrainedModel) -> None:
+        self._freezing.apply(model, has_lora=self.hparams["lora"] is not None)
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._trainer is not None and self.trainer.state.fn == "fit":
-            require_same_settings(module_state(checkpoint), self._freezing)
-        super().on_load_checkpoint(checkpoint)
-
-    def _sample(self, prompt: str) -> str:
-        if (images := self._images()) is None or not self.tokenizer.chat_template:
-            return super()._sample(prompt)
-        options = self._template_options()
-        return reply(base_of(self.model), self.tokenizer, prompt, None, options, (images, []), **self._sampling)
-
-    @cached_property
-    def _own_images(self) -> Images | None:
-        """For text from another loader. A model may come without a processor."""
-        with suppress(UserError):
-            return Images.of_model(saved) if (saved := self._own_processor()) else None
-        return None
-
-    def _images(self) -> Images | None:
-        images: Images | None = self._of_data("_images")
-        return images
-
-    @cached_property
-    def _needs_images(self) -> bool:
-        given = self.model.config.model_type if self._is_built() else None
-        return needs_images(ModelSource(model_config={"model_type": given}) if given else self._origin)
-
-    def _own_processor(self) -> SavedProcessor | None:
-        """For data that names none."""
-        name = self._origin.model or (self._is_built() and self.model.name_or_path)
-        return processor_source(str(name), self._origin.model_kwargs) if name and self._needs_images else None
-
-    def _build(self, seed: int | None = None) -> None:
-        if self._needs_images or self._images() is not None:
-            self.auto_class = AutoModelForImageTextToText
-        elif any(self._freezing.values()):
-            raise UserError("Only an image-text model has parts to freeze. Turn freezing off, or set a processor.")
-        super()._build(seed)
-
-    def _on_built(self) -> None:
-        if self._origin.lora is None:
-            freeze(base_of(self.model), **self._freezing)
-        super()._on_built()
+    def resume_settings(self) -> dict[str, Any]:
+        return self._freezing._asdict()

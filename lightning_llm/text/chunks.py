@@ -63,9 +63,16 @@ class ChunkEncoder:
     def fields(self, source: Source) -> tuple[str, ...]:
         return text_fields(source)
 
-    def encode_shard(self, batches: Iterable[Sequence[Any]], source: Source) -> Iterator[tuple[int, Outcome]]:
+    def encode(self, values: Sequence[Any], source: Source) -> list[Outcome]:
+        """For records whose place in their shard is unknown, so that each may follow another."""
+        outcomes = dict(self.encode_shard([values], source, space=" "))
+        return [outcomes[number] for number in range(len(values))]
+
+    def encode_shard(
+        self, batches: Iterable[Sequence[Any]], source: Source, space: str = ""
+    ) -> Iterator[tuple[int, Outcome]]:
         """Each document but the first begins with the space that joins it to the one before."""
-        count, space = 0, ""
+        count = 0
         for batch in batches:
             texts: dict[int, str] = {}
             for number, value in enumerate(batch, count):
@@ -128,9 +135,8 @@ class Chunks:
         opening, closing = self._frame
         pieces = [self._piece(*span) for span in self._line.spans(row)]
         columns = {"input_ids": np.concatenate([opening, *(piece["input_ids"] for piece in pieces), closing])}
-        if "word_starts" in pieces[0]:
-            starts = np.concatenate([piece["word_starts"] for piece in pieces])
-            columns["word_starts"] = np.pad(starts, (len(opening), len(closing)))
+        for name in (name for name in pieces[0] if name != "input_ids"):
+            columns[name] = np.pad(np.concatenate([piece[name] for piece in pieces]), (len(opening), len(closing)))
         return columns
 
     def origin(self, row: int) -> tuple[str, int]:
@@ -142,7 +148,8 @@ class Chunks:
 
     def _piece(self, document: int, start: int, stop: int) -> Columns:
         columns, skipped = self._shard.columns(int(self._rows[document])), int(self._skipped[document])
-        return {name: values[skipped + start : skipped + stop] for name, values in columns.items()}
+        shape, part = columns["input_ids"].shape, slice(skipped + start, skipped + stop)
+        return {name: np.broadcast_to(values, shape)[part] for name, values in columns.items() if name != "identity"}
 
     def _special_places(self, masking: Masking) -> Ints:
         """Where special tokens lie among the joined documents. They are few: mostly the unknown token."""

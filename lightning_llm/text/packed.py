@@ -1,7 +1,7 @@
 """Documents packed into blocks, as batches and as a dataset that needs no Lightning."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.data.corpus import CorpusOptions
 from lightning_llm.data.dataset import IGNORE, Batch, PlannedDataset
+from lightning_llm.data.encoding import Columns
 from lightning_llm.data.planning.packing import Blocks, default_budget
 from lightning_llm.data.sources.source import Sources
 from lightning_llm.data.stream import Unit
@@ -34,10 +35,29 @@ def pack_row(
     return {name: torch.from_numpy(values[None]) for name, values in row.items()}
 
 
-def collate_blocks(blocks: list[Unit], seed: int, *, isolate_documents: bool) -> Batch:
+def pack_records(records: Sequence[Columns]) -> Batch:
+    """The row of the records' `input_ids` and any `labels`, with their other arrays."""
+    labels = [record["labels"] for record in records] if "labels" in records[0] else None
+    row = pack_row([record["input_ids"] for record in records], labels)
+    return row | join_arrays(records, besides=row)
+
+
+def join_arrays(records: Sequence[Columns], besides: Container[str]) -> Batch:
+    """Each of the records' other arrays end to end, as a flat tensor."""
+    names = (name for name in records[0] if name not in besides)
+    return {name: torch.from_numpy(np.concatenate([record[name] for record in records])) for name in names}
+
+
+def sequences_of(block: Unit, isolate_documents: bool) -> list[Columns]:
+    """A block's pieces of documents, or all of them as one. A document's single value then goes to each token."""
     if isolate_documents:
-        return pack_row([piece["input_ids"] for block in blocks for piece in block])
-    return pack_row([np.concatenate([piece["input_ids"] for piece in block]) for block in blocks])
+        return block
+    spread = [{name: np.broadcast_to(piece[name], piece["input_ids"].shape) for name in piece} for piece in block]
+    return [{name: np.concatenate([piece[name] for piece in spread]) for name in block[0]}]
+
+
+def collate_blocks(blocks: list[Unit], seed: int, *, isolate_documents: bool) -> Batch:
+    return pack_records([sequence for block in blocks for sequence in sequences_of(block, isolate_documents)])
 
 
 class PackedTextDataset(PlannedDataset):

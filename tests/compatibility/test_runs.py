@@ -33,16 +33,23 @@ def losses(folder):
     return {(row["step"], name): float(row[name]) for row in rows for name in ("train/loss", "val/loss") if row[name]}
 
 
+def data_state(step):
+    checkpoint = torch.load(f"run/checkpoints/step-{step}.ckpt", weights_only=True)
+    (state,) = (state for state in checkpoint.values() if isinstance(state, dict) and "cursor" in state)
+    return state
+
+
 def test_every_task_has_a_small_stored_run():
     assert {path.name.removesuffix(".tar.xz") for path in ARCHIVES} == RUNS.keys()
     assert max(path.stat().st_size for path in ARCHIVES) < 300_000
 
 
 def test_a_stored_run_resumes_to_its_recorded_end(task, capsys):
-    checkpoint = torch.load(f"run/checkpoints/step-{SAVED_STEP}.ckpt", weights_only=True)
-    (cursor,) = (state["cursor"] for state in checkpoint.values() if isinstance(state, dict) and "cursor" in state)
+    cursor, settings = (data_state(SAVED_STEP)[key] for key in ("cursor", "settings"))
     assert (cursor["start"]["epoch"], cursor["step_in_epoch"]) == (0, SAVED_STEP)
     resume()
+    # A resume compares only the keys that both sides have, so a renamed one would turn its check off.
+    assert settings.items() <= data_state(LAST_STEP)["settings"].items()
     assert f"after step {SAVED_STEP}." in "".join(capsys.readouterr())
     assert losses("run") == pytest.approx(losses("expected"), abs=1e-4)
     assert (str(LAST_STEP), "val/loss") in losses("run")

@@ -113,12 +113,6 @@ def test_a_preview_of_batches_that_are_no_packed_rows_says_so(tmp_path):
         Counts(write_jsonl(tmp_path / "a.jsonl", ["a"]), tokenizer="bytes").preview()
 
 
-@pytest.mark.parametrize("hook", ["encode", "collate"])
-def test_a_built_in_task_refuses_a_hook_that_it_would_pass_over(hook):
-    with pytest.raises(UserError, match=f"Mine overrides {hook}, .* Derive it from TaskDataModule"):
-        type("Mine", (SFTDataModule,), {hook: lambda self, given: None})("a.jsonl")
-
-
 def test_looking_at_speech_first_does_not_change_what_is_trained(tmp_path):
     """Only the module knows that a clip is too short for its transcript."""
     soundfile.write(tmp_path / "a.wav", speak("go", 0), 16_000)

@@ -38,7 +38,10 @@ def test_a_wrong_setting_is_refused_before_a_demo_model_trains(trained, task, ot
     assert trained == []
 
 
-def test_a_demo_model_trains_once(trained):
+def test_a_demo_model_trains_once_and_not_in_a_constructor(trained):
     modules = [SFTModule("demo://novice") for _ in range(2)]
+    assert trained == []
+    for module in modules:
+        module.setup("fit")
     assert trained == ["demo://novice"]
-    assert Path(modules[1]._origin.model).is_dir()
+    assert Path(demo.with_demo_folder("demo://novice")).is_dir()

@@ -28,7 +28,7 @@ from tests.tasks.chats import PLAIN_SGD, pairs
 
 class WatchesCopies(Callback):
     def on_train_start(self, trainer, module):
-        self.copies = [weakref.ref(owner.model) for owner in (module, module._reference)]
+        self.copies = [weakref.ref(owner.model) for owner in (module, module.reference)]
 
 
 def preferences(folder):

@@ -109,7 +109,7 @@ def held(model):
 
 class CountsWeights(Callback):
     def on_fit_start(self, trainer, module):
-        self.on_device = [held(module.model), held(module._reference.model)]
+        self.on_device = [held(module.model), held(module.reference.model)]
 
 
 def fit_and_count(folder, name):

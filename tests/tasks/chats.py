@@ -44,15 +44,15 @@ class CountReference(Callback):
     """Writes a line into the run folder for each sequence that this process's reference scores."""
 
     def on_train_start(self, trainer, module):
-        log_probs = module._reference.log_probs
+        log_probs = module.reference.log_probs
 
-        def counted(row, *rest):
-            if (row[2] != -100).any():
+        def counted(batch, *rest):
+            if (batch["labels"] != -100).any():
                 with Path(trainer.default_root_dir, "scored").open("a") as file:
-                    file.write("\n" * len(row[3]))
-            return log_probs(row, *rest)
+                    file.write("\n" * len(batch["shared"]))
+            return log_probs(batch, *rest)
 
-        module._reference.log_probs = counted
+        module.reference.log_probs = counted
 
 
 class Logged(Callback):

@@ -150,7 +150,7 @@ def test_a_resumed_run_trains_the_rows_that_it_began_with(tmp_path, monkeypatch,
 
     with monkeypatch.context() as patch:
         if began_without_rows:
-            patch.setattr("lightning_llm.core.module.task.rows_to_add", lambda *_: [])
+            patch.setattr("lightning_llm.core.module.builder.rows_to_add", lambda *_: [])
         fit("unbroken", 4)
         fit("resumed", 2)
     fit("resumed", 4)
@@ -207,7 +207,7 @@ def test_a_run_keeps_its_ids_on_another_day_and_without_its_cache(tmp_path, monk
         at(monkeypatch, day)
         sizes = {"max_length": 160, "batch_tokens": 160, "val_size": 2, "cache_dir": tmp_path / f"cache-{day}"}
         data = SFTDataModule(path, chat_template=template, **sizes)
-        monkeypatch.setattr(SFTDataModule, "_version", 1 if by_first_release and day == 1 else 2, raising=False)
+        monkeypatch.setattr(SFTDataModule, "state_version", 1 if by_first_release and day == 1 else 2, raising=False)
         fitting = trainer(tmp_path / name, max_steps=steps, callbacks=[RunFolder()])
         fitting.fit(SFTModule(new_model(), learning_rate=0.01), data)
         return data

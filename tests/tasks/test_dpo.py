@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from lightning_llm import DPODataModule, DPOModule, SFTDataModule, SFTModule, UserError
-from lightning_llm.core.module.reference import Reference
+from lightning_llm.core.module.packed import Reference
 from tests.harness.tiny import LLAMA, WITH_DROPOUT, check_same_weights, trainer, write_jsonl
 from tests.tasks.chats import BYTES, MIXTRAL, PLAIN_SGD, Logged, conversations, new_model, pairs, saved_model
 
@@ -114,14 +114,14 @@ def test_the_first_loss_is_ln_2_despite_dropout(tmp_path, path, start):
 def test_the_reference_sees_each_pair_once_and_shares_the_weights_under_an_adapter(tmp_path, monkeypatch):
     seen, log_probs = [], Reference.log_probs
     monkeypatch.setattr(
-        Reference, "log_probs", lambda self, row, *rest: seen.extend(row[3]) or log_probs(self, row, *rest)
+        Reference, "log_probs", lambda self, batch: seen.extend(batch["shared"]) or log_probs(self, batch)
     )
     data = DPODataModule(write_jsonl(tmp_path / "p.jsonl", pairs(12)), val_size=3, max_length=128, batch_tokens=200)
     module = DPOModule(saved_model(tmp_path / "base"), lora={"r": 2})
     trainer(tmp_path, max_epochs=3).fit(module, data)
     assert len(seen) == 2 * 12
     policy = {weight.data_ptr() for weight in module.parameters()}
-    copied = [name for name, weight in module._reference.model.named_parameters() if weight.data_ptr() not in policy]
+    copied = [name for name, weight in module.reference.model.named_parameters() if weight.data_ptr() not in policy]
     assert copied
     assert all("lora_" in name for name in copied)
 

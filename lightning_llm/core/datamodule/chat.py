@@ -1,8 +1,7 @@
-"""What the DataModules of conversations share: the template, and the rule for long ones."""
+"""The base of the DataModules of conversations: the template, and the rule for long ones."""
 
 import os
 from datetime import date
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from lightning_llm.core.datamodule.corpora import Inputs
+from lightning_llm.compat.jsonargparse import Unpack
 from lightning_llm.core.datamodule.task import TaskDataModule
-from lightning_llm.data.dataset import IGNORE, Batch
+from lightning_llm.core.options import DataOptions, Inputs, TokenizerChoice
+from lightning_llm.data.dataset import IGNORE
 from lightning_llm.data.hashing import digest
 from lightning_llm.errors import require_choice
-from lightning_llm.runtime.batch_info import step_of
-from lightning_llm.text.chat.adapting import REASON
 from lightning_llm.text.chat.examples import ChatOptions, TruncationMode
 from lightning_llm.text.chat.template import ChatTemplate, with_template
-from lightning_llm.text.packed import pack_row
 
 
 class ChatDataModule(TaskDataModule):
@@ -35,10 +32,8 @@ class ChatDataModule(TaskDataModule):
             tokens in them count as tokens. Off, a string is what the user or the assistant says.
     """
 
-    _version = 2
+    state_version = 2
     """Version 1 added no EOS where a template has no end token."""
-    _has_adapted = False
-    """Whether training has met what the template cannot express. Only then does an export's template adapt it."""
 
     def __init__(
         self,
@@ -48,22 +43,35 @@ class ChatDataModule(TaskDataModule):
         chat_template_kwargs: dict[str, Any] | None = None,
         truncation_mode: TruncationMode = "keep_start",
         templated: bool = False,
-        **kwargs: Any,
+        **kwargs: Unpack[DataOptions],
     ) -> None:
         super().__init__(train, **kwargs)
         require_choice(TruncationMode, truncation_mode=truncation_mode)
-        self._template_choice = None if chat_template is None else os.fspath(chat_template)
         self.chat_template_kwargs = chat_template_kwargs
         self.truncation_mode = truncation_mode
         self.templated = templated
+        self._template_choice = None if chat_template is None else os.fspath(chat_template)
         self._date = date.today().isoformat()
         """What the template takes for today. A run keeps that of its first start."""
 
-    @cached_property
-    def tokenizer(self) -> PreTrainedTokenizerBase:
-        given = super().tokenizer
-        choice = self._template_choice
-        return given if choice is None else with_template(given, choice, self.chat_template_kwargs)
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return self.chat_template_kwargs or {}
+
+    def chat_options(self) -> ChatOptions:
+        """For a task's `make_encoder`."""
+        variables, has_clock = self.chat_template_kwargs, "strftime_now" in str(self.tokenizer.chat_template)
+        # The date is left out where it changes nothing, so that the cache serves on any day.
+        day = self._date if has_clock and ChatTemplate(self.tokenizer, variables).prints_date() else None
+        return ChatOptions(self.max_length, self.truncation_mode, self.templated, variables, day, self.run_version > 1)
+
+    def make_tokenizer(self, given: TokenizerChoice) -> PreTrainedTokenizerBase:
+        tokenizer, choice = super().make_tokenizer(given), self._template_choice
+        return tokenizer if choice is None else with_template(tokenizer, choice, self.chat_template_kwargs)
+
+    def resume_settings(self) -> dict[str, Any]:
+        template = f"the text of hash {digest(self.tokenizer.chat_template)[:8]}"
+        return super().resume_settings() | {"chat_template": template}
 
     def setup(self, stage: str) -> None:
         if self.trainer is not None:
@@ -71,44 +79,25 @@ class ChatDataModule(TaskDataModule):
             self._set_date(self.trainer.strategy.broadcast(self._date))
         super().setup(stage)
 
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        if not self._has_adapted and (step := step_of(batch)) is not None:
-            self._has_adapted = any(REASON in note for tally in step.tallies.values() for note in tally.changed)
-        return super().on_before_batch_transfer(batch, dataloader_idx)
-
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        return state and state | {"date": self._date, "has_adapted": self._has_adapted}
+        return state and state | {"date": self._date}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._set_date(state_dict.get("date") or self._date_of_checkpoint())
-        self._has_adapted = state_dict.get("has_adapted", True)
         super().load_state_dict(state_dict)
 
     def _date_of_checkpoint(self) -> str:
-        """The likeliest for a run of the first release, which noted none."""
+        """The likeliest date for a run of the first release, which noted none."""
         path = Path((self.trainer and self.trainer.ckpt_path) or "")
         return date.fromtimestamp(path.stat().st_mtime).isoformat() if path.name and path.exists() else self._date
 
     def _set_date(self, day: str) -> None:
         if day != self._date:
             self._date = day
-            self._forget()
-            self._start_over(self._splits.pins)
-
-    def _chat_options(self) -> ChatOptions:
-        variables, has_clock = self.chat_template_kwargs, "strftime_now" in str(self.tokenizer.chat_template)
-        # The date is left out where it changes nothing, so that the cache serves on any day.
-        day = self._date if has_clock and ChatTemplate(self.tokenizer, variables).prints_date() else None
-        return ChatOptions(self.max_length, self.truncation_mode, self.templated, variables, day, self._version > 1)
-
-    def _task_settings(self) -> dict[str, Any]:
-        return super()._task_settings() | {
-            "chat_template": f"the text of hash {digest(self.tokenizer.chat_template)[:8]}"
-        }
+            self.forget()
 
 
-def pack_marked(sequences: list[tuple[NDArray[Any], NDArray[Any]]]) -> Batch:
-    """One row from the ids of each sequence and whether each is trained."""
-    labels = [np.where(trained, ids.astype(np.int64), IGNORE) for ids, trained in sequences]
-    return pack_row([ids for ids, _ in sequences], labels)
+def labels_of(ids: NDArray[Any], trained: NDArray[Any]) -> NDArray[np.int32]:
+    """From the flag that a chat encoder stores for each token, in a quarter of the room."""
+    return np.where(trained, ids.astype(np.int32), np.int32(IGNORE))

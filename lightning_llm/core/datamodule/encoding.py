@@ -1,69 +1,168 @@
-"""The engine's view of a task that encodes one record at a time."""
+"""How a DataModule's `encode` and `encode_batch` meet the cache, which knows only encoders."""
 
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lightning_llm.console import say
 from lightning_llm.core.datamodule.fingerprint import Unknowable, fingerprint
-from lightning_llm.data.dataset import IGNORE
-from lightning_llm.data.encoding import Dropped, Example, Outcome
+from lightning_llm.data.encoding import Columns, Dropped, Example, Fatal, Outcome, RefersToFiles
 from lightning_llm.data.formats import Malformed
+from lightning_llm.data.formats.tags import Tagged
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.sources.source import Source
+from lightning_llm.errors import UserError
 
-Encode = Callable[[Any], Mapping[str, Any] | None]
+if TYPE_CHECKING:
+    from lightning_llm.core.datamodule.task import TaskDataModule
+
+Encoded = Mapping[str, Any]
+_Rejection = Dropped | Malformed | Fatal
+
+
+class Rejected(UserError):
+    """Raised by a built-in `encode` for a record that it leaves out, so that an override need not look for None."""
+
+    def __init__(self, outcome: _Rejection) -> None:
+        super().__init__(": ".join(part for part in outcome[:2] if part))
+        self.outcome = outcome
+
+
+@dataclass
+class Context:
+    """What a task's encoder needs beside the records that an override hands it, and what it reports back."""
+
+    encoder: Any
+    source: Source = field(default_factory=partial(Source, "records"))
+    folder: str = "."
+    tag: tuple[str | None, str] | None = None
+    files: list[str] = field(default_factory=list)
+    outcomes: list[Outcome | None] = field(default_factory=list)
+    """One for each record so far. None where a user's own `encode` has kept it, and no encoder saw it."""
+
+    def run_encoder(self, records: Sequence[Any]) -> Sequence[Outcome]:
+        if isinstance(self.encoder, RefersToFiles):
+            tagged = [Tagged(record, *self.tag) if self.tag else record for record in records]
+            located = [self.encoder.locate(record, self.folder) for record in tagged]
+            records = [value for value, _ in located]
+            self.files += [path for _, paths in located for path in paths]
+        found: Sequence[Outcome] = self.encoder.encode(records, self.source)
+        self.outcomes += found
+        return found
+
+    def run_hook(self, encode: Callable[[Any], Encoded | None], record: Any) -> Encoded | None:
+        """A user's `encode` on one record. It leaves one entry in `outcomes`, which keeps the reason for a None."""
+        before = len(self.outcomes)
+        try:
+            encoded = encode(record)
+        except (KeyError, ValueError, TypeError) as error:
+            self.outcomes[before:] = [_rejection(error, record)]
+            return None
+        self.outcomes[before:] = self.outcomes[before:][-1:] or [None]
+        return encoded
+
+
+current_context: ContextVar[Context | None] = ContextVar("current_context", default=None)
+
+
+class _Placed(NamedTuple):
+    record: Any
+    folder: str = ""
+    tag: tuple[str | None, str] | None = None
 
 
 class RecordEncoder:
-    """Follows the rules that `TaskDataModule.encode` states. `settings` are those of its DataModule."""
+    """The encoder of a DataModule that overrides `encode` or `encode_batch`. `inner` is its task's own, if it has one.
 
-    separator = None
+    It takes on whatever else `inner` can do, such as finding the files that a record names.
+    """
 
-    def __init__(self, encode: Encode, max_length: int, settings: object) -> None:
-        self._encode = encode
-        self._max_length = max_length
-        self._settings = settings
+    def __init__(self, data: "TaskDataModule", inner: Any) -> None:
+        self._data, self._inner = data, inner
         self._this_run = uuid.uuid4().hex
         self._causes: list[str] = []
+        self._files: list[str] = []
+        self.separator = inner and inner.separator
+        vars(self).update({name: getattr(inner, name) for name in ("room", "join", "tags_of") if hasattr(inner, name)})
+        if isinstance(inner, RefersToFiles):
+            self.locate = _place
 
     @cached_property
     def key(self) -> str:
         """Found at the first use, when the task's own `setup` has run."""
+        data = self._data
         try:
-            return digest("records", fingerprint(self._encode), self._max_length, self._settings)
+            code = [fingerprint(method) for method in (data.encode, data.encode_batch, data.measure)]
         except Unknowable as cause:
             if not self._causes:
                 say(f"encode {cause}, which may change unnoticed, so each run prepares its data anew.")
             self._causes.append(str(cause))
             return self._this_run
+        return digest("records", code, self._inner and self._inner.key, data.resume_settings() | {"batch_tokens": None})
 
     def fields(self, source: Source) -> None:
         return None
 
-    def encode(self, values: Sequence[Any], source: Source) -> list[Outcome]:
-        return [self._outcome(value) for value in values]
+    def take_files(self) -> list[str]:
+        files, self._files = self._files, []
+        return files
 
-    def _outcome(self, record: Any) -> Outcome:
+    def encode(self, values: Sequence[Any], source: Source) -> list[Outcome]:
+        placed = (value if isinstance(value, _Placed) else _Placed(value) for value in values)
+        outcomes: list[Outcome] = []
+        for (folder, tag), group in groupby(placed, key=lambda each: each[1:]):
+            context = Context(self._inner, source, folder, tag, self._files)
+            outcomes += self._outcomes([each.record for each in group], context)
+        return outcomes
+
+    def _outcomes(self, records: list[Any], context: Context) -> list[Outcome]:
+        context.outcomes = []
+        token = current_context.set(context)
         try:
-            encoded = self._encode(record)
-        except KeyError as error:
-            found = f", and found {', '.join(map(str, record))}" if isinstance(record, dict) else ""
-            return Malformed("missing field", f"looked for {error.args[0]}{found}")
-        except (ValueError, TypeError) as error:
-            return Malformed("cannot be encoded", str(error))
+            encoded = list(self._data.encode_batch(records))
+        except (KeyError, ValueError, TypeError) as error:
+            if len(records) == 1:
+                return [_rejection(error, records[0])]
+            # Halving finds the records at fault, and still encodes the others in bulk.
+            half = len(records) // 2
+            return self._outcomes(records[:half], context) + self._outcomes(records[half:], context)
+        finally:
+            current_context.reset(token)
+        if len(encoded) != len(records):
+            raise UserError(f"encode_batch got {len(records)} records and gave {len(encoded)}. Give None to drop one.")
+        earlier = context.outcomes if len(context.outcomes) == len(records) else [None] * len(records)
+        return [self._outcome(*pair) for pair in zip(encoded, earlier, strict=True)]
+
+    def _outcome(self, encoded: Encoded | None, earlier: Outcome | None) -> Outcome:
+        if isinstance(earlier, Fatal):
+            return earlier
         if encoded is None:
-            return Dropped("left out by the task")
-        columns = {name: _numbers(name, values) for name, values in encoded.items()}
-        length = len(columns["input_ids"])
-        targets = int((columns["labels"][1:] != IGNORE).sum()) if "labels" in columns else 1
-        if length > self._max_length:
-            return Dropped("too long", f"{length:,} tokens")
-        return Example(columns, length, targets) if length and targets else Dropped("no label")
+            return earlier if isinstance(earlier, Dropped | Malformed) else Dropped("left out by the task")
+        columns: Columns = {name: _numbers(name, values) for name, values in encoded.items()}
+        if isinstance(size := self._data.measure(columns), Dropped):
+            return size
+        return Example(columns, *size, earlier.notes if isinstance(earlier, Example) else ())
+
+
+def _place(value: Any, folder: str) -> tuple[_Placed, Iterable[str]]:
+    """An override gets a record as its file has it. What it names is looked up when the task's encoder gets it."""
+    return (_Placed(value.record, folder, value[1:]) if isinstance(value, Tagged) else _Placed(value, folder)), ()
+
+
+def _rejection(error: Exception, record: Any) -> _Rejection:
+    if isinstance(error, Rejected):
+        return error.outcome
+    if isinstance(error, KeyError):
+        found = f", and found {', '.join(map(str, record))}" if isinstance(record, dict) else ""
+        return Malformed("missing field", f"looked for {error.args[0]}{found}")
+    return Malformed("cannot be encoded", str(error))
 
 
 def _numbers(name: str, values: Any) -> NDArray[Any]:

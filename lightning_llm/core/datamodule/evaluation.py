@@ -60,7 +60,7 @@ def held_out_windows(corpus: Corpus, together: Together) -> Iterator[Labelled]:
         yield label, window, tallies
 
 
-def evaluation_slots(
+def evaluation_infos(
     windows: Iterable[Labelled], packer: Packer, seed: int, rank: int, world: int
 ) -> Iterator[BatchInfo]:
     content = 0

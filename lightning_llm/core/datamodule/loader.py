@@ -16,31 +16,36 @@ _Work = tuple[list[Unit], int, bool]
 
 
 class BatchLoader:
-    """Yields the batch of each slot that `slots()` gives, with the slot under the key `slot`.
+    """Yields the batch of each micro-batch that `infos()` gives, with its info under the key `batch_info`.
 
     It is no DataLoader itself, so Lightning adds no distributed sampler to what is already divided between ranks.
-    `group_size` batches of a step are made before the first is handed out, whose slot shows the others.
+    `group_size` batches of a step are made before the first is handed out, whose info shows the others.
     """
 
     def __init__(
-        self, slots: Callable[[], Iterator[BatchInfo]], collate: Collate, workers: int, pin_memory: bool
+        self,
+        infos: Callable[[], Iterator[BatchInfo]],
+        collate: Collate,
+        workers: int,
+        pin_memory: bool,
+        group_size: int,
     ) -> None:
         # Lightning sets this off with every loader that it is handed, and a user can do nothing about it.
         warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")
-        self._slots = slots
+        self._infos = infos
         self._collate = collate
         self._workers = workers
         self._pin_memory = pin_memory
-        self.group_size = 1
+        self._group_size = group_size
 
     def __iter__(self) -> Iterator[Batch]:
         under_way: deque[BatchInfo] = deque()
 
         def work() -> Iterator[_Work]:
-            for slot in self._slots():
-                units, slot.micro_batch = slot.micro_batch.read(), slot.micro_batch.released()
-                under_way.append(slot)
-                yield units, slot.micro_batch.seed, slot.micro_batch.is_filler
+            for info in self._infos():
+                units, info.micro_batch = info.micro_batch.read(), info.micro_batch.released()
+                under_way.append(info)
+                yield units, info.micro_batch.seed, info.micro_batch.is_filler
 
         # Its own generator keeps the DataLoader from drawing on the global one.
         loader = DataLoader(
@@ -55,8 +60,8 @@ class BatchLoader:
         )
         group: list[Batch] = []
         for batch in loader:
-            group.append(batch | {"batch_info": (slot := under_way.popleft())})
-            if slot.ends_step or len(group) == self.group_size:
+            group.append(batch | {"batch_info": (info := under_way.popleft())})
+            if info.ends_step or len(group) == self._group_size:
                 yield from _linked(group)
                 group = []
         yield from _linked(group)

@@ -1,13 +1,19 @@
 """The sources of `train`, `val` and `test`, listed once and alike on every rank."""
 
+import os
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from lightning import Trainer
 
+from lightning_llm.console import say
 from lightning_llm.data.cache.folder import Cache
+from lightning_llm.data.encoding import Encoder, TakesTags
 from lightning_llm.data.hashing import digest
+from lightning_llm.data.sources.files import DataFile, LocalFile
 from lightning_llm.data.sources.listing import Listed, Pins, list_sources, pin
-from lightning_llm.data.sources.source import Sources, as_sources, is_remote
+from lightning_llm.data.sources.source import Sources, as_sources, is_remote, scheme_of
 from lightning_llm.errors import UserError
 from lightning_llm.runtime.distributed import on_every_rank
 
@@ -18,6 +24,8 @@ class Splits:
     def __init__(self, cache: Cache, **inputs: Sources | None) -> None:
         self._cache = cache
         self._sources = {split: as_sources(given) for split, given in inputs.items() if given is not None}
+        self.keeps_apart = True
+        """Whether `train` goes without the files of `val` and `test`. A run that began otherwise goes on so."""
         self.start_over({})
 
     def __contains__(self, split: str) -> bool:
@@ -35,10 +43,26 @@ class Splits:
         if split not in self:
             raise UserError(f"{split} is not set. Give it a file, a folder, a glob or a URL.")
         if split not in self._listings:
-            self._listings[split] = self._list(
-                split, trainer if trainer and trainer.state.status == "running" else None
-            )
+            listing = self._list(split, trainer if trainer and trainer.state.status == "running" else None)
+            self._listings[split] = self._without_held_back(listing, trainer) if split == "train" else listing
         return self._listings[split]
+
+    def _without_held_back(self, listing: list[Listed], trainer: Trainer | None) -> list[Listed]:
+        """A folder often holds all the splits. A source that has no other file was named on purpose, and stays."""
+        held_back: set[str] = set()
+        schemes = {scheme_of(entry.source) for entry in listing if len(entry.files) > 1 and self.keeps_apart}
+        for split in ("val", "test"):
+            if schemes & set(map(scheme_of, self._sources.get(split, ()))):
+                # A mistake in these sources is named when they are read.
+                with suppress(UserError):
+                    held_back.update(_place_of(file) for entry in self.listing(split, trainer) for file in entry.files)
+        kept = []
+        for entry in listing:
+            files = [file for file in entry.files if _place_of(file) not in held_back] or entry.files
+            if count := len(entry.files) - len(files):
+                say(f"train leaves out {count:,} file(s) of {entry.label} that val or test also names.")
+            kept.append(entry._replace(files=files))
+        return kept
 
     def _list(self, split: str, trainer: Trainer | None) -> list[Listed]:
         sources = self._sources[split]
@@ -51,6 +75,20 @@ class Splits:
         sizes = digest([[file.size for file in entry.files] for entry in listing])
         on_every_rank(trainer, partial(_require_same_files, split, sizes, trainer.strategy.broadcast(sizes)))
         return listing
+
+
+def without_tag_files(entry: Listed, encoder: Encoder) -> Listed:
+    """A folder's listing also holds the CSV files that give its records their tags."""
+    if not isinstance(encoder, TakesTags):
+        return entry
+    paths = {file.name: Path(file.listed_at) for file in entry.files if isinstance(file, LocalFile)}
+    tags = {os.path.normpath(own) for path in paths.values() if (own := encoder.tags_of(path)) and own != path}
+    data = [file for file in entry.files if file.name not in paths or os.path.normpath(paths[file.name]) not in tags]
+    return entry._replace(files=data)
+
+
+def _place_of(file: DataFile) -> str:
+    return file.path if isinstance(file, LocalFile) else file.name
 
 
 def _require_same_files(split: str, own: str, first: str) -> None:

@@ -1,111 +1,424 @@
-"""The base of the DataModules whose records are tokens."""
+"""The base of every task's data."""
 
-from collections.abc import Mapping
-from functools import cached_property
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from lightning import LightningDataModule
+from lightning.pytorch.utilities.types import EVAL_DATALOADERS
 from transformers import PreTrainedTokenizerBase
 
-from lightning_llm.core.datamodule.corpora import Inputs
-from lightning_llm.core.datamodule.encoding import RecordEncoder
-from lightning_llm.core.datamodule.planned import PlannedDataModule
-from lightning_llm.core.datamodule.survey import samples_of
+from lightning_llm.console import say
+from lightning_llm.core.datamodule.corpora import Corpora
+from lightning_llm.core.datamodule.encoding import Context, Encoded, RecordEncoder, Rejected, current_context
+from lightning_llm.core.datamodule.evaluation import evaluation_infos
+from lightning_llm.core.datamodule.loader import BatchLoader
+from lightning_llm.core.datamodule.position import Position, place_in_job
+from lightning_llm.core.datamodule.splits import Splits
+from lightning_llm.core.datamodule.survey import Preview, Report, samples_of
 from lightning_llm.core.datamodule.tables import Sample
-from lightning_llm.data.dataset import Batch
-from lightning_llm.data.encoding import Encoder
+from lightning_llm.core.descriptions import ModelInfo
+from lightning_llm.core.options import Inputs, TokenizerChoice, refuse_unknown
+from lightning_llm.data.corpus import CorpusOptions
+from lightning_llm.data.dataset import IGNORE, Batch
+from lightning_llm.data.encoding import Columns, Dropped, Encoder, Example
+from lightning_llm.data.hashing import digest
+from lightning_llm.data.planning.cursor import Cursor
 from lightning_llm.data.planning.packing import Packer, WholeRecords, default_budget, require_room
-from lightning_llm.data.stream import Unit
-from lightning_llm.errors import UserError, require_positive
-from lightning_llm.text.packed import pack_row
+from lightning_llm.data.sources.listing import Pins
+from lightning_llm.data.stream import Stream, Unit
+from lightning_llm.errors import UserError, require_not_negative, require_positive, require_readable_version
+from lightning_llm.runtime import loop
+from lightning_llm.runtime.batch_info import BatchInfo, info_of
+from lightning_llm.runtime.checkpoint_state import is_plain, require_same_settings
+from lightning_llm.text.packed import pack_records
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer, tokenizer_digest
 
 
-class TaskDataModule(PlannedDataModule):
-    """Whole records packed into a budget of tokens, each once an epoch, in steps that do not depend on the hardware.
+class Collating(NamedTuple):
+    """The micro-batch that `collate` is making. All that is random about it must follow from `seed`."""
+
+    seed: int = 0
+    training: bool = True
+
+
+class TaskDataModule(LightningDataModule):
+    """Records packed into a budget of tokens, each once an epoch, in steps that do not depend on the hardware.
 
     A new task overrides `encode`, and `collate` if its batches are not packed rows of ids and labels.
 
     Args:
         train: A file, folder, glob, URL or `Source`, or a list of them.
+        val: The same, for validation.
+        test: The same, for testing.
+        val_size: Instead of `val`: hold this many records out of `train`. No copy of one stays in training.
         tokenizer: A Hub name, a folder, or `bytes`. Default: the model's, or `bytes` for a model from a config.
         max_length: The longest sequence, in tokens.
         batch_tokens: The budget of one micro-batch. Default: 4096, or `max_length` if that is more.
+        batches_per_step: Micro-batches in one optimiser step, over all devices. It sets the Trainer's accumulation.
+            Default: devices x `accumulate_grad_batches`; a resumed run keeps its own.
+        seed: Decides the order of the data, the held-out records and dropout.
+        shuffle: Off, records come in file order.
+        dedup: Train on only one copy of equal records.
+        num_workers: Processes that collate for each rank. They never change a batch.
+        window_size: How much of the files, as stored, is shuffled together. Memory follows it.
+        cache_dir: Where prepared data is kept. Default: `$LIGHTNING_LLM_CACHE`, else `~/.cache/lightning_llm`.
+        cache_limit: The most disk space for the cache, such as `50GB`. Default: half of what it could take.
+        max_bad_fraction: The share of malformed records to skip and report before the run stops.
     """
+
+    batch_kind: ClassVar[str | None] = None
+    """What the batches are made for, such as `pairs`. A module that lists other `batch_kinds` refuses them."""
+    unit: ClassVar[str] = "tokens"
+    """What a record's length counts."""
+    roles: ClassVar[tuple[str, ...]] = ("",)
+    """What a preview calls each of a record's sequences."""
+    state_version: ClassVar[int] = 1
+    """A task raises it when the same files give other records. A resumed run keeps its own as `run_version`."""
 
     def __init__(
         self,
         train: Inputs | None = None,
         *,
-        tokenizer: str | Path | PreTrainedTokenizerBase | None = None,
+        val: Inputs | None = None,
+        test: Inputs | None = None,
+        val_size: int | None = None,
+        tokenizer: TokenizerChoice = None,
         max_length: int = 1024,
         batch_tokens: int | None = None,
-        **kwargs: Any,
+        batches_per_step: int | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        dedup: bool = False,
+        num_workers: int = 0,
+        window_size: int | str = "512MB",
+        cache_dir: str | Path | None = None,
+        cache_limit: int | str | None = None,
+        max_bad_fraction: float = 0.01,
+        **unknown: Any,
     ) -> None:
-        super().__init__(train, **kwargs)
-        self._require_hooks_in_use()
-        require_positive(max_length=max_length, batch_tokens=batch_tokens)
-        self.max_length = max_length
-        self.batch_tokens = default_budget(batch_tokens, max_length)
+        super().__init__()
+        refuse_unknown(self, unknown)
+        require_not_negative(num_workers=num_workers)
+        require_positive(max_length=max_length, batch_tokens=batch_tokens, batches_per_step=batches_per_step)
+        if val is not None and val_size:
+            raise UserError("Both val and val_size are set. Keep one: set the other to null.")
+        self.max_length, self.batch_tokens = max_length, default_budget(batch_tokens, max_length)
         require_room(self.max_length, self.batch_tokens)
-        self._tokenizer = tokenizer
+        self.collating = Collating()
+        self._options = CorpusOptions.of(locals())
+        self._splits = Splits(self._options.cache(), train=train, val=val, test=test)
+        self._given_tokenizer, self._workers, self._batches_per_step = tokenizer, num_workers, batches_per_step
+        self._position = Position(batches_per_step)
+        self._run_version = self.state_version
+        self._restored_folder = ""
+        self._met: object = None
+        self._encoders: dict[bool, Encoder | None] = {}
+        self._corpora: Corpora | None = None
+        self._training: Stream | None = None
 
-    def encode(self, record: Any) -> Mapping[str, Any] | None:
-        """One record of a file as flat arrays by name, among them `input_ids`. Its result is cached
-        until the code or a value that it uses changes.
+    # From a record to a batch.
 
-        With `labels` (unshifted, -100 ignored), each label is a target of the loss; without, the record is one.
-        Return `None` to leave a record out, and raise `ValueError` or `KeyError` for a malformed one. A record
-        longer than `max_length` is left out. All three are counted.
+    def encode(self, record: Any) -> Encoded | None:
+        """One record of a file as flat arrays by name. They are cached until the code or a value that it uses changes.
+
+        With `labels` (unshifted, -100 ignored) beside `input_ids`, each label is a target of the loss; without, the
+        record is one. Return `None` to leave a record out, and raise `ValueError` or `KeyError` for a malformed one.
+        In a built-in task, `super().encode(record)` gives the task's own arrays, or raises to leave the record out.
         """
-        raise NotImplementedError(f"{type(self).__name__} must override encode.")
+        if (context := self._context()).encoder is None:
+            raise NotImplementedError(f"{type(self).__name__} must override encode.")
+        (outcome,) = context.run_encoder([record])
+        if not isinstance(outcome, Example):
+            raise Rejected(outcome)
+        return dict(self.expand(outcome.columns))
 
-    def collate(self, records: list[Mapping[str, NDArray[Any]]]) -> dict[str, Any]:
+    def encode_batch(self, records: list[Any]) -> Sequence[Encoded | None]:
+        """What `encode` gives for each of many records. A built-in task tokenises them in bulk."""
+        context = self._context()
+        if self._overrides("encode") or context.encoder is None:
+            return [context.run_hook(self.encode, record) for record in records]
+        outcomes = context.run_encoder(records)
+        return [dict(self.expand(each.columns)) if isinstance(each, Example) else None for each in outcomes]
+
+    def measure(self, record: Columns) -> tuple[int, int] | Dropped:
+        """What an encoded record takes of `batch_tokens`, and its number of targets; or why it is left out."""
+        length = len(record["input_ids"])
+        targets = int((record["labels"][1:] != IGNORE).sum()) if "labels" in record else 1
+        if length > self.max_length:
+            return Dropped("too long", f"{length:,} tokens")
+        return (length, targets) if length and targets else Dropped("no label")
+
+    def collate(self, records: list[Columns]) -> Batch:
         """A micro-batch from what `encode` gave: sequences end to end in one row, and so is any other array."""
-        labels = [record["labels"] for record in records] if "labels" in records[0] else None
-        batch = pack_row([record["input_ids"] for record in records], labels)
-        others = records[0].keys() - batch.keys()
-        return batch | {name: torch.from_numpy(np.concatenate([record[name] for record in records])) for name in others}
+        return pack_records(records)
+
+    # What a task may change besides. Most need none of it.
+
+    def meet(self, model: ModelInfo) -> None:
+        """Take from the module whatever the data's own settings leave open. Call `forget` if that changes records."""
+        if self._given_tokenizer is None:
+            self._given_tokenizer = model.tokenizer()
+
+    def make_tokenizer(self, given: TokenizerChoice) -> PreTrainedTokenizerBase:
+        """`self.tokenizer`, from the option or else the model's."""
+        if given is None:
+            raise UserError("The data has no tokenizer. Set tokenizer to a Hub name, a folder or bytes.")
+        return load_tokenizer(given)
+
+    def make_encoder(self, training: bool) -> Encoder | None:
+        """What `encode` and `encode_batch` run. The cache runs it directly while neither is overridden."""
+        return None
+
+    def expand(self, stored: Columns) -> Columns:
+        """A record as `encode` gives it, from the form in which the encoder stores it."""
+        return stored
+
+    def make_packer(self) -> Packer:
+        return WholeRecords(self.batch_tokens)
+
+    def records_of(self, unit: Unit) -> list[Columns]:
+        """What `collate` gets for one of the packer's units, which may be a block of pieces of several records."""
+        return unit
+
+    def preview_of(self, batch: Batch) -> list[Sample]:
+        return samples_of(batch, self.tokenizer)
+
+    def resume_settings(self) -> dict[str, Any]:
+        """All of the task's that decides its batches, and so must be the same on a resume."""
+        return public_settings(self) | {"tokenizer": self._tokenizer_digest}
+
+    def steps_per_batch(self) -> int:
+        """How many steps in a row take the same micro-batches."""
+        return 1
+
+    def batches_at_once(self) -> int:
+        """How many of a step's micro-batches are made together, so that the module can look at the later ones."""
+        return 1
+
+    # What the base offers.
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        self._meet_current()
-        if self._tokenizer is None:
-            raise UserError("The data has no tokenizer. Set tokenizer to a Hub name, a folder or bytes.")
-        self._tokenizer = load_tokenizer(self._tokenizer)
+        self._meet_module()
         return self._tokenizer
 
-    def _require_hooks_in_use(self) -> None:
-        """The built-in tasks encode and collate in bulk, and would pass over a subclass's own way."""
-        for hook, caller in (("encode", "_encoder"), ("collate", "_collate")):
-            if all(getattr(type(self), name) is not getattr(TaskDataModule, name) for name in (hook, caller)):
-                raise UserError(
-                    f"{type(self).__name__} overrides {hook}, which the DataModule of a built-in task never calls. "
-                    "Derive it from TaskDataModule."
-                )
+    @property
+    def run_version(self) -> int:
+        return self._run_version
 
-    def _meet(self, module: object) -> None:
-        if self._tokenizer is None:
-            self._tokenizer = getattr(module, "tokenizer", None)
+    @property
+    def corpora(self) -> Corpora:
+        self._meet_module()
+        if self._corpora is None:
+            self._corpora = Corpora(self._splits, self._options, self._encoder_for_cache, lambda: self.trainer)
+        return self._corpora
 
-    def _encoder(self) -> Encoder:
-        return RecordEncoder(self.encode, self.max_length, self._task_settings() | {"batch_tokens": None})
+    def forget(self) -> None:
+        """Drop the encoders and every `cached_property`, since a setting that they were made from has changed."""
+        self._start_over(self._splits.pins)
+        self._encoders = {}
+        for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]:
+            delattr(self, name)
 
-    def _packer(self) -> Packer:
-        return WholeRecords(self.batch_tokens)
+    def report(self) -> dict[str, Any]:
+        """Read all the data, and count what is kept and what is dropped, by reason and by source.
 
-    def _collate(self, units: list[Unit], seed: int) -> Batch:
-        return self.collate([record for (record,) in units])
+        A notebook, and `print`, show the dict as tables.
+        """
+        return Report(self.corpora, self.unit)
 
-    def _samples_of(self, batch: Batch) -> list[Sample]:
-        return samples_of(batch, self.tokenizer)
+    def preview(self, count: int = 3) -> list[Sample]:
+        """The first sequences of training, each a list of `(text, trained)`. A notebook, and `print`, show a table."""
+        steps = Stream(self.stream().corpus, self.make_packer(), prefetch=False).steps(Cursor(), 1, 0, 1)
+        batches = (self._collate(True, each.read(), each.seed) for _, (each,) in steps)
+        samples = (sample for batch in batches for sample in self.preview_of(batch))
+        return Preview(islice(samples, max(count, 0)), self.roles)
 
-    def _task_settings(self) -> dict[str, Any]:
-        return super()._task_settings() | {"tokenizer": self._tokenizer_digest}
+    def stream(self) -> Stream:
+        """The steps of training. Under a Trainer, what it must remember lies in the run's folder."""
+        corpora = self.corpora
+        if self._training is None:
+            corpus = corpora.train
+            self._training = Stream(corpus, self.make_packer(), together=corpora.on_every_rank)
+            self._training.repeats = self.steps_per_batch()
+            if self.trainer is not None and "://" not in str(self.trainer.default_root_dir):
+                # Of a copy, as a task's `setup` may not have ended, and the encoder would keep the key that it has now.
+                content = self._plan_settings(), copy(corpus.preparer.encoder).key, corpus.version_digest()
+                name = self._restored_folder or digest(*content)[:16]
+                corpus.state_folder = Path(self.trainer.default_root_dir).resolve() / "data_state" / name
+        return self._training
+
+    # Lightning's hooks.
+
+    def setup(self, stage: str) -> None:
+        self._meet_module()
+        if stage != "fit":
+            return
+        if self.trainer is not None and self.trainer.overfit_batches:  # type: ignore[attr-defined]
+            self._options = replace(self._options, shuffle=False)
+        if self.trainer is not None and self.trainer.global_step == 0:
+            self._position, self._restored_folder = Position(self._batches_per_step), ""
+            self._position.set_accumulation(self.trainer)
+            self._follow(self.state_version, keeps_apart=True)
+            self._start_over({})
+        # Remote sources wait for the checkpoint, which may have pinned them. Local mistakes show before a model loads.
+        if self._splits.are_local:
+            self._check()
+
+    def train_dataloader(self) -> BatchLoader:
+        if self.trainer is not None and self.trainer.training:
+            self._position.align(self.trainer, type(self).__name__)
+            self._check()
+        return self._loader(lambda: self._position.rest_of_epoch(self.stream(), self.trainer, self.unit), True)
+
+    def val_dataloader(self) -> EVAL_DATALOADERS:
+        if "val" in self._splits or self._options.val_size is not None:
+            return self._loader(partial(self._evaluation, "val"), False)
+        if self.trainer is not None and self.trainer.state.fn != "fit":
+            raise UserError("There is nothing to validate on. Set val or val_size.")
+        warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
+        return []
+
+    def test_dataloader(self) -> BatchLoader:
+        return self._loader(partial(self._evaluation, "test"), False)
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Lightning reads a batch ahead, so this is the first moment at which a batch is known to be trained on."""
+        if (info := info_of(batch)) is not None and self.trainer is not None:
+            torch.manual_seed(info.micro_batch.seed)
+            if self.trainer.training:
+                self._position.hand_out(info, self.trainer)
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._training is None:
+            return {}
+        return {
+            "version": self._run_version,
+            "keeps_apart": self._splits.keeps_apart,
+            "cursor": self._position.cursor(self.trainer).to_plain(),
+            "settings": self._plan_settings() | {"batches_per_step": self._position.step_size(self.trainer)},
+            "pins": self._splits.pins,
+            "state_folder": self._training.corpus.state_folder.name,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        require_readable_version("This checkpoint", state_dict["version"], self.state_version)
+        if state_dict["version"] < self.state_version:
+            say("This run began with an earlier lightning_llm, and goes on choosing its records as that did.")
+        self._follow(state_dict["version"], state_dict.get("keeps_apart", False))
+        if state_dict["pins"]:
+            self._start_over(state_dict["pins"])
+        if self.trainer is not None and self.trainer.state.fn != "fit":
+            return
+        saved = state_dict["settings"]
+        step_size = self._batches_per_step or saved["batches_per_step"]
+        position = Position(step_size, Cursor.from_plain(state_dict["cursor"]))
+        position.set_accumulation(self.trainer)
+        require_same_settings(saved, self._plan_settings() | {"batches_per_step": step_size}, ("train", "tokenizer"))
+        self._position, self._restored_folder = position, Path(state_dict["state_folder"]).name
+        corpus = self.stream().corpus
+        corpus.state_folder = corpus.state_folder.with_name(self._restored_folder)
+
+    def teardown(self, stage: str) -> None:
+        if self._training is not None:
+            self._training.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict.fromkeys(["trainer", "_met", "_corpora", "_training"])
+
+    @cached_property
+    def _tokenizer(self) -> PreTrainedTokenizerBase:
+        if self._given_tokenizer is not None:
+            self._given_tokenizer = load_tokenizer(self._given_tokenizer)
+        return self.make_tokenizer(self._given_tokenizer)
 
     @cached_property
     def _tokenizer_digest(self) -> str:
         return tokenizer_digest(self.tokenizer)
+
+    def _meet_module(self) -> None:
+        """At the first need, since a task's own `setup` may use the tokenizer before it calls this one's."""
+        if (module := self.trainer and self.trainer.lightning_module) is not None and module is not self._met:
+            self._met = module
+            self.meet(ModelInfo.of(module))
+
+    def _overrides(self, *methods: str) -> bool:
+        own = (getattr(getattr(self, name), "__func__", None) is not getattr(TaskDataModule, name) for name in methods)
+        return any(own)
+
+    def _encoder(self, training: bool) -> Encoder | None:
+        self._meet_module()
+        if training not in self._encoders:
+            encoder = self.make_encoder(training)
+            self._encoders[training] = encoder
+        return self._encoders[training]
+
+    def _encoder_for_cache(self, training: bool) -> Encoder:
+        encoder = self._encoder(training)
+        return RecordEncoder(self, encoder) if encoder is None or self._overrides("encode", "encode_batch") else encoder
+
+    def _context(self) -> Context:
+        return current_context.get() or Context(self._encoder(True))
+
+    def _collate(self, training: bool, units: list[Unit], seed: int) -> Batch:
+        self.collating = Collating(seed, training)
+        records = [record for unit in units for record in self.records_of(unit)]
+        return self.collate(records if self._overrides("encode", "encode_batch") else list(map(self.expand, records)))
+
+    def _plan_settings(self) -> dict[str, Any]:
+        """All that decides the order and content of the steps. Stored runs are compared by these keys."""
+        corpus, options = self.stream().corpus, self._options
+        return {
+            "train": corpus.listing_digest,
+            **corpus.mix,
+            **{name: getattr(options, name) for name in ("val_size", "seed", "shuffle", "dedup", "window_size")},
+            **self.resume_settings(),
+            "limit_train_batches, in steps,": self.trainer and loop.steps_an_epoch(self.trainer),
+        }
+
+    def _follow(self, version: int, keeps_apart: bool) -> None:
+        if (version, keeps_apart) != (self._run_version, self._splits.keeps_apart):
+            self._run_version, self._splits.keeps_apart = version, keeps_apart
+            self.forget()
+
+    def _start_over(self, pins: Pins) -> None:
+        self.teardown("fit")
+        self._splits.start_over(pins)
+        self._corpora = self._training = None
+
+    def _check(self) -> None:
+        self.stream()
+        self.corpora.check_validation(self.unit)
+
+    def _evaluation(self, split: str) -> Iterator[BatchInfo]:
+        if split not in self._splits and split == "val":
+            self.stream()
+        windows = self.corpora.windows_of(split)
+        return evaluation_infos(windows, self.make_packer(), self._options.seed, *place_in_job(self.trainer))
+
+    def _loader(self, infos: Callable[[], Iterator[BatchInfo]], training: bool) -> BatchLoader:
+        # The tokenizer is settled before the workers start, or each would read an alphabet for itself.
+        _ = self.tokenizer
+        on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        return BatchLoader(infos, partial(self._collate, training), self._workers, on_gpu, self.batches_at_once())
+
+
+def public_settings(data: TaskDataModule) -> dict[str, Any]:
+    """A subclass's public attributes of plain types, since they may decide what its records become."""
+    shared = {*vars(LightningDataModule()), "collating"}
+    own: Mapping[str, Any] = {name: value for name, value in vars(data).items() if name not in shared}
+    is_setting = (
+        name for name in own if name[0] != "_" and not isinstance(getattr(type(data), name, 0), cached_property)
+    )
+    return {name: own[name] for name in is_setting if is_plain(own[name])}

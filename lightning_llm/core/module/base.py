@@ -1,7 +1,5 @@
-"""The optimiser step: its gradient's scale, its learning rate, clipping, and the metrics of training and evaluation."""
+"""From a task's `compute_loss` to optimiser steps and logged metrics, whatever the model is."""
 
-import math
-import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -10,39 +8,33 @@ from typing import Any, Self
 import torch
 from lightning import Callback, LightningModule
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_llm.compat.lightning import is_spawned
-from lightning_llm.core.module.metrics import Sums, per_target, summed_over_ranks
-from lightning_llm.core.module.optimizers import OptimizerRecipe, place_counters
+from lightning_llm.compat.lightning import attached_trainer, is_spawned
+from lightning_llm.core.module.metrics import Sums, Totals, per_target
+from lightning_llm.core.module.optimizers import DEFAULT_LEARNING_RATE, OptimizerRecipe, place_counters
 from lightning_llm.core.module.schedules import Schedule, ScheduleName
 from lightning_llm.core.module.skipping import Skips
+from lightning_llm.core.module.step import Stepper
+from lightning_llm.core.options import refuse_unknown
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.packed.flops import counting, peak_flops
+from lightning_llm.modeling.packed.flops import counting
 from lightning_llm.modeling.state import exact_frequencies
 from lightning_llm.modeling.transfer import send_ahead
-from lightning_llm.runtime import loop
-from lightning_llm.runtime.batch_info import BatchInfo, info_of
+from lightning_llm.runtime.batch_info import info_of
 from lightning_llm.runtime.callbacks.heap import KeepFreedMemory
-from lightning_llm.runtime.checkpoint_state import STATE_KEY, is_plain, require_same_settings
-from lightning_llm.runtime.hardware import advise_on_precision, peak_memory
-from lightning_llm.runtime.strategies import adopt, gradient_of
+from lightning_llm.runtime.checkpoint_state import FORMAT_VERSION, STATE_KEY, is_plain, require_same_settings
+from lightning_llm.runtime.hardware import advise_on_precision
+from lightning_llm.runtime.strategies import adopt
 from lightning_llm.runtime.strategies.reading import as_one_file
 from lightning_llm.runtime.trust import harmless_settings
-from lightning_llm.runtime.unused import UnusedWeights
-
-# Stands in for a step's number of targets until it is known. A likely size keeps float16 gradients in range.
-_GUESSED_TARGETS = 4096
-# Read with a step's sums, under names that no task would give one of its own.
-_NORM, _FLOPS = " gradient norm", " flops"
 
 
-class SteppingModule(LightningModule):
-    """A step's gradient is that of its summed loss over all ranks, divided by its number of targets.
+class BaseModule(LightningModule):
+    """Trains `self.model` with steps that do not depend on the hardware. `TaskModule` adds a transformers model.
 
     Args:
-        learning_rate: The peak rate. Default: 3e-4.
+        learning_rate: The peak rate. Default: the task's own, or else 3e-4.
         weight_decay: Of matrices; norms and biases have none. Default: 0.
         optimizer: A torch optimiser, as `class_path` and `init_args`. Default: fused AdamW.
         schedule: How the rate falls. It runs over `max_steps` if set, else over the share of the data consumed.
@@ -61,20 +53,43 @@ class SteppingModule(LightningModule):
         warmup_steps: float = 0,
         min_lr_ratio: float = 0.0,
         decay_share: float = 0.1,
+        **unknown: Any,
     ) -> None:
         super().__init__()
-        self._recipe = OptimizerRecipe(optimizer, learning_rate, weight_decay)
+        refuse_unknown(self, unknown)
+        self._recipe = OptimizerRecipe(optimizer, learning_rate, weight_decay, self._default_learning_rate())
         self._schedule = Schedule(schedule, warmup_steps, min_lr_ratio, decay_share)
-        self._step_sums = Sums()
-        self._step_slots: list[BatchInfo] = []
-        self._evaluation_sums: dict[str, Sums] = defaultdict(Sums)
         self._skips = Skips()
-        self._unused: UnusedWeights | None = None
+        self._stepper: Stepper | None = None
+        self._evaluation: dict[str, Totals] = defaultdict(Totals)
         self._saved_optimizer: str | None = None
         self._optimizer_name: str | None = None
 
     def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
-        raise NotImplementedError
+        """Sums over the targets of one micro-batch: `loss`, and any other metric. Each is logged as a mean.
+
+        Add `targets`, their number, unless the batch comes from a `TaskDataModule`, which has counted them.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must override compute_loss.")
+
+    def compute_metrics(self, totals: Mapping[str, float], prefix: str) -> dict[str, float]:
+        """What is logged, from the sums of a step or an evaluation over all ranks. By default, means over targets."""
+        return per_target(totals, prefix)
+
+    def sums_outside_batches(self, split: str, source: str) -> Mapping[str, float]:
+        """What to add, once, to the sums of a source of `val` or `test`, such as for the records that it left out."""
+        return {}
+
+    def built_model(self) -> Any:
+        """`self.model`, or None before it has been built."""
+        return dict(self.named_children()).get("model")
+
+    def model_owners(self) -> list[Any]:
+        """For a strategy that shards: whatever holds a `model` that runs on the device. The module comes first."""
+        return [self]
+
+    def forget_paths(self) -> None:
+        """Drop whatever was built around the models at their first use, since others take their place."""
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
@@ -112,75 +127,41 @@ class SteppingModule(LightningModule):
         return optimizer
 
     def on_train_start(self) -> None:
-        if self._schedule.needs_length and self.trainer.max_steps < 0 and self.trainer.max_epochs == -1:
-            raise _no_length(self._schedule)
         # A checkpoint brings back the old settings with the optimiser's state, and the user's new ones must win.
         for group, settings in zip(self.trainer.optimizers[0].param_groups, self._group_settings, strict=True):
             group.update(settings)
         place_counters(self.trainer.optimizers[0])
         advise_on_precision(self.trainer)
-        self._stop_watching_weights()
-        if isinstance(self.trainer.strategy.model, DistributedDataParallel):
-            self._unused = UnusedWeights(self)
-        self._step_sums, self._step_slots = Sums(), []
-        self._step_began = time.perf_counter()
+        self._end_fit()
+        self._stepper = Stepper(self.trainer, self._schedule, self._recipe.learning_rate, self._skips)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        assert self._stepper is not None
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             # Lightning drops the last step's gradients only after this forward pass, at the peak of memory.
             self.zero_grad()
         with counting() as count:
-            sums, slot = self._sums_of(batch), info_of(batch)
-        self._step_sums.add(sums | {_FLOPS: 0 if slot and slot.micro_batch.is_filler else count.flops})
-        self._step_slots += [slot] if slot else []
-        self._skips.note(slot, sums["loss"])
-        # Lightning divides the loss by the accumulation, and DDP averages over ranks, so both are undone.
-        undo = self.trainer.world_size * self.trainer.accumulate_grad_batches
-        loss = torch.as_tensor(sums["loss"]) * (undo / self._assumed_targets())
-        return self._unused.reaching_all(loss) if self._unused else loss
+            sums = self._sums_of(batch)
+        return self._stepper.add(sums, info_of(batch), count.flops)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        self._gradient = gradient_of(self.trainer)
-        totals, memory = self._read_step()
-        flops, seconds = totals.pop(_FLOPS), time.perf_counter() - self._step_began
-        self._step_began += seconds
-        correction = self._assumed_targets() / max(totals["targets"], 1)
-        self._gradient_norm = totals.pop(_NORM) * correction
-        if correction != 1:
-            self._gradient.scale(correction)
-        metrics = self._metrics(totals, "train") | {
-            "train/learning_rate": self._set_learning_rate(optimizer),
-            "train/grad_norm": self._gradient_norm,
-            "train/tokens_per_second": totals.get("tokens", 0) / seconds,
-        }
-        if flops and (peak := peak_flops(self.trainer.strategy.root_device)):
-            metrics["train/mfu"] = flops / (seconds * peak * self.trainer.world_size)
-        if memory:
-            metrics["train/peak_memory_gb"] = memory / 1e9
-        if self._skips.decide(self.trainer, math.isfinite(metrics["train/loss"] + self._gradient_norm)):
-            self._gradient.drop()
-        self._step_sums, self._step_slots = Sums(), []
-        self._log(metrics | ({"train/skipped_steps": self._skips.count} if self._skips.count else {}))
+        assert self._stepper is not None
+        self._log(self._stepper.finish(optimizer, self.compute_metrics))
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        """Lightning's own would compute the norm a second time, and refuses a fused optimiser in mixed precision."""
-        if not gradient_clip_val or self._skips.in_a_row:
-            return
-        if gradient_clip_algorithm == "value":
-            self._gradient.clamp(gradient_clip_val)
-        elif (factor := gradient_clip_val / (self._gradient_norm + 1e-6)) < 1:
-            self._gradient.scale(factor)
+        assert self._stepper is not None
+        self._stepper.clip(gradient_clip_val, gradient_clip_algorithm)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        slot = info_of(batch)
-        self._evaluation_sums[slot.source if slot else str(dataloader_idx)].add(self._sums_of(batch))
+        info = info_of(batch)
+        self._evaluation[info.source if info else str(dataloader_idx)].add(self._sums_of(batch))
 
     test_step = validation_step
 
     def on_validation_epoch_start(self) -> None:
-        self._evaluation_sums.clear()
+        self._evaluation.clear()
 
     on_test_epoch_start = on_validation_epoch_start
 
@@ -191,24 +172,27 @@ class SteppingModule(LightningModule):
         self._log_evaluation("test")
 
     def on_validation_end(self) -> None:
-        self._step_began = time.perf_counter()
+        if self._stepper:
+            self._stepper.restart_clock()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        settings = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        settings, trainer = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}), attached_trainer(self)
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {k: v for k, v in settings.items() if is_plain(v)}
-        checkpoint[STATE_KEY] |= {"optimizer": self._optimizer_name, "skipped_steps": self._skips.count}
-        checkpoint[STATE_KEY]["precision"] = self._trainer and self.trainer.precision
+        checkpoint[STATE_KEY] = {
+            "version": FORMAT_VERSION,
+            "optimizer": self._optimizer_name,
+            "skipped_steps": self._skips.count,
+            "precision": trainer and trainer.precision,
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._saved_optimizer = checkpoint[STATE_KEY]["optimizer"]
         self._skips.count = checkpoint[STATE_KEY]["skipped_steps"]
 
     def teardown(self, stage: str) -> None:
-        # Under ZeRO and FSDP it would keep the sharded copy on the device.
-        vars(self).pop("_gradient", None)
-        self._stop_watching_weights()
+        self._end_fit()
         if stage == "fit" and is_spawned(self.trainer):
-            self.register_state_dict_post_hook(_add_own_section)  # type: ignore[no-untyped-call]
+            self.register_state_dict_post_hook(_add_module_state)  # type: ignore[no-untyped-call]
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """After `ddp_spawn` the caller's module may have no model yet, and Lightning would drop the trained weights."""
@@ -222,72 +206,39 @@ class SteppingModule(LightningModule):
         self.on_load_checkpoint(checkpoint)
         return super().load_state_dict(checkpoint["state_dict"], strict, assign)
 
-    def _is_built(self) -> bool:
-        return "model" in self._modules
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_stepper": None}
 
-    def _model_owners(self) -> list[Any]:
-        """Whatever holds, as its `model`, a model that runs on the device. The one that trains comes first.
+    def _default_learning_rate(self) -> float:
+        return DEFAULT_LEARNING_RATE
 
-        Each has a `_forget_paths`.
-        """
-        return [self]
-
-    def _forget_paths(self) -> None:
-        """Drop whatever was built around `model` at its first use, since another model takes its place."""
-
-    def _sums_of(self, batch: Any) -> dict[str, Tensor | float]:
-        sums, slot = dict(self.compute_loss(batch)), info_of(batch)
-        if slot is None:
+    def _sums_of(self, batch: Any) -> Sums:
+        """`compute_loss`, with the plan's counts. A filler, which only keeps its rank in step, adds zero."""
+        sums, info = dict(self.compute_loss(batch)), info_of(batch)
+        if info is None:
             if "targets" not in sums:
                 raise UserError("With your own DataLoader, compute_loss must also return the number of targets.")
             return sums
-        sums = {"targets": slot.micro_batch.targets, "tokens": slot.micro_batch.tokens} | sums
-        return {name: value * 0 for name, value in sums.items()} if slot.micro_batch.is_filler else sums
+        sums = {"targets": info.micro_batch.targets, "tokens": info.micro_batch.tokens} | sums
+        return {name: value * 0 for name, value in sums.items()} if info.micro_batch.is_filler else sums
 
-    def _read_step(self) -> tuple[dict[str, float], float]:
-        """All that the host needs of a step, in one read: its sums over the ranks, and the peak memory of any."""
-        trainer, norm = self.trainer, self._gradient.norm()
-        memories = [0.0] * trainer.world_size
-        memories[trainer.global_rank] = peak_memory(trainer.strategy.root_device)
-        own = self._step_sums.totals | {_NORM: norm if trainer.is_global_zero else 0}
-        totals, others = summed_over_ranks(trainer, own, memories + (self._unused.take_uses() if self._unused else []))
-        if self._unused:
-            self._unused.drop(others[trainer.world_size :])
-        return totals, max(others[: trainer.world_size])
+    def _end_fit(self) -> None:
+        """Under ZeRO and FSDP the stepper's gradient would keep the sharded copy on the device."""
+        if self._stepper:
+            self._stepper.close()
+        self._stepper = None
 
-    def _stop_watching_weights(self) -> None:
-        if self._unused:
-            self._unused.close()
-        self._unused = None
-
-    def _metrics(self, totals: Mapping[str, float], prefix: str) -> dict[str, float]:
-        """What is logged, from the sums over all ranks."""
-        return per_target(totals, prefix)
-
-    def _assumed_targets(self) -> int:
-        step = self._step_slots[-1].step if self._step_slots else None
-        return max(step.targets, 1) if step else _GUESSED_TARGETS
-
-    def _set_learning_rate(self, optimizer: Optimizer) -> float:
-        taken = self.trainer.global_step
-        total = loop.steps_in_run(self.trainer, self._step_slots[-1].step if self._step_slots else None, taken + 1)
-        if total is None and self._schedule.needs_length:
-            raise _no_length(self._schedule)
-        factor = self._schedule.factor(taken, total or math.inf)
-        for group, settings in zip(optimizer.param_groups, self._group_settings, strict=True):
-            group["lr"] = settings["lr"] * factor
-        return self._recipe.learning_rate * factor
-
-    def _log_evaluation(self, prefix: str) -> None:
-        by_source = {source: sums.over_ranks(self.trainer) for source, sums in self._evaluation_sums.items()}
+    def _log_evaluation(self, split: str) -> None:
+        for source, totals in self._evaluation.items():
+            outside = self.sums_outside_batches(split, source)
+            totals.add(outside if self.trainer.is_global_zero else dict.fromkeys(outside, 0))
+        by_source = {source: totals.over_ranks(self.trainer) for source, totals in self._evaluation.items()}
         if by_source:
-            names = next(iter(by_source.values()))
-            self._log(
-                self._metrics({name: sum(totals[name] for totals in by_source.values()) for name in names}, prefix)
-            )
+            whole = {name: sum(own[name] for own in by_source.values()) for name in next(iter(by_source.values()))}
+            self._log(self.compute_metrics(whole, split))
         if len(by_source) > 1:
-            for source, totals in by_source.items():
-                self._log(self._metrics(totals, f"{prefix}/{source}"))
+            for source, own in by_source.items():
+                self._log(self.compute_metrics(own, f"{split}/{source}"))
 
     def _log(self, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
@@ -299,7 +250,7 @@ class SteppingModule(LightningModule):
             self.log(name, logged, prog_bar=shown, batch_size=1, sync_dist=synced, reduce_fx="max")
 
 
-def _add_own_section(module: LightningModule, state_dict: dict[str, Any], *_: object) -> None:
+def _add_module_state(module: LightningModule, state_dict: dict[str, Any], *_: object) -> None:
     checkpoint: dict[str, Any] = {"state_dict": state_dict}
     module.on_save_checkpoint(checkpoint)
     state_dict[STATE_KEY] = checkpoint[STATE_KEY]
@@ -307,8 +258,3 @@ def _add_own_section(module: LightningModule, state_dict: dict[str, Any], *_: ob
 
 def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
     return {name: weight.shape for name, weight in weights.items()}
-
-
-def _no_length(schedule: Schedule) -> UserError:
-    what = "a warmup_steps below 1" if 0 < schedule.warmup_steps < 1 else f"the {schedule.name} schedule"
-    return UserError(f"The run has no known length, which {what} needs. Set trainer.max_steps.")

@@ -9,14 +9,17 @@ from torch import Tensor
 
 from lightning_llm.modeling.transfer import send
 
+Sums = dict[str, Tensor | float]
+"""What `compute_loss` gives: `loss` and any other metric, each summed over the targets of a micro-batch."""
+
 _COUNT = "count of "
 
 
-class Sums:
-    """Adds up on the device, so that a micro-batch does not wait for it."""
+class Totals:
+    """Adds up `Sums` on the device, so that a micro-batch does not wait for it."""
 
     def __init__(self) -> None:
-        self.totals: dict[str, Tensor | float] = {}
+        self.totals: Sums = {}
 
     def add(self, values: Mapping[str, Tensor | float]) -> None:
         for name, value in values.items():
@@ -49,7 +52,7 @@ def _widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def mean_of(name: str, values: Tensor, count: int | None = None) -> dict[str, Tensor | float]:
+def mean_of(name: str, values: Tensor, count: int | None = None) -> Sums:
     """The sums of a metric whose mean is over its own values, or `count`, and not over targets. NaN is no value."""
     return {name: values.nansum(), _COUNT + name: (~values.isnan()).sum() if count is None else count}
 

@@ -13,16 +13,20 @@ from torch.optim import Optimizer
 from lightning_llm.errors import UserError, require_not_negative, require_positive, suggestion
 
 _KEYS = {"class_path", "init_args"}
-_DEFAULTS = {"lr": 3e-4, "weight_decay": 0.0}
+DEFAULT_LEARNING_RATE = 3e-4
 
 
 class OptimizerRecipe:
     """Checks the settings at once, and builds the optimiser when there is a model."""
 
-    def __init__(self, optimizer: object, learning_rate: float | None, weight_decay: float | None) -> None:
+    def __init__(
+        self, optimizer: object, learning_rate: float | None, weight_decay: float | None, rate_for_adamw: float
+    ) -> None:
+        """`rate_for_adamw` is the task's default, which would not suit an optimiser of the user's."""
         self._factory, self._arguments = _resolve(optimizer)
-        self.learning_rate = self._one_value("learning_rate", learning_rate, "lr")
-        self.weight_decay = self._one_value("weight_decay", weight_decay, "weight_decay")
+        rate = rate_for_adamw if optimizer is None else DEFAULT_LEARNING_RATE
+        self.learning_rate = self._one_value("learning_rate", learning_rate, "lr", rate)
+        self.weight_decay = self._one_value("weight_decay", weight_decay, "weight_decay", 0.0)
         require_positive(learning_rate=self.learning_rate)
         require_not_negative(weight_decay=self.weight_decay)
 
@@ -43,11 +47,11 @@ class OptimizerRecipe:
         except (TypeError, ValueError) as error:
             raise UserError(f"optimizer cannot be built: {error}") from error
 
-    def _one_value(self, setting: str, value: float | None, argument: str) -> float:
+    def _one_value(self, setting: str, value: float | None, argument: str, default: float) -> float:
         theirs = self._arguments.get(argument)
         if value is not None and theirs is not None and value != theirs:
             raise UserError(f"{setting} is {value}, but the optimizer's {argument} is {theirs}. Set only {setting}.")
-        return float(next(choice for choice in (value, theirs, _DEFAULTS[argument]) if choice is not None))
+        return float(next(choice for choice in (value, theirs, default) if choice is not None))
 
 
 def place_counters(optimizer: Optimizer) -> None:

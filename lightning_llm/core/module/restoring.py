@@ -38,21 +38,21 @@ def add_frozen_weights(checkpoint: dict[str, Any], model: PreTrainedModel, found
 
 def restore(checkpoint: dict[str, Any], trust_remote_code: bool) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The trained model and its tokenizer."""
-    section = module_state(checkpoint)
-    model, tokenizer = rebuild(section["blueprint"], trust_remote_code, _origin_of_base(section))
+    state = module_state(checkpoint)
+    model, tokenizer = rebuild(state["blueprint"], trust_remote_code, _source_of_base(state))
     add_frozen_weights(checkpoint, model, frozen_fingerprint(model))
     weights = checkpoint["state_dict"].items()
     model.load_state_dict({name.removeprefix(_PREFIX): value for name, value in weights if name.startswith(_PREFIX)})
     return model, tokenizer
 
 
-def _origin_of_base(section: Mapping[str, Any]) -> ModelSource | None:
-    if (base := section.get("base")) is None:
+def _source_of_base(state: Mapping[str, Any]) -> ModelSource | None:
+    if (base := state.get("base")) is None:
         return None
-    origin = replace(ModelSource(**section["origin"]), model=base["model"], model_kwargs=base["model_kwargs"])
-    if origin.lora is None or not (origin.model or origin.model_config):
+    source = replace(ModelSource(**state["origin"]), model=base["model"], model_kwargs=base["model_kwargs"])
+    if source.lora is None or not (source.model or source.model_config):
         raise UserError(
             "This checkpoint holds only an adapter, and its model was given as an object. "
             "Build the module from that object again, pass the checkpoint as ckpt_path, and call the module's export."
         )
-    return origin
+    return source

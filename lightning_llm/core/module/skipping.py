@@ -21,10 +21,10 @@ class Skips:
         self.count = self.in_a_row = 0
         self._losses: list[tuple[BatchInfo, Tensor]] = []
 
-    def note(self, slot: BatchInfo | None, loss: Tensor | float) -> None:
+    def note(self, info: BatchInfo | None, loss: Tensor | float) -> None:
         """A micro-batch of the step under way."""
-        if slot is not None:
-            self._losses.append((slot, torch.as_tensor(loss).detach()))
+        if info is not None:
+            self._losses.append((info, torch.as_tensor(loss).detach()))
 
     def decide(self, trainer: Trainer, is_finite: bool) -> bool:
         """Whether to skip the step. `is_finite` is of the sums over all ranks, so it is the same on each."""
@@ -46,7 +46,7 @@ class Skips:
 
 def _suspects(trainer: Trainer, losses: list[tuple[BatchInfo, Tensor]]) -> str:
     """Names the records of the micro-batches whose loss is to blame, on whichever rank. Else those of the step."""
-    own = [(math.isfinite(loss), list(slot.micro_batch.places())[:_MOST_NAMED]) for slot, loss in losses]
+    own = [(math.isfinite(loss), list(info.micro_batch.places())[:_MOST_NAMED]) for info, loss in losses]
     batches = [batch for of_rank in of_all_ranks(own, trainer.world_size) for batch in of_rank]
     if blamed := [place for is_finite, places in batches if not is_finite for place in places]:
         return f" The records of the micro-batches at fault begin with {', '.join(blamed[:_MOST_NAMED])}."

@@ -10,7 +10,16 @@ import pyarrow as pa
 
 from lightning_llm.data.cache.prepared import ShardBuilder
 from lightning_llm.data.cache.references import References
-from lightning_llm.data.encoding import Encoder, EncodesShards, Example, Fatal, Outcome, RefersToFiles, TakesTags
+from lightning_llm.data.encoding import (
+    Encoder,
+    EncodesShards,
+    Example,
+    Fatal,
+    MeetsFiles,
+    Outcome,
+    RefersToFiles,
+    TakesTags,
+)
 from lightning_llm.data.formats import Malformed, Reader, ReadOptions, Record, open_reader, place
 from lightning_llm.data.formats.tags import TaggedReader
 from lightning_llm.data.planning.shards import Shard
@@ -94,6 +103,8 @@ def _encode(
             raise UserError(f"{place(shard.files[file].name, position)}: {outcome.detail}")
         else:
             builder.reject(outcome, file, position)
+    if isinstance(encoder, MeetsFiles):
+        seen.add(encoder.take_files())
 
 
 def _outcomes(encoder: Encoder, batches: Iterable[list[Any]], source: Source) -> Iterable[tuple[int, Outcome]]:

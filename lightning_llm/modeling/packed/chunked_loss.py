@@ -236,27 +236,39 @@ class TiledLoss(ChunkedLoss):
             self.hidden_gradient[rows] *= shares
 
 
-class DistillationLoss(ChunkedLoss):
-    """Also sums the divergence from a teacher, and blends its gradient in."""
+class SoftTargetLoss(ChunkedLoss):
+    """For targets that are distributions: labels that are smoothed, blended with a teacher's predictions, or both.
 
-    def __init__(self, teaching: Teaching, *arguments: Any) -> None:
+    Beside the log-probabilities it keeps each position's `kl` from the teacher, and its `uniform` cross-entropy.
+    """
+
+    def __init__(self, teaching: Teaching | None, smoothing: float, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.teaching, self.kl = teaching, self.log_probs.new_zeros(())
-        hard, soft = 1 - teaching.weight, teaching.weight * teaching.temperature
+        self.teaching, self.smoothing = teaching, smoothing
+        self.kl, self.uniform = torch.zeros_like(self.log_probs), torch.zeros_like(self.log_probs)
+        hard, soft = (1 - teaching.weight, teaching.weight * teaching.temperature) if teaching else (1, 0)
         self.hard, self.soft = hard / (hard + soft), soft / (hard + soft)
         self.factor *= hard + soft
 
     def _errors(self, rows: slice, log_probs: Tensor, targets: Tensor, picked: Tensor) -> Tensor | None:
-        temperature = self.teaching.temperature
-        taught = self.teaching.log_probs(rows, log_probs.shape[1]).to(log_probs.dtype)
-        tempered = log_probs if temperature == 1 else (log_probs / temperature).log_softmax(1)
-        common = slice(taught.shape[1])
-        wanted = taught.exp()
-        self.kl += taught.sub_(tempered[:, common]).mul_(wanted).sum()
+        if self.smoothing:
+            self.uniform[rows] = -log_probs.mean(1)
+        errors = self._taught(self.teaching, rows, log_probs) if self.teaching else log_probs.exp_()
         if not self.learns:
             return None
+        if self.smoothing:
+            errors.sub_(self.hard * self.smoothing / errors.shape[1])
+        return errors.scatter_add_(1, targets, torch.full_like(picked, -self.hard * (1 - self.smoothing)))
+
+    def _taught(self, teaching: Teaching, rows: slice, log_probs: Tensor) -> Tensor:
+        """Notes the KL, and gives the gradient of the blend but for the labels' part, in place of `log_probs`."""
+        taught = teaching.log_probs(rows, log_probs.shape[1]).to(log_probs.dtype)
+        tempered = log_probs if teaching.temperature == 1 else (log_probs / teaching.temperature).log_softmax(1)
+        common = slice(taught.shape[1])
+        wanted = taught.exp()
+        self.kl[rows] = taught.sub_(tempered[:, common]).mul_(wanted).sum(1)
         errors = log_probs.exp_()
-        if temperature != 1:
+        if teaching.temperature != 1:
             errors.mul_(self.hard).add_(tempered.exp_(), alpha=self.soft)
         errors[:, common].sub_(wanted, alpha=self.soft)
-        return errors.scatter_add_(1, targets, torch.full_like(picked, -self.hard))
+        return errors

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,12 +26,14 @@ _Forwards = dict[nn.Module, Callable[..., Any]]
 class Runner:
     """Switches a model to packed attention and compiled blocks for one call.
 
-    Nothing stays on the model, so it saves, copies and generates as if we had never touched it.
+    Nothing stays on the model, so it saves, copies and generates as if we had never touched it. With `states`, the
+    `logits` of its output are the last layer's states instead.
     """
 
-    def __init__(self, model: PreTrainedModel, dropout: bool = True) -> None:
+    def __init__(self, model: PreTrainedModel, dropout: bool = True, states: bool = False) -> None:
         self.model = model
         self._dropout = dropout
+        self._call = partial(_states_as_logits, model) if states else model
         self._modules = list(model.modules())
         found = (getattr(module, "config", None) for module in self._modules)
         self._configs = list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
@@ -61,7 +64,7 @@ class Runner:
         """The model's output: with packed attention if `mask` is given, else with its own."""
         if mask is None:
             with self._switched(None, self._forwards()):
-                return self.model(**inputs, use_cache=False, return_dict=True)
+                return self._call(**inputs, use_cache=False, return_dict=True)
         # With a padding mask transformers does not search the positions for sequences, which waits for the GPU.
         everything = torch.ones_like(inputs["input_ids"])
         if mask.segments.shared:
@@ -77,7 +80,7 @@ class Runner:
         token = current_mask.set(mask)
         try:
             with self._switched(IMPLEMENTATION, forwards):
-                return self.model(**inputs, attention_mask=everything, use_cache=False, return_dict=True)
+                return self._call(**inputs, attention_mask=everything, use_cache=False, return_dict=True)
         finally:
             current_mask.reset(token)
 
@@ -143,6 +146,19 @@ class Runner:
                 return function(*args, **kwargs)
 
         return checkpoint(switched, *args, **kwargs)
+
+
+def _states_as_logits(model: PreTrainedModel, **inputs: Any) -> Any:
+    """The whole model runs, since that is what gathers sharded weights, but a language head gets no position."""
+    states: list[Tensor] = []
+    with ExitStack() as hooks:
+        for body in dict.fromkeys([model.base_model, model.get_decoder()]):
+            if body is not model or model.base_model is model:
+                hooks.enter_context(body.register_forward_hook(lambda _, __, output: states.append(output[0])))
+        if (head := model.get_output_embeddings()) is not None:
+            hooks.enter_context(feeding(head, lambda hidden: hidden.detach()[:, :0]))
+        output = model(**inputs)
+    return SimpleNamespace(logits=states[-1], aux_loss=getattr(output, "aux_loss", None))
 
 
 @contextmanager

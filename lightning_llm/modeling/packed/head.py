@@ -6,24 +6,26 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from lightning_llm.compat.peft import trains_rows, with_trained_rows
 from lightning_llm.modeling.packed.attention import Unsupported
 from lightning_llm.modeling.packed.chunked_loss import (
     ChunkedLoss,
-    DistillationLoss,
     Linear,
     LogitTransform,
+    SoftTargetLoss,
     Teaching,
     TiledLoss,
+    chunks,
 )
 from lightning_llm.modeling.packed.chunked_loss_compiled import CompiledLoss, compiled_kernel
 from lightning_llm.modeling.precision import product_dtype
 from lightning_llm.modeling.transfer import send
 
 
-class Distilled(NamedTuple):
-    """Sums over the targets. Only `total` has a gradient."""
+class SoftLoss(NamedTuple):
+    """Sums over the targets: the whole loss, which alone has a gradient, its two parts, and the argmax hits."""
 
     total: Tensor
     nll: Tensor
@@ -49,15 +51,17 @@ def fused_cross_entropy(
     transform: LogitTransform,
     count_correct: bool = False,
     chunk: int | None = None,
+    weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Summed cross-entropy of `hidden` [N, width] against `targets` [N], and the argmax hits if asked for."""
+    """Summed cross-entropy of `hidden` [N, width] against `targets` [N], and the argmax hits if asked for.
+
+    `weights` [N] multiply each target's term.
+    """
     inputs = (hidden, head.weight, head.bias)
-    wanted = _wanted(inputs)
-    sweep = _fastest(hidden.detach().to(_product_dtype(hidden, head)), head, transform, wanted, chunk, count_correct)
-    total = -sweep.run(targets).sum()
-    if any(wanted):
-        total = _KnownGradient.apply(total, sweep.gradients, sweep.factor, *inputs)
-    return total, sweep.correct
+    narrowed = hidden.detach().to(_product_dtype(hidden, head))
+    chunked = _fastest(narrowed, head, transform, _wanted(inputs), chunk, count_correct)
+    nll = -chunked.run(targets, _at_most_one(weights))
+    return _with_gradient(_sum(nll, weights), chunked, weights, inputs), chunked.correct
 
 
 def fused_log_probs(
@@ -70,7 +74,7 @@ def fused_log_probs(
 ) -> Tensor:
     """The log-probability of each of `targets` [N] given `hidden` [N, width], in float32 or more.
 
-    `slopes` [N] promises that the loss's gradient at the result is a multiple of them, which saves the second sweep.
+    `slopes` [N] promises that the loss's gradient at the result is a multiple of them, which saves the second pass.
     """
     inputs = (hidden, head.weight, head.bias)
     begin = partial(_fastest, head=head, transform=transform, chunk=chunk)
@@ -78,43 +82,65 @@ def fused_log_probs(
     if slopes is None or not any(wanted):
         log_probs: Tensor = _LogProbs.apply(begin, dtype, wanted, targets, *inputs)
         return log_probs
-    sweep, slopes = begin(hidden.detach().to(dtype), wanted=wanted), slopes / _largest(slopes)
-    log_probs = sweep.run(targets, slopes)
+    chunked, slopes = begin(hidden.detach().to(dtype), wanted=wanted), slopes / _largest(slopes)
+    log_probs = chunked.run(targets, slopes)
     # A zero with the gradient of the weighted sum. Whatever multiple of `slopes` reaches the result scales it.
-    carrier: Tensor = _KnownGradient.apply(log_probs.new_zeros(()), sweep.gradients, -sweep.factor, *inputs)
+    carrier: Tensor = _KnownGradient.apply(log_probs.new_zeros(()), chunked.gradients, -chunked.factor, *inputs)
     return log_probs + carrier * (slopes / slopes.square().sum().clamp_min(1))
 
 
-def fused_distillation(
+def fused_soft_cross_entropy(
     hidden: Tensor,
     head: Linear,
     targets: Tensor,
     transform: LogitTransform,
-    teaching: Teaching,
+    teaching: Teaching | None,
     count_correct: bool = False,
     chunk: int | None = None,
-) -> Distilled:
-    """Cross-entropy blended with the forward KL from a teacher, in the same single pass."""
+    weights: Tensor | None = None,
+    smoothing: float = 0.0,
+) -> SoftLoss:
+    """Cross-entropy with smoothed labels, blended with the forward KL from a teacher, in the same single pass."""
     inputs = (hidden, head.weight, head.bias)
-    wanted = _wanted(inputs)
     narrowed = hidden.detach().to(_product_dtype(hidden, head))
-    sweep = DistillationLoss(teaching, narrowed, head, transform, wanted, chunk, count_correct)
-    nll = -sweep.run(targets).sum()
-    total = teaching.blend(nll, sweep.kl)
-    if any(wanted):
-        total = _KnownGradient.apply(total, sweep.gradients, sweep.factor, *inputs)
-    return Distilled(total, nll, sweep.kl, sweep.correct)
+    chunked = SoftTargetLoss(teaching, smoothing, narrowed, head, transform, _wanted(inputs), chunk, count_correct)
+    log_probs = chunked.run(targets, _at_most_one(weights))
+    nll, kl = _sum(smoothing * chunked.uniform - (1 - smoothing) * log_probs, weights), _sum(chunked.kl, weights)
+    total = teaching.blend(nll, kl) if teaching else nll
+    return SoftLoss(_with_gradient(total, chunked, weights, inputs), nll, kl, chunked.correct)
+
+
+def soft_cross_entropy(
+    logits: Tensor,
+    targets: Tensor,
+    teaching: Teaching | None,
+    count_correct: bool,
+    weights: Tensor | None,
+    smoothing: float,
+) -> SoftLoss:
+    """The same loss for a model whose own head has made its `logits` [N, vocabulary]."""
+    nll = _sum(functional.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing), weights)
+    total, kl = nll, logits.new_zeros(())
+    if teaching:
+        tempered = (logits / teaching.temperature).log_softmax(1)
+        for rows in chunks(logits):
+            taught = teaching.log_probs(rows, logits.shape[1])
+            terms = functional.kl_div(tempered[rows, : taught.shape[1]], taught, reduction="none", log_target=True)
+            kl = kl + _sum(terms.sum(1), None if weights is None else weights[rows])
+        total = teaching.blend(nll, kl)
+    correct = (logits.argmax(1) == targets).sum() if count_correct else None
+    return SoftLoss(total, nll.detach(), kl.detach(), correct)
 
 
 def chunked_logits(
     hidden: Tensor, head: Linear, transform: LogitTransform, chunk: int | None = None
 ) -> Callable[[slice], Tensor]:
     """A function from a chunk of the rows of `hidden` to their logits, in one buffer and without a gradient."""
-    sweep = ChunkedLoss(hidden.detach().to(_product_dtype(hidden, head)), head, transform, [False] * 3, chunk)
+    chunked = ChunkedLoss(hidden.detach().to(_product_dtype(hidden, head)), head, transform, [False] * 3, chunk)
 
     def logits(rows: slice) -> Tensor:
         with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
-            return sweep.score(rows)
+            return chunked.score(rows)
 
     return logits
 
@@ -130,6 +156,25 @@ def _largest(weights: Tensor) -> Tensor:
     return torch.cat([weights.abs(), weights.new_full((1,), 1e-30)]).max()
 
 
+def _at_most_one(weights: Tensor | None) -> Tensor | None:
+    """The weights' size meets the gradients only when those are float32, in `_with_gradient`."""
+    return None if weights is None else weights / _largest(weights)
+
+
+def _sum(terms: Tensor, weights: Tensor | None) -> Tensor:
+    return (terms if weights is None else terms * weights).sum()
+
+
+def _with_gradient(
+    total: Tensor, chunked: ChunkedLoss, weights: Tensor | None, inputs: tuple[Tensor | None, ...]
+) -> Tensor:
+    if not chunked.learns:
+        return total
+    factor = chunked.factor if weights is None else chunked.factor * _largest(weights)
+    joined: Tensor = _KnownGradient.apply(total, chunked.gradients, factor, *inputs)
+    return joined
+
+
 def _product_dtype(hidden: Tensor, head: Linear) -> torch.dtype:
     return product_dtype(hidden.device, head.weight.dtype)
 
@@ -139,7 +184,7 @@ def _wanted(inputs: tuple[Tensor | None, ...]) -> list[bool]:
 
 
 class _LogProbs(torch.autograd.Function):
-    """The head's own gradient depends on each token's weight in the loss, so it takes a second sweep.
+    """The head's own gradient depends on each token's weight in the loss, so it takes a second pass.
 
     The gradient of the hidden states does not, so a frozen head needs only the first.
     """
@@ -154,22 +199,22 @@ class _LogProbs(torch.autograd.Function):
         hidden: Tensor,
         *_: Tensor | None,
     ) -> Tensor:
-        ctx.begin, ctx.wanted, ctx.sweeps_again = begin, wanted, any(wanted[1:])
-        sweep = begin(hidden.to(dtype), wanted=[False] * 3 if ctx.sweeps_again else wanted)
-        ctx.factor = sweep.factor
-        ctx.save_for_backward(targets, sweep.hidden if ctx.sweeps_again else sweep.hidden_gradient)
-        return sweep.run(targets)
+        ctx.begin, ctx.wanted, ctx.runs_again = begin, wanted, any(wanted[1:])
+        chunked = begin(hidden.to(dtype), wanted=[False] * 3 if ctx.runs_again else wanted)
+        ctx.factor = chunked.factor
+        ctx.save_for_backward(targets, chunked.hidden if ctx.runs_again else chunked.hidden_gradient)
+        return chunked.run(targets)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         targets, saved = ctx.saved_tensors
-        if not ctx.sweeps_again:
+        if not ctx.runs_again:
             return None, None, None, None, saved * (upstream[:, None] * -ctx.factor), None, None
         # The size of the weights, and with it the loss scale, meets the gradients only when they are float32.
         size = _largest(upstream)
-        sweep = ctx.begin(saved, wanted=ctx.wanted)
-        sweep.run(targets, upstream / size)
-        return None, None, None, None, *(None if g is None else g.mul_(size * -ctx.factor) for g in sweep.gradients)
+        chunked = ctx.begin(saved, wanted=ctx.wanted)
+        chunked.run(targets, upstream / size)
+        return None, None, None, None, *(None if g is None else g.mul_(size * -ctx.factor) for g in chunked.gradients)
 
 
 class _KnownGradient(torch.autograd.Function):

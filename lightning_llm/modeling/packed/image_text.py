@@ -16,14 +16,16 @@ from lightning_llm.data.sources.remote.once import asking_hub_once
 from lightning_llm.errors import UserError
 from lightning_llm.images.processing import SavedProcessor
 from lightning_llm.modeling import lockstep
-from lightning_llm.modeling.loading.lora import find_adapter
+from lightning_llm.modeling.loading.lora import base_of, find_adapter
 from lightning_llm.modeling.loading.pretrained import HUB_OPTIONS
 from lightning_llm.modeling.loading.source import ModelSource
 from lightning_llm.modeling.packed.causal import CausalLM
-from lightning_llm.modeling.packed.model import Pass, joined
+from lightning_llm.modeling.packed.outputs import Pass, joined
 from lightning_llm.modeling.packed.segments import Segments
 
 Inputs = Mapping[str, Tensor]
+
+_IN_VISION_TOWER = r"(.*\.)?(vision_tower|vision_model|visual)\..*"
 
 
 class Shown(NamedTuple):
@@ -52,7 +54,7 @@ class ImageTextLM(CausalLM):
     ) -> Pass:
         if self._shown is None:
             return super()._pass(ids, positions, labels, lengths, *args, **kwargs)
-        predicted = Segments(lengths, ids.device).next_labels(labels)
+        predicted = self._predicted(Segments(lengths, ids.device), labels)
         places = torch.arange(ids.shape[1]).split(list(lengths))
         sequences = list(zip(places, self._shown.of_sequences or [{}] * len(places), strict=True))
         pictured = [(own, {"input_ids": ids[:, own], **inputs}) for own, inputs in sequences if inputs]
@@ -125,13 +127,27 @@ def is_image_text(model_type: object) -> bool:
     return isinstance(model_type, str) and model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
-def freeze(model: PreTrainedModel, *, freeze_language_model: bool, freeze_vision_tower: bool) -> None:
-    """What is left is the projector between the two."""
-    parts: list[Any] = [model.get_encoder(modality="image")] if freeze_vision_tower else []
-    parts += [model.get_decoder(), model.get_output_embeddings()] if freeze_language_model else []
-    for part in parts:
-        if not isinstance(part, nn.Module) or part is model or part is model.base_model:
-            raise UserError(
-                f"{type(model).__name__} has no vision tower and language model that could be frozen apart."
-            )
-        part.requires_grad_(False)
+class Freezing(NamedTuple):
+    """Which parts of an image-text model stay as they are. The projector between the two always trains."""
+
+    freeze_language_model: bool
+    freeze_vision_tower: bool
+
+    def limit_adapter(self, lora: dict[str, Any] | None) -> dict[str, Any] | None:
+        if lora is not None and self.freeze_language_model:
+            raise UserError("Both lora and freeze_language_model are set. Choose the layers in lora instead.")
+        return {"exclude_modules": _IN_VISION_TOWER} | lora if lora is not None and self.freeze_vision_tower else lora
+
+    def apply(self, model: PreTrainedModel, has_lora: bool) -> None:
+        """With LoRA all is frozen already, and `limit_adapter` has kept the adapter out of the tower."""
+        model = base_of(model)
+        if any(self) and not is_image_text(model.config.model_type):
+            raise UserError("Only an image-text model has parts to freeze. Turn freezing off, or set a processor.")
+        parts: list[Any] = [model.get_encoder(modality="image")] if self.freeze_vision_tower else []
+        parts += [model.get_decoder(), model.get_output_embeddings()] if self.freeze_language_model else []
+        for part in () if has_lora else parts:
+            if not isinstance(part, nn.Module) or part is model or part is model.base_model:
+                raise UserError(
+                    f"{type(model).__name__} has no vision tower and language model that could be frozen apart."
+                )
+            part.requires_grad_(False)

@@ -13,7 +13,7 @@ from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.lora import base_of
 from lightning_llm.modeling.lockstep import on_whole
 from lightning_llm.modeling.packed.attention import Unsupported
-from lightning_llm.modeling.packed.forward import tracing
+from lightning_llm.modeling.packed.forward import Runner, tracing
 from lightning_llm.modeling.packed.probe import failure_of
 from lightning_llm.modeling.state import evaluating, quiet, seeded
 from lightning_llm.modeling.transfer import on_host
@@ -78,9 +78,23 @@ def _leaks(model: PreTrainedModel, call: _Call) -> bool:
         return failure_of(check) == _LEAK
 
 
+def is_causal(model: PreTrainedModel) -> bool:
+    """Whether a token's state depends on no token after it, which a model's class and config do not always tell."""
+
+    def examine(whole: PreTrainedModel) -> bool:
+        ids = torch.arange(4, device=whole.device)[None] + whole.config.get_text_config().vocab_size // 4
+        with torch.inference_mode(False), quiet(), evaluating(whole), seeded(0, whole.device):
+            runner = Runner(whole, states=True)
+            with tracing(whole) as sources_of:
+                return not sources_of(runner({"input_ids": ids.clone()}).logits[0, 0])[0, 1:].any()
+
+    return on_whole(model, examine)
+
+
 def _complaint(name: str, call: _Call) -> str:
     advice = "Call it with use_cache=False and no attention_mask. If that is not enough, give"
     return (
         f"The records of a batch lie end to end in one row, and {name} lets them see each other. "
-        f"{'Give' if call == _Call(False, False) else advice} each record a row of its own, by overriding collate."
+        f"{'Give' if call == _Call(False, False) else advice} each record a row of its own, by overriding collate. "
+        "Or run the model through self.packed, which keeps records apart on any model."
     )

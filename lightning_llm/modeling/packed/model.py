@@ -1,8 +1,8 @@
-"""The loss of a language model on a packed row, by the fastest route that gives the model's own result."""
+"""A language model on a packed row, by the fastest route that gives the model's own result."""
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,42 +12,30 @@ from transformers import PreTrainedModel
 from lightning_llm.data.dataset import IGNORE
 from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.packed.attention import PackedMask
+from lightning_llm.modeling.packed.chunked_loss import Teaching
 from lightning_llm.modeling.packed.flops import Cost
 from lightning_llm.modeling.packed.forward import Runner, at_rows, feeding, narrowing
-from lightning_llm.modeling.packed.head import as_linear, fused_cross_entropy
+from lightning_llm.modeling.packed.head import (
+    as_linear,
+    fused_cross_entropy,
+    fused_log_probs,
+    fused_soft_cross_entropy,
+    soft_cross_entropy,
+)
+from lightning_llm.modeling.packed.outputs import HiddenStates, LogProbs, Loss, Pass, joined
 from lightning_llm.modeling.packed.probe import probe
 from lightning_llm.modeling.packed.segments import Segments, padded_batches, share_prompts
 from lightning_llm.modeling.precision import product_dtype
 from lightning_llm.modeling.transfer import on_host, send, send_ahead
 
 
-class Loss(NamedTuple):
-    """One micro-batch: summed cross-entropy, its number of targets, the unscaled balancing loss, and argmax hits."""
-
-    total: Tensor
-    targets: int
-    aux: Tensor | None
-    correct: Tensor | None = None
-
-
-class Pass(NamedTuple):
-    """One forward pass at the `places` that predict a label: hidden states for the fused head, or else logits.
-
-    Only the places are on the host.
-    """
-
-    states: Tensor
-    targets: Tensor
-    places: Tensor
-    aux: Tensor | None
-
-
 class PackedModel:
-    """Computes the loss of `model`, which stays an ordinary transformers model between calls.
+    """Runs `model`, which stays an ordinary transformers model between calls.
 
     Build it once the model is on its device and has its final layers. `fallback` is None on the full fast path, and
     otherwise one line that says what is slower and why. With `scoring`, dropout is off whatever the model's mode, and
-    sequences may share their prompts. Rows come on the host, where their shapes cost the device no wait.
+    sequences may share their prompts. With `states`, it gives `hidden_states` and nothing else, and the model may have
+    any head or none. Rows come on the host, where their shapes cost the device no wait.
     """
 
     causal: ClassVar[bool]
@@ -59,17 +47,28 @@ class PackedModel:
         torch_compile: bool = False,
         scoring: bool = False,
         announce: Callable[[str], None] | None = None,
+        states: bool = False,
     ) -> None:
         """`announce` is told, after the first pass that trains, which attention and which head it took."""
         self.model, self._announce = model, announce
-        self._runner = Runner(model, dropout=not scoring)
-        self.route = probe(model, sharing=scoring, causal=self.causal)
+        self._gives_states = states
+        self._runner = Runner(model, dropout=not scoring, states=states)
+        self.route = probe(model, sharing=scoring, causal=self.causal, states=states)
         self.cost = Cost(model, self.route.attention, self.causal)
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
         notes = list(self.route.notes)
         if torch_compile and not self._runner.compile():
             notes.append("torch_compile has no effect, as it has no standard transformers layers")
         self.fallback = f"{type(model).__name__}: {'; '.join(notes)}." if notes else None
+
+    @property
+    def default_aux_coef(self) -> float:
+        """The weight that the model's own loss gives its balancing loss."""
+        config = self.model.config.get_text_config()
+        places: list[tuple[Any, str]] = [(config, "router_aux_loss_coef"), (config, "aux_loss_coef")]
+        places += [(self.model, "router_aux_loss_coef"), (getattr(config, "ffn_config", None), "moe_loss_weight")]
+        found = (getattr(owner, name, None) for owner, name in places)
+        return float(next((value for value in found if value is not None), 0.0))
 
     def loss(
         self,
@@ -79,16 +78,74 @@ class PackedModel:
         lengths: Sequence[int],
         count_correct: bool = False,
         token_type_ids: Tensor | None = None,
+        *,
+        weights: Tensor | None = None,
+        smoothing: float = 0.0,
+        teaching: Teaching | None = None,
     ) -> Loss:
-        """The loss of sequences that lie end to end in tensors [1, T]. Labels are unshifted, and -100 is ignored."""
-        states, targets, _, aux = self._pass(input_ids, position_ids, labels, lengths, types=token_type_ids)
+        """The loss of sequences that lie end to end in tensors [1, T]. Labels are unshifted, and -100 is ignored.
+
+        `weights` [T] lie at their labels' places.
+        """
+        found = self._pass(input_ids, position_ids, labels, lengths, types=token_type_ids)
+        states, targets, places, aux = found.in_order() if teaching else found
+        if weights is not None:
+            weights = send(weights, states.device).float().index_select(0, send(places + self.causal, states.device))
+        if (transform := self.route.transform) is None:
+            soft = soft_cross_entropy(states.float(), targets, teaching, count_correct, weights, smoothing)
+            return Loss(soft.total, len(targets), aux, soft.correct, soft.nll, soft.kl)
+        fused = states, as_linear(self.model.get_output_embeddings()), targets, transform
+        if teaching or smoothing:
+            soft = fused_soft_cross_entropy(*fused, teaching, count_correct, weights=weights, smoothing=smoothing)
+            return Loss(soft.total, len(targets), aux, soft.correct, soft.nll, soft.kl)
+        total, correct = fused_cross_entropy(*fused, count_correct, weights=weights)
+        return Loss(total, len(targets), aux, correct)
+
+    def log_probs(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        labels: Tensor,
+        lengths: Sequence[int],
+        shared: Sequence[int] = (),
+        temperature: float = 1.0,
+        slopes: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+    ) -> LogProbs:
+        """The same row, label by label. `shared` counts each sequence's leading tokens that need no computing.
+
+        They equal those of the last sequence before it that shares none, and none of them predicts a label.
+        `slopes`, one for each label, are as for `fused_log_probs`.
+        """
+        shared = shared if self.route.shares_prompts else ()
+        found = self._pass(input_ids, position_ids, labels, lengths, shared, token_type_ids)
+        states, targets, places, aux = found.in_order()
         if self.route.transform is None:
-            total = functional.cross_entropy(states.float(), targets, reduction="sum")
-            correct = (states.argmax(1) == targets).sum() if count_correct else None
+            values = -functional.cross_entropy(states.float() / temperature, targets, reduction="none")
         else:
             head = as_linear(self.model.get_output_embeddings())
-            total, correct = fused_cross_entropy(states, head, targets, self.route.transform, count_correct)
-        return Loss(total, len(targets), aux, correct)
+            known = None if slopes is None else send(slopes, states.device)
+            values = fused_log_probs(states, head, targets, self.route.transform.at(temperature), slopes=known)
+        return LogProbs(values, places + self.causal, lengths, aux)
+
+    def hidden_states(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        lengths: Sequence[int],
+        shared: Sequence[int] = (),
+        token_type_ids: Tensor | None = None,
+    ) -> HiddenStates:
+        """The last layer's state of every token. A token that is `shared` is computed once."""
+        shared = shared if self.route.shares_prompts else ()
+        states, _, _, aux = self._pass(input_ids, position_ids, input_ids, lengths, shared, token_type_ids).in_order()
+        if any(shared):
+            states = states.index_select(0, share_prompts(lengths, shared, states.device)[0].key_places)
+        return HiddenStates(states, lengths, aux)
+
+    def _predicted(self, segments: Segments, labels: Tensor) -> Tensor:
+        """The label that each position predicts, shape [T]. Only positions that have one leave the model."""
+        return segments.next_labels(labels) if self.causal and not self._gives_states else labels.flatten().long()
 
     def _pass(
         self,
@@ -104,7 +161,7 @@ class PackedModel:
             raise ValueError(f"The lengths call for tensors of shape [1, {sum(lengths)}], but they have {shapes}.")
         ids, positions, labels = map(on_host, (ids, positions, labels))
         segments = Segments(lengths, self.model.device, causal=self.causal)
-        predicted = segments.next_labels(labels) if self.causal else labels.flatten().long()
+        predicted = self._predicted(segments, labels)
         inputs = {"input_ids": ids}
         if self.route.packed or self.route.takes_positions:
             inputs["position_ids"] = positions + self.route.first_position
@@ -119,7 +176,7 @@ class PackedModel:
             inputs = {name: row[:, kept] for name, row in inputs.items()}
             result = self._forward(inputs, predicted[kept], PackedMask(segments, self.route.branch_kernels))
             result = result._replace(places=kept[result.places])
-        self.cost.add(segments, len(result.places))
+        self.cost.add(segments, 0 if self._gives_states else len(result.places))
         return result
 
     def _forward(self, inputs: dict[str, Any], predicted: Tensor, mask: PackedMask | None = None) -> Pass:
@@ -134,9 +191,8 @@ class PackedModel:
         else:
             output, states = self._states(inputs, mask, rows)
         if self._announce is not None and torch.is_grad_enabled():
-            self._announce(
-                f"{self._attention_of(mask)} and {'its own' if self.route.transform is None else 'the fused'} head"
-            )
+            head = "its own" if self.route.transform is None else "the fused"
+            self._announce(f"{self._attention_of(mask)} and {head} head")
             self._announce = None
         return Pass(states, targets, places, output.aux_loss if self.route.balanced else None)
 
@@ -182,10 +238,3 @@ class PackedModel:
             part = self._forward(inputs, predicted[index].where(counted, IGNORE).flatten())
             parts.append((part._replace(places=index.flatten()[part.places]), int(counted.sum()) / len(ids)))
         return joined(parts)
-
-
-def joined(parts: Sequence[tuple[Pass, float]]) -> Pass:
-    """Passes over parts of a row, each with its share of the row's tokens, as one."""
-    states, targets, places = map(torch.cat, zip(*(part[:3] for part, _ in parts), strict=True))
-    balancing = [part.aux * share for part, share in parts if part.aux is not None]
-    return Pass(states, targets, places, torch.stack(balancing).sum() if balancing else None)

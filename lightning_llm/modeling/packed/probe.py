@@ -57,23 +57,24 @@ class Route:
     notes: list[str] = field(default_factory=list)
 
 
-def probe(model: PreTrainedModel, sharing: bool = False, causal: bool = True) -> Route:
+def probe(model: PreTrainedModel, sharing: bool = False, causal: bool = True, states: bool = False) -> Route:
     """Choose the route, leaving random state, modes and gradients as they were."""
     with torch.inference_mode(False), torch.autocast(model.device.type, enabled=False), quiet():
         # A check that fails half-way through a sharded model would leave its ranks waiting for each other.
-        route = on_whole(model, partial(_examine, sharing=sharing, causal=causal))
+        route = on_whole(model, partial(_examine, sharing=sharing, causal=causal, states=states))
         if route.packed:
             with torch.enable_grad():
                 _choose_kernels(route, model.device, causal)
     return route
 
 
-def _examine(model: PreTrainedModel, sharing: bool, causal: bool) -> Route:
+def _examine(model: PreTrainedModel, sharing: bool, causal: bool, states: bool) -> Route:
     with torch.no_grad(), torch.autocast(model.device.type, enabled=False), seeded(0, model.device), evaluating(model):
-        checks = _Probe(model, Runner(model, dropout=not sharing), causal)
+        checks = _Probe(model, Runner(model, dropout=not sharing, states=states), causal)
         checks.choose_layout()
-        checks.choose_head()
-        if sharing and checks.route.packed:
+        if not states:
+            checks.choose_head()
+        if sharing and causal and checks.route.packed:
             checks.choose_sharing()
     return checks.route
 

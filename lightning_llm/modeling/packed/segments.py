@@ -171,6 +171,25 @@ def token_types_of(batch: Mapping[str, Tensor]) -> Tensor | None:
     return packed if packed.any() else None
 
 
+def weights_of(batch: Mapping[str, Tensor], weights: Tensor | None, lengths: Sequence[int]) -> Tensor | None:
+    """One weight for each token of `row_of`, from one for each of its sequences or for each token of the batch."""
+    if weights is None:
+        return None
+    if weights.requires_grad:
+        raise UserError("The weights of a loss get no gradient. Detach them, or multiply packed.log_probs by them.")
+    if weights.numel() == batch["input_ids"].numel():
+        mask = batch.get("attention_mask")
+        places = torch.arange(weights.numel()) if mask is None else on_host(mask).flatten().nonzero().flatten()
+    elif weights.numel() == len(lengths):
+        places = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    else:
+        raise UserError(
+            f"There are {weights.numel():,} weights, but the batch has {len(lengths):,} sequences and "
+            f"{batch['input_ids'].numel():,} tokens. Give one for each of either."
+        )
+    return weights.flatten().index_select(0, send(places, weights.device))
+
+
 def _check_shapes(input_ids: Tensor, **others: Tensor | None) -> None:
     if input_ids.ndim != 2:
         raise UserError(f"input_ids has shape {list(input_ids.shape)}, but a batch must be [rows, tokens].")

@@ -49,7 +49,7 @@ class Exports:
     def write_best(self, score: Score) -> None:
         """With LoRA only the adapter is written, until `write_final` merges it."""
         if hasattr(self._module, "export"):
-            write = getattr(self._module, "_export_lightly", self._module.export)
+            write = getattr(self._module, "export_lightly", self._module.export)
             self._on_whole(partial(self._write_best, write, score))
 
     def write_final(self, best: Score) -> None:
@@ -64,8 +64,8 @@ class Exports:
     def _write_final(self, best: Score) -> None:
         with _replacing(self._final) as folder:
             self._module.export(folder)
-        if best and (self._best / "adapter_config.json").is_file() and hasattr(self._module, "_export_merged"):
-            self._write_best(partial(self._module._export_merged, self._best), best)
+        if best and (self._best / "adapter_config.json").is_file() and hasattr(self._module, "export_merged"):
+            self._write_best(partial(self._module.export_merged, self._best), best)
 
     def _write_best(self, write: Callable[[Path], None], score: Score) -> None:
         earlier = self._read_score()

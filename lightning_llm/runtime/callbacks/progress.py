@@ -46,7 +46,7 @@ class StepProgressBar(ProgressBar):
         if (loss := trainer.callback_metrics.get("train/loss")) is not None:
             status.append(f"loss {_figure(float(loss))}")
         if (speed := trainer.callback_metrics.get("train/tokens_per_second")) is not None:
-            unit = getattr(trainer.datamodule, "_unit", "tokens")  # type: ignore[attr-defined]
+            unit = getattr(trainer.datamodule, "unit", "tokens")  # type: ignore[attr-defined]
             status.append(f"{float(speed):,.0f} {unit}/s")
         is_first = self._meter is None
         # The first step pays for warming up, so the time left is judged from its end.

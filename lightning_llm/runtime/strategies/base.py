@@ -86,13 +86,13 @@ class ShardedStrategy(ParallelStrategy):
         trainer.validate_loop.inference_mode = trainer.test_loop.inference_mode = False
         fitting = trainer.state.fn == "fit"
         self._require_shardable(module, fitting)
-        self._originals = tuple((owner, owner.model) for owner in module._model_owners())
+        self._originals = tuple((owner, owner.model) for owner in module.model_owners())
+        module.forget_paths()
         wholes = [whole for _, whole in self._originals]
         # Copied together, a LoRA model and its reference go on sharing their frozen weights. Shards cannot be shared.
         copies = [skeleton(whole) for whole in wholes] if self.shards_weights else skeleton(wholes)
         for (owner, whole), copy in zip(self._originals, copies, strict=True):
             owner.model = copy
-            owner._forget_paths()
             if not self.shards_weights:
                 fill(copy, whole, self.root_device, self._dtype())
                 continue
@@ -232,10 +232,9 @@ class ShardedStrategy(ParallelStrategy):
 
     def _give_back(self) -> None:
         _put(self._originals)
-        for owner, _ in self._originals:
-            # An owner's packed models would go on running the copy, and keep that on the device.
-            owner._forget_paths()
         if self._originals:
+            # The module's packed models would go on running the copy, and keep that on the device.
+            self._originals[0][0].forget_paths()
             self.model = self.lightning_module
             self.optimizers, self.lr_scheduler_configs = [], []
         self._originals, self._trained, self._resumed = (), {}, None

@@ -44,7 +44,7 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
     def setup_environment(self) -> None:
         assert self.config is not None
         require_supported(self.config, self.precision_plugin.precision)
-        if self.zero_stage_3 and getattr(self.lightning_module, "_torch_compile", False):
+        if self.zero_stage_3 and getattr(self.lightning_module, "torch_compile", False):
             raise UserError(
                 "torch_compile cannot compile past the hooks that ZeRO-3 puts on every linear layer. "
                 "Turn it off, or use configs/trainer/fsdp.yaml."

@@ -1,33 +1,32 @@
 """Data for speech recognition."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.audio.batches import Collator
+from lightning_llm.audio.clips import CLIP_COLUMNS, StoredClip
 from lightning_llm.audio.features import FeatureName, Normalize
+from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.reading import AudioReader
 from lightning_llm.audio.task import SpeechTask
 from lightning_llm.audio.transcripts import char_tokenizer, characters_of
-from lightning_llm.core.datamodule.corpora import Inputs
-from lightning_llm.core.datamodule.loader import BatchLoader
-from lightning_llm.core.datamodule.planned import PlannedDataModule
+from lightning_llm.compat.jsonargparse import Unpack
 from lightning_llm.core.datamodule.tables import Sample
-from lightning_llm.data.dataset import Batch, Collate
-from lightning_llm.data.encoding import Encoder
+from lightning_llm.core.datamodule.task import TaskDataModule, public_settings
+from lightning_llm.core.descriptions import ModelInfo
+from lightning_llm.core.options import Inputs, SharedDataOptions, TokenizerChoice
+from lightning_llm.data.dataset import Batch
+from lightning_llm.data.encoding import Columns, Encoder
 from lightning_llm.data.planning.packing import Packer
-from lightning_llm.data.stats import StatsBySource
-from lightning_llm.data.stream import Unit
-from lightning_llm.runtime.batch_info import BatchInfo
-from lightning_llm.tasks.migrations.asr import FirstPartReader
+from lightning_llm.tasks.migrations import FirstPartReader
+from lightning_llm.text.packed import join_arrays
 from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
 
 
-class ASRDataModule(PlannedDataModule):
+class ASRDataModule(TaskDataModule):
     """Clips and their transcripts, as padded batches of log-mel features in which clips are of like length.
 
     Args:
@@ -54,16 +53,18 @@ class ASRDataModule(PlannedDataModule):
         time_mask_share: The longest such stretch, as a share of the clip.
         cache_features: Keep features in `cache_dir`, so that later epochs decode nothing. An hour of audio takes
             115 MB for each of `speeds`.
+        dedup: Train on only one copy of equal clips.
     """
 
-    _unit = "frames"
-    _version = 2
+    batch_kind = "speech"
+    unit = "frames"
+    state_version = 2
 
     def __init__(
         self,
         train: Inputs | None = None,
         *,
-        tokenizer: str | Path | PreTrainedTokenizerBase | None = None,
+        tokenizer: TokenizerChoice = None,
         features: FeatureName = "kaldi",
         normalize: Normalize = "per_bin",
         vad: bool = False,
@@ -82,96 +83,80 @@ class ASRDataModule(PlannedDataModule):
         time_masks: int = 0,
         time_mask_share: float = 0.05,
         cache_features: bool = False,
-        **kwargs: Any,
+        dedup: bool = False,
+        **kwargs: Unpack[SharedDataOptions],
     ) -> None:
-        super().__init__(train, **kwargs)
-        self._given = SpeechTask.of(locals())
-        self._frontend = self._given.frontend
+        task = SpeechTask.of(locals())
+        super().__init__(train, max_length=batch_frames, batch_tokens=batch_frames, dedup=dedup, **kwargs)
+        self._given = self._task = task
         self._follows_model = tokenizer is None and alphabet is None
-        self._met: SpeechTask | None = None
+        self._has_met = False
         self._models_characters: set[str] = set()
+        self._alphabet: PreTrainedTokenizerBase | None = None
 
     @property
-    def tokenizer(self) -> PreTrainedTokenizerBase:
+    def frontend(self) -> Frontend:
+        return self._given.frontend
+
+    def has_tokenizer(self) -> bool:
+        """Without training data, an alphabet has to come from the model."""
+        return "train" in self.corpora.splits or self._given.known_tokenizer is not None
+
+    def keep_alphabet(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Take that of a model that resumes or is evaluated, in place of one that is read from the data."""
+        characters = characters_of(tokenizer)
+        if self._task.known_tokenizer is None and characters and characters != characters_of(self._alphabet):
+            self._alphabet = char_tokenizer(characters)
+            self.forget()
+
+    def meet(self, model: ModelInfo) -> None:
+        """The first module settles what depends on the model, since its alphabet must not change afterwards."""
+        if self._has_met:
+            return
+        theirs, self._has_met = model.tokenizer(), True
+        if "train" in self.corpora.splits and model.settings.get("learns_characters"):
+            self._models_characters = characters_of(theirs)
+        follows = self._follows_model and not self._models_characters and theirs is not None
+        tokenizer = theirs if follows and theirs else self._given.tokenizer
+        self._task = replace(self._given, tokenizer=tokenizer, ctc_subsampling=model.settings["ctc_subsampling"])
+        self._alphabet = None
+        self.forget()
+
+    def make_tokenizer(self, given: TokenizerChoice) -> PreTrainedTokenizerBase:
         """`chars` without an `alphabet` reads the transcripts of `train`, to find their characters."""
-        return self._task.known_tokenizer or self._read_tokenizer
+        if (tokenizer := self._task.known_tokenizer or self._alphabet) is None:
+            read = partial(self._task.tokenizer_from, self.stream().corpus, self._models_characters)
+            tokenizer = self._alphabet = self.corpora.on_every_rank(read)
+        return tokenizer
 
-    @cached_property
-    def _read_tokenizer(self) -> PreTrainedTokenizerBase:
-        read = partial(self._task.tokenizer_from, self._stream().corpus, self._models_characters)
-        return cast(PreTrainedTokenizerBase, self._together(read))
+    def make_encoder(self, training: bool) -> Encoder:
+        return self._task_for(training).encoder()
 
-    def _keep_alphabet(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        """That of a model that resumes or is evaluated, in place of one that is read from the data."""
-        if self._task.known_tokenizer is None and (characters := characters_of(tokenizer)):
-            self._read_tokenizer = char_tokenizer(characters)
-            vars(self).pop("_collators", None)
+    def measure(self, record: Columns) -> tuple[int, int]:
+        clip = StoredClip.of(record)
+        return self.frontend.fbank.frames(int((clip.stretches[:, 1] - clip.stretches[:, 0]).sum())), len(clip.labels)
 
-    def _tallies_of(self, split: str) -> StatsBySource:
-        """By source. Clips that are held out of `train` have passed its filters, so none of them is left out."""
-        return self._evaluations[split].tallies if split in self._evaluations else {}
-
-    def _follow(self, version: int) -> None:
-        if version != self._version:
-            reader = FirstPartReader if version == 1 else AudioReader
-            self._given, self._met = (
-                replace(self._given, reader=reader),
-                self._met and replace(self._met, reader=reader),
-            )
-            self._forget("_collators")
-        super()._follow(version)
-
-    def _meet(self, module: object) -> None:
-        """Settles, once, what depends on the model. Any module may say so with these two attributes."""
-        if self._met is None and module is not None:
-            theirs = getattr(module, "tokenizer", None)
-            if "train" in self._splits and getattr(module, "_learns_characters", False):
-                self._models_characters = characters_of(theirs)
-            ours, follows = self._given.tokenizer, self._follows_model and not self._models_characters
-            tokenizer = theirs if follows and isinstance(theirs, PreTrainedTokenizerBase) else ours
-            subsampling = getattr(module, "ctc_subsampling", None)
-            self._met = replace(self._given, tokenizer=tokenizer, ctc_subsampling=subsampling)
-            self._forget("_collators", "_read_tokenizer")
-
-    @property
-    def _task(self) -> SpeechTask:
-        self._meet_current()
-        return self._met or self._given
-
-    def _has_tokenizer(self) -> bool:
-        return "train" in self._splits or self._given.known_tokenizer is not None
-
-    def _encoder(self) -> Encoder:
-        return self._task.encoder()
-
-    def _encoder_for_evaluation(self) -> Encoder:
-        return self._task.for_evaluation().encoder()
-
-    def _packer(self) -> Packer:
+    def make_packer(self) -> Packer:
         return self._task.packer()
 
-    def _collate(self, units: list[Unit], seed: int) -> Batch:
-        return self._collators[0](units, seed)
+    def collate(self, records: list[Columns]) -> Batch:
+        collator = self._collators[self.collating.training]
+        return join_arrays(records, besides=CLIP_COLUMNS) | collator([[each] for each in records], self.collating.seed)
 
-    def _collate_for_evaluation(self, units: list[Unit], seed: int) -> Batch:
-        return self._collators[1](units, seed)
-
-    def _samples_of(self, batch: Batch) -> list[Sample]:
+    def preview_of(self, batch: Batch) -> list[Sample]:
         clips = zip(batch["audio_paths"], batch["mel_lengths"].tolist(), batch["transcripts"], strict=True)
         return [[(f"{path}, {frames:,} frames: ", False), (text, True)] for path, frames, text in clips]
 
-    def _task_settings(self) -> dict[str, Any]:
+    def resume_settings(self) -> dict[str, Any]:
         # The module vouches for a tokenizer that is its own or is read from the data.
         given = self._given.known_tokenizer
-        return super()._task_settings() | self._task.settings() | {"tokenizer": given and tokenizer_digest(given)}
+        return public_settings(self) | self._task.settings() | {"tokenizer": given and tokenizer_digest(given)}
 
-    def _loader(self, slots: Callable[[], Iterator[BatchInfo]], collate: Collate) -> BatchLoader:
-        # Before the workers start, or each of them would read the alphabet for itself.
-        _ = self._collators
-        return super()._loader(slots, collate)
+    def _task_for(self, training: bool) -> SpeechTask:
+        task = replace(self._task, reader=FirstPartReader if self.run_version == 1 else AudioReader)
+        return task if training else task.for_evaluation()
 
     @cached_property
-    def _collators(self) -> tuple[Collator, Collator]:
-        """For training and for evaluation."""
-        cache = self._options.cache()
-        return self._task.collator(self.tokenizer, cache), self._task.for_evaluation().collator(self.tokenizer, cache)
+    def _collators(self) -> dict[bool, Collator]:
+        tokenizer, cache = self.tokenizer, self.corpora.options.cache()
+        return {training: self._task_for(training).collator(tokenizer, cache) for training in (True, False)}

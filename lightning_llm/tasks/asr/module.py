@@ -14,8 +14,10 @@ from lightning_llm.audio.dataset import ASRDataset
 from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.reading import AudioReader, Clip, UnusableAudio
 from lightning_llm.audio.transcripts import characters_of
-from lightning_llm.compat.lightning import given_datasets
-from lightning_llm.core.module.base import SteppingModule
+from lightning_llm.compat.jsonargparse import Unpack
+from lightning_llm.compat.lightning import attached_trainer, given_datasets
+from lightning_llm.core.module.base import BaseModule
+from lightning_llm.core.options import OptimizerOptions
 from lightning_llm.data.sources.local import expand_home
 from lightning_llm.data.stats import DataStats
 from lightning_llm.errors import UserError
@@ -25,7 +27,6 @@ from lightning_llm.modeling.speech.recogniser import KIND, Recogniser, measure
 from lightning_llm.modeling.speech.transcription import LONGEST_RECORDING, text_of, transcribe
 from lightning_llm.runtime.batch_info import info_of
 from lightning_llm.runtime.checkpoint_state import (
-    FORMAT_VERSION,
     STATE_KEY,
     is_plain,
     module_state,
@@ -38,7 +39,7 @@ from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
 _RATES = {"wer": ("word_errors", "words"), "cer": ("character_errors", "characters")}
 
 
-class ASRModule(SteppingModule):
+class ASRModule(BaseModule):
     """A Conformer, or your own encoder, trained with CTC. The tokenizer and the features come from the data.
 
     Args:
@@ -51,8 +52,6 @@ class ASRModule(SteppingModule):
     """
 
     model: Recogniser
-    _learns_characters = True
-    """So `ASRDataModule` may add those of its transcripts to a model's `chars`."""
 
     def __init__(
         self,
@@ -61,7 +60,7 @@ class ASRModule(SteppingModule):
         model_config: dict[str, Any] | None = None,
         encoder: nn.Module | None = None,
         num_samples: int = 5,
-        **kwargs: Any,
+        **kwargs: Unpack[OptimizerOptions],
     ) -> None:
         super().__init__(**kwargs)
         if model_config is not None and (model is not None or encoder is not None):
@@ -80,12 +79,12 @@ class ASRModule(SteppingModule):
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         """Nothing until the model is built."""
-        return self.model.tokenizer if self._is_built() else None
+        return self.model.tokenizer if self.built_model() is not None else None
 
     @property
     def ctc_subsampling(self) -> int:
         """Frames for each output. `ASRDataModule` leaves out the clips that are then too short for their labels."""
-        conformer = self.model.conformer if self._is_built() else None
+        conformer = self.model.conformer if self.built_model() is not None else None
         return measure(conformer or self._encoder())[1]
 
     def transcribe(self, files: Sequence[str | os.PathLike[str]]) -> list[str]:
@@ -102,7 +101,7 @@ class ASRModule(SteppingModule):
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write the weights, the tokenizer and the feature settings, for `transcribe` or to start from as `model`."""
-        with_whole_weights(self._trainer, lambda: self._built().save(expand_home(folder)))
+        with_whole_weights(attached_trainer(self), lambda: self._built().save(expand_home(folder)))
 
     def samples(self) -> list[dict[str, str]]:
         """The first clips of the last validation, with what the model heard."""
@@ -120,7 +119,7 @@ class ASRModule(SteppingModule):
         if self.trainer.training:
             return sums
         heard = self.model.decode(logits, lengths)
-        if not ((slot := info_of(batch)) and slot.micro_batch.is_filler):
+        if not ((info := info_of(batch)) and info.micro_batch.is_filler):
             self._keep_samples(batch, heard)
         real = [number for number, said in enumerate(batch["transcripts"]) if said]
         return {
@@ -130,19 +129,19 @@ class ASRModule(SteppingModule):
         }
 
     def configure_model(self) -> None:
-        if self._trainer is None:
+        if attached_trainer(self) is None:
             return
         data = self._data()
         # Without training data, the tokenizer has to come from a checkpoint, which Lightning loads after this.
-        if not self._is_built() and (isinstance(data, ASRDataset) or (data is not None and data._has_tokenizer())):
+        if self.built_model() is None and (isinstance(data, ASRDataset) or (data is not None and data.has_tokenizer())):
             # Lightning makes the GPU the default device here, and its generator would draw other weights.
             with torch.device("cpu"):
-                self.model = Recogniser(self._encoder(), data.tokenizer, data._frontend)
+                self.model = Recogniser(self._encoder(), data.tokenizer, data.frontend)
         if self.trainer.state.fn == "fit":
             self._built().train()
             self._adopt_data()
-        elif self._is_built() and isinstance(data, ASRDataModule):
-            data._keep_alphabet(self.model.tokenizer)
+        elif self.built_model() is not None and isinstance(data, ASRDataModule):
+            data.keep_alphabet(self.model.tokenizer)
 
     def on_validation_epoch_start(self) -> None:
         super().on_validation_epoch_start()
@@ -152,35 +151,27 @@ class ASRModule(SteppingModule):
 
     on_test_epoch_start = on_validation_epoch_start
 
-    def on_validation_epoch_end(self) -> None:
-        self._count_missed("val", self.trainer.val_dataloaders)
-        super().on_validation_epoch_end()
-
-    def on_test_epoch_end(self) -> None:
-        self._count_missed("test", self.trainer.test_dataloaders)
-        super().on_test_epoch_end()
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._description = self._description or self.model.description()
-        checkpoint[STATE_KEY] = {"version": FORMAT_VERSION, "kind": KIND, "description": self._description}
         super().on_save_checkpoint(checkpoint)
+        checkpoint[STATE_KEY] |= {"kind": KIND, "description": self._description}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        section = module_state(checkpoint)
-        if section.get("kind") != KIND:
+        state = module_state(checkpoint)
+        if state.get("kind") != KIND:
             raise UserError("This checkpoint is not of a speech model. Start a new run in another default_root_dir.")
-        saved = Recogniser.described(section["description"], self._own_encoder[0])
-        if isinstance(data := self._trainer and self._data(), ASRDataModule):
-            data._keep_alphabet(saved.tokenizer)
-            if self._is_built() and characters_of(self.model.tokenizer) != characters_of(data.tokenizer):
+        saved = Recogniser.described(state["description"], self._own_encoder[0])
+        if isinstance(data := attached_trainer(self) and self._data(), ASRDataModule):
+            data.keep_alphabet(saved.tokenizer)
+            if self.built_model() is not None and characters_of(self.model.tokenizer) != characters_of(data.tokenizer):
                 self.model.relabel(data.tokenizer)
-        if self._trainer is not None and self.trainer.state.fn == "fit":
+        if attached_trainer(self) is not None and self.trainer.state.fn == "fit":
             require_same_settings(_settings(saved), _settings(self.model), opaque=("tokenizer",))
             super().on_load_checkpoint(checkpoint)
         else:
             self.model = saved.to(self.device)
 
-    def _metrics(self, totals: Mapping[str, float], prefix: str) -> dict[str, float]:
+    def compute_metrics(self, totals: Mapping[str, float], prefix: str) -> dict[str, float]:
         metrics = {"loss": totals["loss"] / max(totals["targets"], 1)}
         if totals["unaligned_clips"]:
             metrics["unaligned_clips"] = totals["unaligned_clips"]
@@ -193,18 +184,25 @@ class ASRModule(SteppingModule):
             metrics |= {"missed_clips": totals["missed_clips"]} if totals["missed_clips"] else {}
         return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
-    def _count_missed(self, split: str, loaders: Any) -> None:
+    def sums_outside_batches(self, split: str, source: str) -> dict[str, float]:
         """Each word of a clip that the VAD or a limit left out is an error, or leaving it out would lower the rate."""
-        tallies = dict(data._tallies_of(split)) if isinstance(data := self._data(), ASRDataModule) else {}
-        if isinstance(loaders, Mapping):
-            loaders = list(loaders.values())
+        stats = self._stats_of(split, source)
+        missed = {f"missed_{name}": stats.missed.get(name, 0) for name in ("clips", "words", "characters")}
+        return {**missed, "kept_clips": stats.records_kept}
+
+    def settings_for_data(self) -> dict[str, Any]:
+        """`ASRDataModule` may add the characters of its transcripts to a model's `chars`."""
+        return {"learns_characters": True}
+
+    def _stats_of(self, split: str, source: str) -> DataStats:
+        """The source of a user's own DataLoader is its number."""
+        loaders = self.trainer.val_dataloaders if split == "val" else self.trainer.test_dataloaders
+        loaders = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
         for number, loader in enumerate(loaders if isinstance(loaders, list | tuple) else [loaders]):
-            if isinstance(dataset := getattr(loader, "dataset", loader), ASRDataset):
-                tallies[str(number)] = dataset._tally
-        for source, sums in self._evaluation_sums.items():
-            tally = tallies.get(source, DataStats()) if self.trainer.is_global_zero else DataStats()
-            missed = {f"missed_{name}": tally.missed.get(name, 0) for name in ("clips", "words", "characters")}
-            sums.add(missed | {"kept_clips": tally.records_kept})
+            if str(number) == source and isinstance(dataset := getattr(loader, "dataset", loader), ASRDataset):
+                return dataset.stats
+        data = self._data()
+        return (data.corpora.stats_of(split) if isinstance(data, ASRDataModule) else {}).get(source, DataStats())
 
     def _keep_samples(self, batch: Any, heard: list[str]) -> None:
         clips = zip(batch["audio_paths"], batch["transcripts"], heard, strict=True)
@@ -218,12 +216,12 @@ class ASRModule(SteppingModule):
         model = self._built()
         if self.trainer.state.fn == "fit" and set() < characters_of(model.tokenizer) < characters_of(data.tokenizer):
             model.relabel(data.tokenizer)
-        ours, theirs = _meaning(model.frontend, model.tokenizer), _meaning(data._frontend, data.tokenizer)
+        ours, theirs = _meaning(model.frontend, model.tokenizer), _meaning(data.frontend, data.tokenizer)
         for name in (name for name in ours if ours[name] != theirs[name]):
             value = "null, which stands for the model's" if name == "tokenizer" else ours[name]
             raise UserError(f"The data's {name} is not the one that the model was trained with. Set it to {value}.")
         if self.trainer.state.fn == "fit":
-            model.frontend, self._description = data._frontend, None
+            model.frontend, self._description = data.frontend, None
 
     def _data(self) -> ASRDataModule | ASRDataset | None:
         sources = [self.trainer.datamodule, *given_datasets(self.trainer)]  # type: ignore[attr-defined]
@@ -233,7 +231,7 @@ class ASRModule(SteppingModule):
         return self._conformer if self._own_encoder[0] is None else self._own_encoder[0]
 
     def _built(self) -> Recogniser:
-        if not self._is_built():
+        if self.built_model() is None:
             raise UserError(
                 "The model is not built, as it has no tokenizer yet. Train it on an ASRDataModule or an ASRDataset, "
                 "or give it a checkpoint or an export."

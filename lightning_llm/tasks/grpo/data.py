@@ -1,23 +1,22 @@
 """Data for reinforcement learning: prompts, and whatever the rewards need to judge an answer."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from lightning_llm.core.datamodule.chat import ChatDataModule, pack_marked
-from lightning_llm.core.datamodule.corpora import Inputs
-from lightning_llm.core.datamodule.loader import BatchLoader
-from lightning_llm.data.dataset import Batch, Collate
-from lightning_llm.data.encoding import Encoder
+from lightning_llm.compat.jsonargparse import Unpack
+from lightning_llm.core.datamodule.chat import ChatDataModule
+from lightning_llm.core.descriptions import ModelInfo
+from lightning_llm.core.options import ChatDataOptions, Inputs
+from lightning_llm.data.dataset import IGNORE, Batch
+from lightning_llm.data.encoding import Columns, Encoder
 from lightning_llm.data.hashing import Ints
 from lightning_llm.data.planning.packing import Layout, Packer, WholeRecords
-from lightning_llm.data.stream import Stream, Unit
 from lightning_llm.errors import UserError
-from lightning_llm.runtime.batch_info import BatchInfo
 from lightning_llm.text.chat.examples import TruncationMode
 from lightning_llm.text.chat.prompts import PromptEncoder
+from lightning_llm.text.packed import join_arrays, pack_row
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class GRPODataModule(ChatDataModule):
     """Prompts, with their records' other fields for the reward functions. `max_length` bounds the prompt alone.
 
     Against `batch_tokens` a prompt counts once, and each of its completions as `max_completion_length`. A batch is one
-    row of prompts, with the JSON of each under `records`.
+    row of prompts, with the JSON of each under `records`. `encode` gives `input_ids`, and that JSON as `record`.
 
     Args:
         train: A file, folder, glob, URL or `Source`, or a list of them.
@@ -41,8 +40,7 @@ class GRPODataModule(ChatDataModule):
         truncation_mode: What becomes of a prompt above `max_length`: `drop` or `keep_end`.
     """
 
-    _has_adapted = True
-    """It may have: nothing counts that of prompts."""
+    batch_kind = "prompts"
 
     def __init__(
         self,
@@ -50,7 +48,7 @@ class GRPODataModule(ChatDataModule):
         *,
         system_prompt: str | None = None,
         truncation_mode: TruncationMode = "drop",
-        **kwargs: Any,
+        **kwargs: Unpack[ChatDataOptions],
     ) -> None:
         super().__init__(train, truncation_mode=truncation_mode, **kwargs)
         if truncation_mode == "keep_start":
@@ -59,39 +57,38 @@ class GRPODataModule(ChatDataModule):
         self._size = RolloutSize()
         self._generation_batch_size = 1
 
-    def _meet(self, module: object) -> None:
-        super()._meet(module)
-        self._size = getattr(module, "_rollout_size", self._size)
-        self._generation_batch_size = getattr(module, "_generation_batch_size", self._generation_batch_size)
+    def meet(self, model: ModelInfo) -> None:
+        super().meet(model)
+        self._generation_batch_size = model.settings.get("generation_batch_size", self._generation_batch_size)
+        if (size := model.settings.get("rollout_size", self._size)) != self._size:
+            self._size = size
+            self.forget()
 
-    def _loader(self, slots: Callable[[], Iterator[BatchInfo]], collate: Collate) -> BatchLoader:
-        """The micro-batches that are sampled together. Their number must be the same on every rank."""
-        loader, most_completions = super()._loader(slots, collate), self.batch_tokens
-        most_completions //= max(self._rollouts().max_completion_length, 1)
-        loader.group_size = max(self._generation_batch_size // max(most_completions, self._size.num_generations), 1)
-        return loader
+    def make_encoder(self, training: bool) -> Encoder:
+        return PromptEncoder(self.tokenizer, self.chat_options(), self.system_prompt)
 
-    def _rollouts(self) -> RolloutSize:
-        self._meet_current()
-        return self._size
+    def expand(self, stored: Columns) -> Columns:
+        return {"input_ids": stored["identity"], "record": stored["record"]}
 
-    def _encoder(self) -> Encoder:
-        return PromptEncoder(self.tokenizer, self._chat_options(), self.system_prompt)
+    def make_packer(self) -> Packer:
+        return _WholeGroups(self.batch_tokens, self._size)
 
-    def _packer(self) -> Packer:
-        return _WholeGroups(self.batch_tokens, self._rollouts())
+    def collate(self, records: list[Columns]) -> Batch:
+        prompts = [record["input_ids"] for record in records]
+        batch = pack_row(prompts, [np.full(len(ids), IGNORE) for ids in prompts])
+        batch |= join_arrays(records, besides=("input_ids", "record"))
+        return batch | {"records": [record["record"].tobytes() for record in records]}
 
-    def _stream(self) -> Stream:
-        stream = super()._stream()
-        stream.repeats = self._rollouts().num_iterations
-        return stream
+    def resume_settings(self) -> dict[str, Any]:
+        return super().resume_settings() | asdict(self._size)
 
-    def _plan_settings(self) -> dict[str, Any]:
-        return super()._plan_settings() | asdict(self._rollouts())
+    def steps_per_batch(self) -> int:
+        return self._size.num_iterations
 
-    def _collate(self, units: list[Unit], seed: int) -> Batch:
-        row = pack_marked([(record["identity"], np.zeros(1, bool)) for (record,) in units])
-        return row | {"records": [record["record"].tobytes() for (record,) in units]}
+    def batches_at_once(self) -> int:
+        """Those that are sampled together. Their number must be the same on every rank."""
+        most_completions = self.batch_tokens // max(self._size.max_completion_length, 1)
+        return max(self._generation_batch_size // max(most_completions, self._size.num_generations), 1)
 
 
 @dataclass(frozen=True)

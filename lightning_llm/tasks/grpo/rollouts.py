@@ -8,9 +8,8 @@ import torch
 from lightning import Trainer
 from torch import Tensor
 
-from lightning_llm.data.dataset import IGNORE
+from lightning_llm.data.dataset import IGNORE, Batch
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.packed.segments import Row
 from lightning_llm.runtime.batch_info import BatchInfo
 from lightning_llm.runtime.checkpoint_state import require_same_settings
 from lightning_llm.runtime.distributed import of_all_ranks
@@ -29,8 +28,8 @@ class Rollout:
     reference: Tensor | None = None
 
 
-def shared_row(prompts: Sequence[Tensor], completions: Sequence[list[int]], chosen: list[int]) -> tuple[Row, list[int]]:
-    """The chosen completions after their prompts, and for each how many tokens it shares with its group's first.
+def completion_batch(prompts: Sequence[Tensor], completions: Sequence[list[int]], chosen: list[int]) -> Batch:
+    """The chosen completions after their prompts, which each group shares. Their tokens are the labels.
 
     With none chosen it is a row without labels, since every rank must run the model.
     """
@@ -45,7 +44,8 @@ def shared_row(prompts: Sequence[Tensor], completions: Sequence[list[int]], chos
     if not chosen:
         ids, labels, shared = [prompts[0][:2]], [torch.full_like(prompts[0][:2], IGNORE)], [0]
     positions = torch.cat([torch.arange(len(sequence)) for sequence in ids])
-    return (torch.cat(ids)[None], positions[None], torch.cat(labels)[None], list(map(len, ids))), shared
+    row = {"input_ids": torch.cat(ids)[None], "position_ids": positions[None], "labels": torch.cat(labels)[None]}
+    return row | {"shared": shared}
 
 
 def _bring_to_host(rollouts: list[Rollout]) -> None:
@@ -68,22 +68,22 @@ class RolloutStore:
         self._of_step: dict[int, Rollout] = {}
         self._first_step = 0
 
-    def add(self, slot: BatchInfo, rollout: Rollout, trainer: Trainer) -> None:
+    def add(self, info: BatchInfo, rollout: Rollout, trainer: Trainer) -> None:
         """Called by every rank for each micro-batch of a rollout's first step."""
         if self._iterations == 1:
             return
-        if not slot.micro_batch.is_filler:
-            self._own[slot.micro_batch.seed] = rollout
-        if slot.ends_step:
+        if not info.micro_batch.is_filler:
+            self._own[info.micro_batch.seed] = rollout
+        if info.ends_step:
             _bring_to_host(list(self._own.values()))
             gathered = of_all_ranks(self._own, trainer.world_size)
             self._of_step = {seed: rollout for own in gathered for seed, rollout in own.items()}
             self._own, self._first_step = {}, trainer.global_step
 
-    def of(self, slot: BatchInfo) -> Rollout:
-        if slot.micro_batch.seed not in self._of_step:
+    def of(self, info: BatchInfo) -> Rollout:
+        if info.micro_batch.seed not in self._of_step:
             raise UserError("The checkpoint lacks the completions that its next step trains on. Use an earlier one.")
-        return self._of_step[slot.micro_batch.seed]
+        return self._of_step[info.micro_batch.seed]
 
     def state(self, global_step: int) -> dict[str, Any] | None:
         if not self._of_step or not self._first_step < global_step < self._first_step + self._iterations:

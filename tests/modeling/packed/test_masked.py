@@ -58,7 +58,7 @@ def gradients(model):
 def check_equals_own_forward(model, **options):
     reference, (inputs, labels) = copy.deepcopy(model), sequences()
     fast = MaskedLM(model, **options)
-    total, targets, _, correct = fast.loss(*row(inputs, labels), count_correct=True)
+    total, targets, _, correct, *_ = fast.loss(*row(inputs, labels), count_correct=True)
     (total / targets).backward()
     outputs = [reference(input_ids=ids[None], labels=own[None]) for ids, own in zip(inputs, labels, strict=True)]
     counts = [(own != -100).sum() for own in labels]

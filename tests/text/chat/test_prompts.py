@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lightning_llm import GRPODataModule, GRPOModule, UserError
+from lightning_llm.core.descriptions import ModelInfo
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 from tests.harness.tiny import sequences_of, write_jsonl
 
@@ -92,7 +93,7 @@ def test_a_held_out_prompt_leaves_training_whatever_its_other_fields(tmp_path):
 def test_the_budget_leaves_room_for_each_prompts_completions(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q"}] * 7)
     data = GRPODataModule(path, tokenizer=BYTES, max_length=8, batch_tokens=3 * (4 + 2 * 10), shuffle=False)
-    data._meet(GRPOModule(reward_funcs=len, num_generations=2, max_completion_length=10))
+    data.meet(ModelInfo.of(GRPOModule(reward_funcs=len, num_generations=2, max_completion_length=10)))
     assert [len(batch["records"]) for batch in data.train_dataloader()] == [3, 3, 1]
 
 

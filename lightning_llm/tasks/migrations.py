@@ -1,4 +1,8 @@
-"""Masked LM joined a shard's documents first, so its records for deduplication and holding out were chunks."""
+"""How version 1 of a DataModule's state read its data.
+
+A checkpoint's cursor counts those records, and its model has never seen those that were held out then. So a run that
+began that way goes on that way.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -6,6 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from lightning_llm.audio.reading import AudioReader, Clip, Hasher, Samples
 from lightning_llm.data.cache.prepared import PreparedShard, ShardBuilder
 from lightning_llm.data.encoding import Dropped, Example, Outcome
 from lightning_llm.data.hashing import digest
@@ -14,6 +19,8 @@ from lightning_llm.text.chunks import ChunkEncoder
 
 
 class ChunksFirst:
+    """Masked LM joined a shard's documents first, so its records for deduplication and holding out were chunks."""
+
     separator = None
 
     def __init__(self, encoder: ChunkEncoder, dedup: bool) -> None:
@@ -40,3 +47,10 @@ class ChunksFirst:
             if "word_starts" in columns:
                 columns["identity"] = np.frombuffer(xxhash.xxh3_128_digest(columns["input_ids"].data), np.uint8)
             yield chunks.origin(row)[1], Example(columns, length, targets) if targets else Dropped("no token to mask")
+
+
+class FirstPartReader(AudioReader):
+    """Speech took a cut file as far as it went, and of files that were joined only the first."""
+
+    def _blocks(self, clip: Clip, max_seconds: float, hasher: Hasher) -> list[Samples]:
+        return self._decode(clip, max_seconds, hasher).blocks

@@ -1,0 +1,223 @@
+"""`encode`, `encode_batch` and `collate` can be overridden on every built-in DataModule."""
+
+import inspect
+import json
+from typing import get_type_hints
+
+import pytest
+import torch
+from PIL import Image
+
+import lightning_llm
+from lightning_llm import (
+    ASRDataModule,
+    DPODataModule,
+    GRPODataModule,
+    MLMDataModule,
+    PretrainDataModule,
+    SFTDataModule,
+    TaskDataModule,
+    TaskModule,
+    UserError,
+)
+from lightning_llm.core import options
+from lightning_llm.core.datamodule.chat import ChatDataModule
+from lightning_llm.core.module.base import BaseModule
+from lightning_llm.text.chat.examples import ConversationEncoder
+from tests.audio.clips import write_clips
+from tests.harness.tiny import documents, sequences_of, write_jsonl
+from tests.tasks.chats import conversations, pairs
+from tests.tasks.pictures import LLAVA_PROCESSOR
+
+TEXT = {"tokenizer": "bytes", "max_length": 128, "batch_tokens": 256}
+
+
+def clips(folder):
+    write_clips(folder, 6, seed=0, name="clips.jsonl")
+    return [json.loads(line) for line in (folder / "clips.jsonl").read_text().splitlines()]
+
+
+def pictured(folder):
+    for number in range(6):
+        Image.new("RGB", (8, 8), (40 * number, 0, 0)).save(folder / f"{number}.png")
+    return [record | {"image": f"{number}.png"} for number, record in enumerate(conversations(6))]
+
+
+def texts(folder):
+    return [{"text": text} for text in documents(6)]
+
+
+TASKS = {
+    "pretraining": (PretrainDataModule, texts, TEXT | {"max_length": 16}),
+    "joined documents": (PretrainDataModule, texts, TEXT | {"max_length": 16, "isolate_documents": False}),
+    "sft": (SFTDataModule, lambda _: conversations(6), TEXT),
+    "images": (SFTDataModule, pictured, TEXT | {"processor": LLAVA_PROCESSOR}),
+    "dpo": (DPODataModule, lambda _: pairs(6), TEXT),
+    "grpo": (GRPODataModule, lambda _: [{"prompt": text} for text in documents(6)], TEXT),
+    "masked": (MLMDataModule, texts, TEXT | {"max_length": 16, "mask_token": "<mask>"}),
+    "speech": (ASRDataModule, clips, {"time_masks": 2}),
+}
+
+
+def one_by_one(base):
+    class Unwrapping(base):
+        def encode(self, record):
+            return super().encode(record["inside"]) | {"number": record["number"]}
+
+    return Unwrapping
+
+
+def in_bulk(base):
+    class Unwrapping(base):
+        def encode_batch(self, records):
+            encoded = super().encode_batch([record["inside"] for record in records])
+            return [each and each | {"number": record["number"]} for each, record in zip(encoded, records, strict=True)]
+
+    return Unwrapping
+
+
+def wrapped(folder, records):
+    return write_jsonl(folder / "wrapped.jsonl", [{"inside": each, "number": n + 1} for n, each in enumerate(records)])
+
+
+def batches(data):
+    return [{name: value for name, value in batch.items() if name != "batch_info"} for batch in data.train_dataloader()]
+
+
+def as_lists(value):
+    if isinstance(value, dict):
+        return {name: as_lists(each) for name, each in value.items()}
+    return list(map(as_lists, value)) if isinstance(value, list) else getattr(value, "tolist", lambda: value)()
+
+
+@pytest.mark.parametrize("subclass", [one_by_one, in_bulk])
+@pytest.mark.parametrize("name", TASKS)
+def test_an_override_may_reshape_a_record_and_add_an_array(name, subclass, tmp_path):
+    base, make, settings = TASKS[name]
+    records = make(tmp_path)
+    plain = base(write_jsonl(tmp_path / "plain.jsonl", records), shuffle=False, **settings)
+    data = subclass(base)(wrapped(tmp_path, records), shuffle=False, **settings)
+    found = batches(data)
+    numbers = torch.cat([batch.pop("number") for batch in found]).tolist()
+    assert set(numbers) - {0} == set(range(1, 7))
+    if name == "masked":
+        # Each document comes after a space, the first too.
+        restored = (batch["input_ids"].where(batch["labels"] < 0, batch["labels"]) for batch in found)
+        text = data.tokenizer.decode(torch.cat(list(restored), 1)[0], skip_special_tokens=True)
+        assert text == "".join(f" {each}" for each in documents(6))
+    else:
+        assert as_lists(found) == as_lists(batches(plain))
+    if name in ("joined documents", "masked"):
+        assert len(numbers) == sum(batch["input_ids"].numel() for batch in found)
+    elif name == "pretraining":
+        assert len(numbers) == sum(len(sequences_of(batch)) for batch in found)
+    else:
+        assert len(numbers) == 6
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_collate_gets_records_as_encode_gives_them(name, tmp_path):
+    base, make, settings = TASKS[name]
+
+    class Counting(base):
+        def collate(self, records):
+            return super().collate(records) | {"names": sorted(records[0])}
+
+    records = make(tmp_path)
+    path = write_jsonl(tmp_path / "plain.jsonl", records)
+    found = batches(data := Counting(path, **settings))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        names = sorted(data.encode(records[0]).keys() - ({"identity"} if name == "masked" else set()))
+    assert [batch.pop("names") for batch in found] == [names] * len(found)
+    assert as_lists(found) == as_lists(batches(base(path, **settings)))
+
+
+@pytest.mark.parametrize("subclass", [one_by_one, in_bulk])
+def test_the_reasons_of_the_task_and_of_the_override_are_both_counted(subclass, tmp_path):
+    silent = {"messages": [{"role": "user", "content": "hello"}]}
+    long = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b" * 200}]}
+    path = wrapped(tmp_path, [*conversations(4), silent, long, {"unknown": 1}])
+    with path.open("a") as file:
+        file.write(json.dumps({"inside": conversations(1)[0]}) + "\n")
+    report = subclass(SFTDataModule)(path, max_bad_fraction=1, **TEXT).report()
+    plain = SFTDataModule(
+        write_jsonl(tmp_path / "a.jsonl", [long, {"unknown": 1}]), max_bad_fraction=1, **TEXT
+    ).report()
+    assert report["records_kept"] == 5
+    assert report["dropped"] == {"no assistant turn": 1, "missing field": 1} | plain["dropped"]
+    assert report["changed"] == {"truncated": 1}
+    assert "wrapped.jsonl:8: missing field: looked for number" in report["examples"]["missing field"][0]
+
+
+def test_encode_batch_keeps_tokenising_in_bulk(tmp_path, monkeypatch):
+    sizes, encode = [], ConversationEncoder.encode
+    monkeypatch.setattr(ConversationEncoder, "encode", lambda *given: sizes.append(len(given[1])) or encode(*given))
+    in_bulk(SFTDataModule)(wrapped(tmp_path, conversations(50)), **TEXT).report()
+    assert sizes == [50]
+
+
+def test_changed_labels_change_the_count_of_targets_and_what_a_pair_shares(tmp_path):
+    class WithPrompt(DPODataModule):
+        def encode(self, record):
+            pair = super().encode(record)
+            return pair | {"chosen_labels": pair["chosen_input_ids"]}
+
+    class LastOnly(SFTDataModule):
+        def encode(self, record):
+            ids = super().encode(record)["input_ids"]
+            return {"input_ids": ids, "labels": [-100] * (len(ids) - 1) + [int(ids[-1])]}
+
+    (batch,) = WithPrompt(write_jsonl(tmp_path / "p.jsonl", pairs(2)), **TEXT).train_dataloader()
+    assert batch["shared"] == [0] * 4
+    (batch,) = LastOnly(write_jsonl(tmp_path / "c.jsonl", conversations(2)), **TEXT).train_dataloader()
+    assert batch["batch_info"].micro_batch.targets == (batch["labels"] != -100).sum() == 2
+
+
+def test_a_changed_image_is_noticed_when_only_the_override_knows_its_field(tmp_path):
+    path, subclass = wrapped(tmp_path, pictured(tmp_path)), one_by_one(SFTDataModule)
+    assert subclass(path, **TASKS["images"][2]).report()["records_kept"] == 6
+    (tmp_path / "3.png").write_bytes(b"no image")
+    assert subclass(path, **TASKS["images"][2]).report()["records_kept"] == 5
+
+
+def test_an_encode_batch_that_loses_a_record_is_refused(tmp_path):
+    class Filtering(SFTDataModule):
+        def encode_batch(self, records):
+            return super().encode_batch(records[1:])
+
+    with pytest.raises(UserError, match="encode_batch got 3 records and gave 2"):
+        Filtering(write_jsonl(tmp_path / "c.jsonl", conversations(3)), **TEXT).report()
+
+
+@pytest.mark.parametrize("name", [name for name in lightning_llm.__all__ if name.endswith("Module")])
+def test_a_misspelt_option_is_named_with_its_class_and_the_right_one(name):
+    wrong, right = ("val_sise", "val_size") if "Data" in name else ("lerning_rate", "learning_rate")
+    with pytest.raises(UserError, match=rf"^{name} has no option {wrong}\. Did you mean {right}\?$"):
+        getattr(lightning_llm, name)(**{wrong: 1})
+
+
+@pytest.mark.parametrize(
+    ("listed", "bases", "besides"),
+    [
+        (options.OptimizerOptions, [BaseModule], []),
+        (options.ModuleOptions, [BaseModule, TaskModule], ["model"]),
+        (options.DataOptions, [TaskDataModule], ["train"]),
+        (options.ChatDataOptions, [TaskDataModule, ChatDataModule], ["train", "truncation_mode"]),
+    ],
+)
+def test_an_editor_is_shown_the_options_of_the_base_classes(listed, bases, besides):
+    found = (each for base in bases for each in inspect.signature(base).parameters.values())
+    taken = {each.name: each.annotation for each in found if each.kind is not each.VAR_KEYWORD}
+    assert get_type_hints(listed) == {name: kind for name, kind in taken.items() if name not in besides}
+
+
+def test_a_folder_that_holds_the_validation_and_test_files_trains_without_them(tmp_path, capsys):
+    for seed, split in enumerate(["a", "b", "val", "test"]):
+        write_jsonl(tmp_path / "all" / f"{split}.jsonl", documents(5, seed))
+    splits = {split: tmp_path / "all" / f"{split}.jsonl" for split in ("val", "test")}
+    data = PretrainDataModule(tmp_path / "all", **splits, **TEXT | {"max_length": 256})
+    trained = data.tokenizer.decode(torch.cat([batch["input_ids"][0] for batch in batches(data)]))
+    assert [text in trained for seed in range(4) for text in documents(5, seed)[:1]] == [True, True, False, False]
+    assert "train leaves out 2 file(s)" in capsys.readouterr().err
+    assert PretrainDataModule(splits["val"], val=splits["val"], **TEXT).report()["records_kept"] == 5
