@@ -19,7 +19,6 @@ import pytest
 
 PACKAGE = "lightning_llm"
 ROOT = Path(__file__).parents[1]
-NOT_YET_REWRITTEN = ("core", "tasks")
 
 # Python documents these, despite their underscores.
 DOCUMENTED = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}
@@ -167,17 +166,13 @@ def package():
     return files
 
 
-def checked(faults):
-    return [fault for fault in faults if re.split("[.:]", fault)[1] not in NOT_YET_REWRITTEN]
-
-
 def test_only_compat_touches_a_private_name_of_another_library(package):
-    faults = checked(library_faults(package))
+    faults = list(library_faults(package))
     assert not faults, "\n".join(faults)
 
 
 def test_a_task_uses_only_public_names_and_has_at_most_two_classes_of_ours_above_it(package):
-    faults = checked(task_faults(package))
+    faults = list(task_faults(package))
     assert not faults, "\n".join(faults)
 
 

@@ -71,7 +71,7 @@ class AudioReader:
         """
         try:
             _require_content(clip.audio)
-            blocks = self._blocks(clip, max_seconds, hasher)
+            blocks = self.blocks(clip, max_seconds, hasher)
         except CutShort as cut:
             raise UnusableAudio("cut audio", str(cut)) from None
         except soundfile.SoundFileError as error:
@@ -97,11 +97,11 @@ class AudioReader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _blocks(self, clip: Clip, max_seconds: float, hasher: Hasher) -> list[Samples]:
+    def blocks(self, clip: Clip, max_seconds: float, hasher: Hasher) -> list[Samples]:
         """How a file ends matters only to a clip that reaches its end, so most stretches of a long one never look."""
         if clip.duration is not None:
             with suppress(soundfile.SoundFileError, _PastTheEnd):
-                if (found := self._decode(clip, max_seconds, hasher)).reached is None:
+                if (found := self.decode(clip, max_seconds, hasher)).reached is None:
                     return found.blocks
             self.close()
             if hasher is not None:
@@ -116,7 +116,7 @@ class AudioReader:
                 offset -= length
                 continue
             rest = Clip(part.audio, offset, duration and max(duration - seconds, 0))
-            blocks, decoder, reached = self._decode(rest, max_seconds, hasher)
+            blocks, decoder, reached = self.decode(rest, max_seconds, hasher)
             offset, seconds = 0.0, seconds + sum(map(len, blocks)) / SAMPLE_RATE
             if len(parts) > 1 and seconds > max_seconds:
                 raise UnusableAudio("too long", f"more than {max_seconds:g} s")
@@ -128,7 +128,7 @@ class AudioReader:
             if reached + _MISCOUNTED < (stated := part.frames or decoder.stated_frames):
                 raise CutShort(f"only {reached:,} of its {stated:,} samples can be read")
 
-    def _decode(self, clip: Clip, max_seconds: float, hasher: Hasher) -> _Decoded:
+    def decode(self, clip: Clip, max_seconds: float, hasher: Hasher) -> _Decoded:
         """Decode a clip as far as libsndfile goes, which is to the end of the first of several joined files."""
         decoder = self._decoder_at(clip)
         sizes: list[int] = []

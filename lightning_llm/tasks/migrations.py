@@ -52,5 +52,5 @@ class ChunksFirst:
 class FirstPartReader(AudioReader):
     """Speech took a cut file as far as it went, and of files that were joined only the first."""
 
-    def _blocks(self, clip: Clip, max_seconds: float, hasher: Hasher) -> list[Samples]:
-        return self._decode(clip, max_seconds, hasher).blocks
+    def blocks(self, clip: Clip, max_seconds: float, hasher: Hasher) -> list[Samples]:
+        return self.decode(clip, max_seconds, hasher).blocks
