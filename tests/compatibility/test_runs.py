@@ -1,6 +1,7 @@
 """A run that a release left unfinished ends as that release would have ended it, and its exports open."""
 
 import csv
+import sys
 import tarfile
 from pathlib import Path
 
@@ -11,9 +12,11 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokeniz
 
 from lightning_llm import ASRModule
 from lightning_llm.cli import main
+from tests import tasks
 from tests.compatibility.examples import FOLDER
 from tests.compatibility.runs import LAST_STEP, RUNS, SAVED_STEP, resume
 from tests.harness.tiny import check_same_weights, exported
+from tests.tasks import judges
 
 ARCHIVES = sorted(FOLDER.glob("runs-*/*.tar.xz"))
 
@@ -24,6 +27,10 @@ def task(request, tmp_path, monkeypatch):
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
+    # The config of the release's GRPO run names its reward function where the tests then kept it.
+    monkeypatch.setitem(sys.modules, "tests.modules", tasks)
+    monkeypatch.setitem(sys.modules, "tests.modules.judges", judges)
+    monkeypatch.setattr("tests.modules", tasks, raising=False)
     return request.param.name.removesuffix(".tar.xz")
 
 
