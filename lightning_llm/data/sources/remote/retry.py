@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
-from typing import TypeVar, cast
+from operator import call
+from typing import Any, TypeVar, cast
 
-from tenacity import RetryCallState, Retrying, retry_if_exception, wait_exponential, wait_random_exponential
+from tenacity import Retrying, retry_if_exception, wait_exponential, wait_random_exponential
 from urllib3 import Retry
 from urllib3.exceptions import InvalidHeader
 
@@ -51,42 +52,34 @@ def with_retries(name: str, attempt: Callable[[], T], *, patient: bool = True, p
     is chained, because a client's own can hold a signed URL.
     """
     furthest = 0
-
-    def is_stuck() -> bool:
-        return progress() <= furthest
-
     while True:
-        retrying = _retrying(name, lambda: patient and is_stuck())
+        retrying = _retrying(name, progress, furthest) if patient else call
         try:
-            return retrying(_judged, name, attempt)
+            return cast(T, retrying(_judged, name, attempt))
         except _Fault as fault:
-            if is_stuck():
+            if progress() <= furthest:
                 raise Unreachable(f"{name} could not be fetched: {fault.cause}.") from None
             furthest = progress()
 
 
-def _retrying(name: str, goes_on: Callable[[], bool]) -> Retrying:
+def _retrying(name: str, progress: Callable[[], int], furthest: int) -> Any:
+    """Tries again for as long as `progress()` does not pass `furthest`."""
     allowed, failures = int(os.environ.get("LIGHTNING_LLM_ATTEMPTS", "8")), count(1)
     # Half of each pause is drawn, or all the machines of a job would come back in the same moment.
     doubling = wait_exponential(0.5, _LONGEST_PAUSE / 2) + wait_random_exponential(0.5, _LONGEST_PAUSE / 2)
 
-    def gives_up(state: RetryCallState) -> bool:
-        is_last = not _fault_in(state).is_rate_limit and next(failures) >= allowed
+    def gives_up(state: Any) -> bool:
+        is_last = not state.outcome.exception().is_rate_limit and next(failures) >= allowed
         return is_last or state.idle_for + state.upcoming_sleep > _PATIENCE_WITH_LIMITS
 
-    return Retrying(
-        retry=retry_if_exception(lambda error: isinstance(error, _Fault) and goes_on()),
-        wait=lambda state: _fault_in(state).asked_pause + doubling(state),
-        stop=gives_up,
-        before_sleep=lambda state: say(
-            f"{name}: {_fault_in(state).cause}. Trying again in {state.upcoming_sleep:.1f} s."
-        ),
-        reraise=True,
-    )
+    def pause(state: Any) -> Any:
+        return state.outcome.exception().asked_pause + doubling(state)
 
+    def tell(state: Any) -> None:
+        say(f"{name}: {state.outcome.exception().cause}. Trying again in {state.upcoming_sleep:.1f} s.")
 
-def _fault_in(state: RetryCallState) -> _Fault:
-    return cast(_Fault, state.outcome and state.outcome.exception())
+    may_pass = retry_if_exception(lambda error: isinstance(error, _Fault) and progress() <= furthest)
+    return Retrying(retry=may_pass, wait=pause, stop=gives_up, before_sleep=tell, reraise=True)
 
 
 def _judged(name: str, attempt: Callable[[], T]) -> T:
