@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lightning_llm.data.formats.lines import NOT_UTF8, Line, TextFile, is_utf8
-from lightning_llm.data.formats.records import Malformed, Record
-from lightning_llm.data.formats.shards import Shards
+from lightning_llm.data.formats.records import Malformed, Record, Shards
 from lightning_llm.data.formats.stored import CHUNK, StoredFile
 
 _DELIMITERS = ",\t;|"
@@ -40,12 +39,9 @@ class DelimitedReader:
         _, self._header_line, self._delimiter, self._names = max(headers, key=lambda header: header.fit)
 
     def records(self, count: int = 1, only: int | None = None) -> Iterator[Record]:
-        shards = Shards(count, only, self._file.size)
-        for offset, position, data in self._rows():
-            if offset >= shards.stop:
-                return
-            if offset >= shards.start and (value := self._record(self._cells(data))) is not None:
-                yield Record(shards.of(offset), position, value)
+        for shard, position, data in Shards(count, only, self._file.size).select(self._rows()):
+            if (value := self._record(self._cells(data))) is not None:
+                yield Record(shard, position, value)
 
     def _rows(self) -> Iterator[Line]:
         """The lines below the header, joined where a quoted cell spans several."""

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from lightning_llm.data.formats.records import Record
-from lightning_llm.data.formats.shards import Shards
+from lightning_llm.data.formats.records import Record, Shards
 from lightning_llm.data.formats.stored import StoredFile
 from lightning_llm.errors import UserError
 

@@ -2,14 +2,16 @@
 
 import codecs
 import itertools
+import json
 import re
 from collections.abc import Iterator
+from typing import Any
+
+import orjson
 
 from lightning_llm.data.formats.json_scanner import JsonScanner
-from lightning_llm.data.formats.json_values import parse_value
-from lightning_llm.data.formats.lines import TextFile
-from lightning_llm.data.formats.records import Malformed, ReadOptions, Record
-from lightning_llm.data.formats.shards import Shards
+from lightning_llm.data.formats.lines import NOT_UTF8, Line, TextFile
+from lightning_llm.data.formats.records import Malformed, ReadOptions, Record, Shards
 from lightning_llm.data.formats.stored import StoredFile
 
 _SAMPLED_LINES = 100
@@ -18,6 +20,9 @@ _SAMPLED_CHUNKS = 16
 _ARRAY_AFTER_ARRAY = re.compile(rb"\][ \t]*+[\r\n]++\[")
 _OF_LINES = re.compile(r"\.(jsonl|ndjson)(\.gz|\.zst)?\Z", re.IGNORECASE)
 _BLANK = re.compile(rb"(?:%b)?\s*+" % codecs.BOM_UTF8)
+LONE_SURROGATE = Malformed("lone surrogate", "A string holds half of a UTF-16 pair.")
+_TOO_DEEP = Malformed("JSON nested too deeply", "If that is meant, raise max_nesting.")
+_PYTHON_STYLE = re.compile(rb"\s*[\[{][\[{\s]*'")
 
 
 class JsonReader:
@@ -28,18 +33,16 @@ class JsonReader:
 
     def records(self, count: int = 1, only: int | None = None) -> Iterator[Record]:
         shards = Shards(count, only, self._file.size)
-        spans = self._file.lines(shards.start) if self._by_line else self._scan(shards.start)
-        stop, shard_of, max_nesting = shards.stop, shards.of, self._file.stored.options.max_nesting
-        for offset, position, data in spans:
-            if offset >= stop:
-                return
+        max_nesting = self._file.stored.options.max_nesting
+        for shard, position, data in shards.select(self._spans(shards.start)):
             if data[:1] == b"{" or not _BLANK.fullmatch(data):
-                yield Record(shard_of(offset), position, parse_value(data, max_nesting))
+                yield Record(shard, position, parse_value(data, max_nesting))
 
-    def _scan(self, start: int) -> Iterator[tuple[int, int, bytes]]:
+    def _spans(self, start: int) -> Iterator[Line]:
+        if self._by_line:
+            return self._file.lines(start)
         scanner = JsonScanner(self._file)
-        spans = scanner.items() if self._is_one_array() else scanner.values()
-        return itertools.dropwhile(lambda span: span[0] < start, spans)
+        return scanner.items() if self._is_one_array() else scanner.values()
 
     def _is_one_array(self) -> bool:
         if not self._file.head.lstrip().startswith(b"["):
@@ -74,3 +77,47 @@ def _is_whole_record(line: bytes) -> bool:
     if line[:1] + line[-1:] not in (b"{}", b"[]"):
         return False
     return line.count(b"[") == line.count(b"]") or not isinstance(parse_value(line, ReadOptions.max_nesting), Malformed)
+
+
+def parse_value(data: bytes, max_nesting: int) -> Any:
+    try:
+        value = orjson.loads(data)
+    except orjson.JSONDecodeError as error:
+        # Files that are joined with cat keep their byte-order marks.
+        value = _parse_leniently(data.removeprefix(codecs.BOM_UTF8), error.msg)
+    return _TOO_DEEP if _is_deeper(value, max_nesting) else value
+
+
+def has_lone_surrogate(value: Any) -> bool:
+    try:
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        return True
+    return False
+
+
+def _parse_leniently(data: bytes, complaint: str) -> Any:
+    """Parse what orjson refuses. NaN and Infinity, which Python writes, pass; all else is a record to skip."""
+    try:
+        value = json.loads(data.decode())
+        return LONE_SURROGATE if has_lone_surrogate(value) else value
+    except UnicodeDecodeError:
+        return NOT_UTF8
+    except RecursionError:
+        return _TOO_DEEP
+    except ValueError:
+        if _PYTHON_STYLE.match(data):
+            return Malformed("single quotes", "JSON needs double quotes: write it with json.dumps, not str.")
+        return Malformed("broken JSON", complaint)
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if (kind := type(value)) is not dict and kind is not list:
+        return False
+    if levels == 0:
+        return True
+    # A plain loop, since this runs for every record and most have nothing to descend into.
+    for child in value.values() if kind is dict else value:
+        if (type(child) is dict or type(child) is list) and _is_deeper(child, levels - 1):
+            return True
+    return False

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning_llm.data.formats.records import Malformed, Record
-from lightning_llm.data.formats.shards import Shards
+from lightning_llm.data.formats.records import Malformed, Record, Shards
 from lightning_llm.data.formats.stored import CHUNK, StoredFile
 
 _BATCH_BYTES = 8 * CHUNK

@@ -13,10 +13,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lightning_llm.data.formats.flat_ids import BLOCK, Block, documents
-from lightning_llm.data.formats.json_values import LONE_SURROGATE, has_lone_surrogate
+from lightning_llm.data.formats.json_files import LONE_SURROGATE, has_lone_surrogate
 from lightning_llm.data.formats.lines import is_utf8
-from lightning_llm.data.formats.records import Record
-from lightning_llm.data.formats.shards import Shards
+from lightning_llm.data.formats.records import Record, Shards
 from lightning_llm.data.formats.stored import StoredFile
 from lightning_llm.errors import UserError
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from lightning_llm.data.formats.lines import NOT_UTF8, TextFile
-from lightning_llm.data.formats.records import Record
-from lightning_llm.data.formats.shards import Shards
+from lightning_llm.data.formats.records import Record, Shards
 from lightning_llm.data.formats.stored import StoredFile
 
 _Span = tuple[int, int, bytes | bytearray]
@@ -33,10 +32,7 @@ class TextReader:
                 yield Record(shard, position, _tidy(text) if sample_by == "document" else text.removesuffix("\n"))
 
     def _lines(self, shards: Shards) -> Iterator[_Span]:
-        for offset, position, line in self._file.lines(shards.start):
-            if offset >= shards.stop:
-                return
-            yield shards.of(offset), position, line
+        return shards.select(self._file.lines(shards.start))
 
     def _documents(self, shards: Shards) -> Iterator[_Span]:
         current, first, document = -1, 0, bytearray()

@@ -1,6 +1,7 @@
-"""What every reader is given and what it yields."""
+"""What every reader is given, what it yields, and which shard a record belongs to."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -56,3 +57,33 @@ class Reader(Protocol):
 def place(name: str, position: int) -> str:
     """Where a record is, as a message names it."""
     return f"{name}:{position}" if position > 0 else f"{name}, byte {-position}"
+
+
+class Shards:
+    """`count` equal parts of a file's bytes, rows or ids. A record belongs to the part in which it starts.
+
+    The wanted records are those that start from `start` and before `stop`. Measuring a file can take a pass over
+    it, so `measure` is called only if there is more than one part.
+    """
+
+    def __init__(self, count: int, only: int | None, measure: Callable[[], int]) -> None:
+        if count < 1 or not 0 <= (only or 0) < count:
+            raise ValueError(f"There is no shard {only} of {count}.")
+        self._count = count
+        self._size = max(measure(), 1) if count > 1 else sys.maxsize
+        self.start = 0 if only is None else self._first_of(only)
+        self.stop = self._size if only is None else self._first_of(only + 1)
+
+    def of(self, offset: int) -> int:
+        return offset * self._count // self._size
+
+    def select(self, spans: Iterable[tuple[int, int, bytes]]) -> Iterator[tuple[int, int, bytes]]:
+        """The wanted ones among (offset, position, bytes) in file order, each with its shard in place of its offset."""
+        for offset, position, data in spans:
+            if offset >= self.stop:
+                return
+            if offset >= self.start:
+                yield self.of(offset), position, data
+
+    def _first_of(self, shard: int) -> int:
+        return -(-shard * self._size // self._count)

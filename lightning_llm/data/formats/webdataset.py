@@ -10,10 +10,9 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from lightning_llm.data.formats.json_values import parse_value
+from lightning_llm.data.formats.json_files import parse_value
 from lightning_llm.data.formats.lines import NOT_UTF8, decode
-from lightning_llm.data.formats.records import Malformed, Record
-from lightning_llm.data.formats.shards import Shards
+from lightning_llm.data.formats.records import Malformed, Record, Shards
 from lightning_llm.data.formats.stored import CHUNK, StoredFile
 
 _BLOCK = tarfile.BLOCKSIZE
