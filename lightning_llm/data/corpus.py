@@ -10,18 +10,16 @@ from typing import Any, NamedTuple
 
 from lightning_llm.console import say
 from lightning_llm.data.cache.building import folder_of
-from lightning_llm.data.cache.capacity import cache_needed
 from lightning_llm.data.cache.eviction import NoRoom
 from lightning_llm.data.cache.folder import Cache
-from lightning_llm.data.cache.prepare import Preparer
+from lightning_llm.data.cache.prepare import Preparer, cache_needed
 from lightning_llm.data.cache.prepared import PreparedShard
 from lightning_llm.data.dedup import Ledger, LedgerIncomplete
 from lightning_llm.data.encoding import Encoder, JoinsRecords, RefersToFiles
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.holdout import HeldOut
 from lightning_llm.data.planning.cursor import WindowStart
-from lightning_llm.data.planning.epochs import EachOnce
-from lightning_llm.data.planning.mixing import Mix
+from lightning_llm.data.planning.epochs import EachOnce, Mix
 from lightning_llm.data.planning.shards import SHARDS_IN_A_WINDOW, cut_into_shards
 from lightning_llm.data.planning.window import Window
 from lightning_llm.data.selection import Selector

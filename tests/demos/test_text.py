@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from lightning_llm.data.sources.demo import demo_file
+from lightning_llm.data.sources.listing import demo_file
 from lightning_llm.errors import UserError
 
 

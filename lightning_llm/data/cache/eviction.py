@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from lightning_llm.console import say
 from lightning_llm.data.atomic import remove
-from lightning_llm.data.cache.leases import Hold, Tenant, tenant_of
-from lightning_llm.data.cache.locks import advisory_lock
+from lightning_llm.data.cache.leases import Hold, Tenant, advisory_lock, tenant_of
 from lightning_llm.data.sizes import format_size
 from lightning_llm.errors import UserError
 

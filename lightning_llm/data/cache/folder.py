@@ -10,7 +10,7 @@ import xxhash
 
 from lightning_llm.data.atomic import atomic
 from lightning_llm.data.cache.eviction import Evictor
-from lightning_llm.data.cache.locks import advisory_lock
+from lightning_llm.data.cache.leases import advisory_lock
 from lightning_llm.data.cache.prepared import read_table, serialise
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.sources.files import DataFile, LocalFile

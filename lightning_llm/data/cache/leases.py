@@ -1,4 +1,4 @@
-"""What each process that uses a cache tells the others: which entries it needs, and how much it is about to write."""
+"""How processes share a cache: leases say which entries each needs and what it will write, and locks divide work."""
 
 import atexit
 import json
@@ -13,6 +13,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from filelock import FileLock, Timeout
 
 from lightning_llm.data.atomic import atomic, remove
 
@@ -135,3 +137,24 @@ def _is_alive(lease: Lease, path: Path) -> bool:
         except OSError:
             return False
     return time.time() - path.stat().st_mtime < _SILENCE_OF_THE_DEAD
+
+
+@contextmanager
+def advisory_lock(path: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Yields False if another process holds the lock and `wait` is off. The system frees a dead holder's lock.
+
+    Locks only save work. Results are renamed into place, so they are right where locking fails.
+    """
+    # A lock that is a file's mere presence would outlive a killed holder, so none is better.
+    lock = FileLock(path, timeout=-1 if wait else 0, fallback_to_soft=False)
+    proceed = True
+    try:
+        lock.acquire()
+    except Timeout:
+        proceed = False
+    except (OSError, NotImplementedError):
+        pass
+    try:
+        yield proceed
+    finally:
+        lock.release()

@@ -1,8 +1,10 @@
 """From sources to their files, with remote ones pinned as they were when a run began."""
 
 import json
+import pkgutil
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from importlib import import_module
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +14,6 @@ from lightning_llm.data.atomic import atomic
 from lightning_llm.data.cache.folder import Cache
 from lightning_llm.data.formats import is_data_file
 from lightning_llm.data.hashing import digest
-from lightning_llm.data.sources.demo import demo_file
 from lightning_llm.data.sources.files import DataFile, LocalFile, RemoteFile
 from lightning_llm.data.sources.local import Accept, list_local
 from lightning_llm.data.sources.remote.retry import Unreachable
@@ -29,11 +30,13 @@ from lightning_llm.data.sources.source import (
     short_name,
 )
 from lightning_llm.data.threads import map_in_threads
+from lightning_llm.errors import UserError, suggestion
 
 Pins = dict[str, list[dict[str, Any]]]
 """Remote listings as plain values, by the source's identity. A checkpoint keeps them."""
 
 _LISTINGS_AT_ONCE = 16
+_DEMOS = "lightning_llm.demos.data"
 
 
 class Listed(NamedTuple):
@@ -103,3 +106,12 @@ def _last_listing(note: Path) -> list[dict[str, Any]] | None:
         return list(json.loads(note.read_bytes()))
     except (OSError, ValueError):
         return None
+
+
+def demo_file(name: str, folder: Path) -> Path:
+    """The file of `demo://name` in `folder`, written on first use by the `write` of the module of that name."""
+    known = [module.name for module in pkgutil.iter_modules(import_module(_DEMOS).__path__)]
+    if name not in known:
+        listed = ", ".join(f"demo://{each}" for each in known)
+        raise UserError(f"demo://{name} does not exist.{suggestion(name, known)} The demo sources are: {listed}.")
+    return Path(import_module(f"{_DEMOS}.{name}").write(folder))

@@ -6,7 +6,7 @@ from pathlib import Path
 from lightning_llm.console import Meter, say
 from lightning_llm.data.atomic import atomic, partial_name, remove
 from lightning_llm.data.cache.folder import default_folder
-from lightning_llm.data.cache.locks import advisory_lock
+from lightning_llm.data.cache.leases import advisory_lock
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.sources.files import RemoteFile
 from lightning_llm.data.sources.remote.modelscope import Repositories
