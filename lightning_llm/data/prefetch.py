@@ -12,12 +12,12 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO
+from typing import IO, Any
 
 import cloudpickle
 
 # multiprocessing would re-run an unguarded main script, and a DataLoader worker may not use it.
-_PROGRAM = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as b; b._serve()"
+_PROGRAM = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {} as child; child._serve()"
 
 
 class Unsendable(Exception):
@@ -32,20 +32,19 @@ class Background:
             payload = pickle.dumps(sys.path) + cloudpickle.dumps(call)
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError) as error:
             raise Unsendable(f"Data is prepared by one process only, as the task cannot be copied: {error}.") from error
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-        )
+        self._process, self.stop = start_child(__name__, self, bufsize=0)
         threading.Thread(target=_send, args=(self._process.stdin, payload), daemon=True).start()
-        self.stop = weakref.finalize(self, stop_child, self._process, os.getpid())
 
     def wait(self) -> None:
         """Block until the call has returned or failed."""
-        if self._process.stdout is not None:
-            self._process.stdout.read()
+        self._process.stdout.read()
+
+
+def start_child(module: str, owner: object, **options: Any) -> tuple[Any, Callable[[], object]]:
+    """A process that runs the `_serve` of `module` once it is sent `sys.path`, and a way to end it before `owner`."""
+    command, pipe = [sys.executable, "-P", "-c", _PROGRAM.format(module)], subprocess.PIPE
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, **options)
+    return process, weakref.finalize(owner, _stop_child, process, os.getpid())
 
 
 def _send(pipe: IO[bytes], payload: bytes) -> None:
@@ -55,7 +54,7 @@ def _send(pipe: IO[bytes], payload: bytes) -> None:
             rest = rest[pipe.write(rest) :]
 
 
-def stop_child(process: "subprocess.Popen[bytes]", owner: int) -> None:
+def _stop_child(process: "subprocess.Popen[bytes]", owner: int) -> None:
     # A forked DataLoader worker holds a copy of this object, and must leave the process alone.
     if os.getpid() == owner:
         process.kill()

@@ -7,19 +7,15 @@ memory, and only the operating system can stop every way of doing that. So templ
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import threading
-import weakref
 from contextlib import suppress
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from lightning_llm.data.prefetch import stop_child
+from lightning_llm.data.prefetch import start_child
 from lightning_llm.errors import UserError
-
-_PROGRAM = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as s; s._serve()"
 
 
 class Refused(Exception):
@@ -91,12 +87,8 @@ class _Child:
             return answer
 
     def _start(self) -> None:
-        command, pipe = [sys.executable, "-P", "-c", _PROGRAM], subprocess.PIPE
         # The child has a session of its own, where Ctrl-C does not reach it.
-        self._process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True
-        )
-        self._stop = weakref.finalize(self, stop_child, self._process, os.getpid())
+        self._process, self._stop = start_child(__name__, self, start_new_session=True)
         _send(self._process.stdin, sys.path)
 
 
