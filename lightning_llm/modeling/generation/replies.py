@@ -15,6 +15,7 @@ from lightning_llm.modeling.state import evaluating, overridden, quiet, seeded
 from lightning_llm.text.chat.conversations import Conversation
 from lightning_llm.text.chat.messages import IMAGE, UnusableConversation
 from lightning_llm.text.chat.rendering import Renderer
+from lightning_llm.text.chat.template import ChatTemplate
 
 
 def complete(
@@ -73,7 +74,7 @@ def reply(
 
     `shown` is a processor and the images of the question, which may be none.
     """
-    renderer = Renderer(tokenizer, template_options, shown and shown[0].token)
+    renderer = Renderer(ChatTemplate(tokenizer, template_options, shown and shown[0].token))
     if shown and IMAGE not in question:
         question = IMAGE * len(shown[1]) + question
     messages = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": question}]

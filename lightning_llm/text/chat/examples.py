@@ -20,6 +20,7 @@ from lightning_llm.errors import UserError
 from lightning_llm.text.chat.conversations import FIELDS, Conversation, Dialogue, Templated, read_dialogue, read_pair
 from lightning_llm.text.chat.messages import IMAGE, NO_IMAGES, UnusableConversation
 from lightning_llm.text.chat.rendering import Renderer
+from lightning_llm.text.chat.template import ChatTemplate
 from lightning_llm.text.fields import folded, foreign_id
 from lightning_llm.text.tokenization.spans import Encoded, Rendered, Span, SpanTokenizer
 from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
@@ -41,7 +42,9 @@ class ChatOptions:
 
     def renderer(self, tokenizer: PreTrainedTokenizerBase, image_token: str | None = None) -> Renderer:
         today = date.fromisoformat(self.today) if self.today else None
-        return Renderer(tokenizer, self.chat_template_kwargs, image_token, adds_eos=self.adds_eos, today=today)
+        return Renderer(
+            ChatTemplate(tokenizer, self.chat_template_kwargs, image_token, adds_eos=self.adds_eos, today=today)
+        )
 
 
 class ChatEncoder(ABC):

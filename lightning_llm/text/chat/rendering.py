@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.text.chat.adapting import adapt
 from lightning_llm.text.chat.conversations import Conversation
@@ -32,22 +31,15 @@ _LAYOUT = re.compile(r"\s+|</?think>")
 class Renderer:
     """Renders conversations. A control token's string inside a message is escaped, for `tokenizer` to keep as text."""
 
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        options: dict[str, Any] | None = None,
-        image_token: str | None = None,
-        **settings: Any,
-    ) -> None:
-        """The arguments are those of `ChatTemplate`."""
-        self.template = template = ChatTemplate(tokenizer, options, image_token, **settings)
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template, tokenizer = template, template.tokenizer
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         controls = {token for token in special | template.marks if len(token) > 1} - {IMAGE}
         self.tokenizer = SpanTokenizer(tokenizer, controls)
         self._controls, self._controls_in_answer = any_of(controls), any_of(controls - ANSWER_TAGS)
         self._end, self._end_ids = any_of(template.ends), template.end_ids()
-        self._decode, self._image_token = tokenizer.decode, image_token
-        self._header_ids, self._role_ids = self._role_tokens(tokenizer)
+        self._decode, self._image_token = tokenizer.decode, template.image_token
+        self._header_ids, self._role_ids = self._role_tokens()
 
     def render(self, conversation: Conversation) -> Rendered:
         text, (messages, tools), notes = self._text(conversation, prompt=False)
@@ -59,9 +51,8 @@ class Renderer:
             if is_answer:
                 start, stop = after[bracketed[bisect_left(bracketed, numbers[0]) - 1]]
                 found = self._turns(text, start, stop, len(said))
-                turns += [turn for turn, message in zip(found[::-1], said[::-1], strict=False) if _is_trained(message)][
-                    ::-1
-                ]
+                last = said[-len(found) :]
+                turns += [turn for turn, message in zip(found, last, strict=True) if message.get("weight") != 0]
                 notes += _omissions(said, text[start:stop])
         if not self._end_ids:
             notes.append("no token ends the assistant's turn, so the model cannot learn to stop")
@@ -92,14 +83,14 @@ class Renderer:
             space, start = space.removeprefix(piece), start + 1
         return start
 
-    def _role_tokens(self, tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
+    def _role_tokens(self) -> tuple[list[int], list[int]]:
         # Tokenised after an end token, because a tokenizer may treat the start of a text apart.
         text = "".join(self.template.ends[:1]) + self.template.header.rstrip()
         (encoded,) = self.tokenizer.encode(
             [Rendered(text, [(len(text) - len(self.template.header.strip()), len(text))])]
         )
         start, stop = (encoded.turns or [])[0]
-        added = tokenizer.get_added_vocab()
+        added = self.template.tokenizer.get_added_vocab()
         return encoded.ids[start:stop].tolist(), [added[mark] for mark in self.template.marks if mark in added]
 
     def _text(self, conversation: Conversation, *, prompt: bool) -> tuple[str, Conversation, list[str]]:
@@ -160,10 +151,6 @@ class Renderer:
         if gap >= 0 and self._image_token is not None and self._image_token in text[gap:limit]:
             return gap
         return limit - len(commonprefix([text[start:limit][::-1], self.template.gap[::-1]]))  # noqa: RUF071
-
-
-def _is_trained(message: Message) -> bool:
-    return message.get("weight") != 0
 
 
 def _escaped(value: Any, controls: re.Pattern[str]) -> Any:

@@ -70,7 +70,7 @@ class ChatTemplate:
         """With `image_token`, `<image>` in a message is written as the template writes an image, or as that token."""
         if not tokenizer.chat_template:
             raise UserError(f"The tokenizer has no chat template, as is usual for a base model. {_CHOICES}")
-        self._tokenizer, self._clock = tokenizer, _clock(today)
+        self.tokenizer, self._clock = tokenizer, _clock(today)
         self._variables: dict[str, Any] = tokenizer.special_tokens_map | (options or {})
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._mark = re.compile("|".join([*map(re.escape, added), r"<[^<>\s]+>", r"\[/?[A-Z_]+\]"]))
@@ -109,7 +109,7 @@ class ChatTemplate:
         named = [message | {"content": self._content(self._closed(message))} for message in named]
         variables: dict[str, Any] = self._variables | {"tools": list(tools) or None, "add_generation_prompt": prompt}
         try:
-            template = self._tokenizer.get_chat_template(variables.pop("chat_template", None), variables["tools"])
+            template = self.tokenizer.get_chat_template(variables.pop("chat_template", None), variables["tools"])
         except ValueError as error:
             raise Refused("the tokenizer has several templates, and none is named default") from error
         template = self._clock + without_rewriting(template)
@@ -117,7 +117,7 @@ class ChatTemplate:
 
     def end_ids(self) -> list[int]:
         """The tokens at which generation must stop. The tag that closes one call may be followed by another call."""
-        added = self._tokenizer.get_added_vocab()
+        added = self.tokenizer.get_added_vocab()
         return [added[end] for end in self.ends if end in added and end != "</tool_call>"]
 
     def prints_date(self) -> bool:
@@ -136,7 +136,7 @@ class ChatTemplate:
 
     def _choose_content_form(self, image_token: str | None) -> None:
         """The template of an image-text model takes content as a list of parts, and some take nothing else."""
-        self._image_token, self.in_parts = image_token, False
+        self.image_token, self.in_parts = image_token, False
         needs_parts = _ASK not in self._trial(_TALK) or image_token is not None
         self.in_parts = True
         shown = self._trial([_TALK[0] | {"content": IMAGE + _ASK}, _TALK[1]])
@@ -145,9 +145,9 @@ class ChatTemplate:
 
     def _content(self, text: str) -> str | list[dict[str, str]]:
         if not self.in_parts:
-            return text if self._image_token is None else text.replace(IMAGE, self._image_token)
-        pieces = [text] if self._image_token is None else list(filter(None, re.split(f"({IMAGE})", text)))
-        is_image = [piece == IMAGE and self._image_token is not None for piece in pieces]
+            return text if self.image_token is None else text.replace(IMAGE, self.image_token)
+        pieces = [text] if self.image_token is None else list(filter(None, re.split(f"({IMAGE})", text)))
+        is_image = [piece == IMAGE and self.image_token is not None for piece in pieces]
         parts = [{"type": "image"} if i else {"type": "text", "text": p} for p, i in zip(pieces, is_image, strict=True)]
         # A message of images alone gets an empty text, since the renderer finds a message by where its text stands.
         return parts + [{"type": "text", "text": ""}] * all(is_image)
@@ -174,7 +174,7 @@ class ChatTemplate:
         return own if own.strip() else opening
 
     def _ends(self, closing: str) -> list[str]:
-        eos = self._tokenizer.eos_token
+        eos = self.tokenizer.eos_token
         inner, last = self._marks_in(self.gap), self._marks_in(closing)
         return [str(eos)] if eos in inner else list(dict.fromkeys(last[:1] + inner[:1]))
 
