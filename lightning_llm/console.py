@@ -7,9 +7,10 @@ import os
 import re
 import sys
 import time
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from html import escape
-from typing import Any, Self
+from typing import Any
 
 from rich.console import Console
 from rich.file_proxy import FileProxy
@@ -60,7 +61,7 @@ def say(message: str) -> None:
         console.print(printable(message), soft_wrap=True)
 
 
-class Meter:
+class Meter(AbstractContextManager["Meter"]):
     """Shows how far a piece of work is and how long the rest will take. Silent on all ranks but the first.
 
     When it is closed its bar goes away, unless it `stays`.
@@ -100,9 +101,6 @@ class Meter:
         self._bar.live.stop()
         if self._output is not None and not self._stays:
             self._output.update({"text/plain": ""}, raw=True)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from lightning_llm.audio.vad import is_silent
 from lightning_llm.data.encoding import Columns, Dropped, Example, Outcome
 from lightning_llm.data.hashing import Ints, digest
 from lightning_llm.data.sources.source import Source
+from lightning_llm.data.threads import map_in_threads
 
 # How much longer than a clip its recording may be, when the VAD can still trim it.
 _BEFORE_TRIMMING = 10
@@ -84,10 +84,8 @@ class ClipRules:
         return 1 if self.ctc_subsampling is None else frames_for_ctc(labels, self.ctc_subsampling)
 
 
-class _Pending(NamedTuple):
-    entry: Entry
-    text: str
-    labels: Labels
+_Pending = tuple[Entry, str, Labels]
+"""A clip with its transcript and labels, yet to be decoded."""
 
 
 class ClipEncoder:
@@ -111,7 +109,7 @@ class ClipEncoder:
         texts = [self._text(value, source) for value in values]
         readable = [(v, t) for v, t in zip(values, texts, strict=True) if isinstance(v, Entry) and isinstance(t, str)]
         labels = self._labeller.encode([text for _, text in readable])
-        measured = iter(self._on_all_cores([_Pending(*pair, ids) for pair, ids in zip(readable, labels, strict=True)]))
+        measured = iter(self._on_all_cores([(*pair, ids) for pair, ids in zip(readable, labels, strict=True)]))
         return [next(measured) if isinstance(text, str) else text for text in texts]
 
     def _text(self, value: Located, source: Source) -> str | Outcome:
@@ -127,18 +125,17 @@ class ClipEncoder:
             return first + self._outcomes(rest)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         tasks = [rest[start : start + _CLIPS_A_TASK] for start in range(0, len(rest), _CLIPS_A_TASK)]
-        with ThreadPoolExecutor(min(cores, _MOST_THREADS)) as pool:
-            return [*first, *chain.from_iterable(pool.map(self._outcomes, tasks))]
+        return [*first, *chain.from_iterable(map_in_threads(self._outcomes, tasks, min(cores, _MOST_THREADS)))]
 
     def _outcomes(self, clips: list[_Pending]) -> list[Outcome]:
         outcomes: list[Outcome] = []
         with self._rules.reader() as reader:
-            for clip in clips:
+            for entry, text, labels in clips:
                 try:
-                    outcomes.append(self._example(*clip, reader))
+                    outcomes.append(self._example(entry, text, labels, reader))
                 except UnusableAudio as fault:
-                    detail = ": ".join(filter(None, (clip.entry.name, fault.detail)))
-                    missed = {"clips": 1, "words": len(clip.text.split()), "characters": len(clip.text)}
+                    detail = ": ".join(filter(None, (entry.name, fault.detail)))
+                    missed = {"clips": 1, "words": len(text.split()), "characters": len(text)}
                     outcomes.append(
                         Dropped(fault.reason, detail, {} if fault.reason in _FAULTS_OF_THE_DATA else missed)
                     )

@@ -4,9 +4,9 @@ import io
 import mmap
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
@@ -58,7 +58,7 @@ class _Decoded(NamedTuple):
     """The frame at which the file ended, if it did."""
 
 
-class AudioReader:
+class AudioReader(AbstractContextManager["AudioReader"]):
     """Keeps the last file open, since the clips of a long recording tend to follow one another."""
 
     def __init__(self) -> None:
@@ -90,9 +90,6 @@ class AudioReader:
         if self._open is not None:
             self._open[1].close()
             self._open = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

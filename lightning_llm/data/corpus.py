@@ -50,7 +50,8 @@ class CorpusOptions:
     def of(cls, arguments: Mapping[str, Any]) -> "CorpusOptions":
         """The options among a public constructor's arguments, which give sizes as people write them."""
         given = {each.name: arguments.get(each.name) for each in fields(cls)}
-        sizes = {name: parse_size(name, arguments[name]) for name in ("window_size", "cache_limit")}
+        sized = "window_size", "cache_limit"
+        sizes = {name: parse_size(name, arguments[name]) for name in sized if arguments[name] is not None}
         settings: dict[str, Any] = given | sizes | {"val_size": given["val_size"] or None}
         return cls(**settings)
 

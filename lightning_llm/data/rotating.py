@@ -36,7 +36,7 @@ class RotatingFiles(Sequence[Path]):
     def __init__(
         self, files: Sources, *, cache_dir: str | os.PathLike[str] | None = None, cache_limit: int | str | None = None
     ) -> None:
-        self._cache = Cache(cache_dir, parse_size("cache_limit", cache_limit))
+        self._cache = Cache(cache_dir, None if cache_limit is None else parse_size("cache_limit", cache_limit))
         listing = list_sources(as_sources(files), self._cache, {}, _is_visible)
         self._files: list[DataFile] = [file for entry in listing for file in entry.files]
         self._forget()

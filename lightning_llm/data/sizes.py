@@ -1,21 +1,14 @@
 """Sizes in bytes, as people write them."""
 
 import re
-from typing import overload
 
 from lightning_llm.errors import UserError
 
 _SIZE = re.compile(r"([\d_]{1,40}(?:\.\d+)?(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
-@overload
-def parse_size(setting: str, value: int | str) -> int: ...
-@overload
-def parse_size(setting: str, value: None) -> None: ...
-def parse_size(setting: str, value: int | str | None) -> int | None:
+def parse_size(setting: str, value: int | str) -> int:
     """Bytes in a size such as `50GB`, `1.5 GiB` or `4096`. `setting` names it in an error."""
-    if value is None:
-        return None
     match = _SIZE.fullmatch(str(value).strip())
     if match:
         number, prefix, binary = match.groups()

@@ -1,6 +1,5 @@
 """The count of what was read, kept and left out."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -37,22 +36,7 @@ class DataStats:
         return self.records_kept + sum(self.dropped.values())
 
     def __add__(self, other: "DataStats") -> "DataStats":
-        examples = {
-            reason: [*self.examples.get(reason, []), *other.examples.get(reason, [])][:EXAMPLES_OF_A_REASON]
-            for reason in self.examples | other.examples
-        }
-        return DataStats(
-            self.records_kept + other.records_kept,
-            self.tokens + other.tokens,
-            dict(Counter(self.dropped) + Counter(other.dropped)),
-            dict(Counter(self.malformed) + Counter(other.malformed)),
-            dict(Counter(self.changed) + Counter(other.changed)),
-            examples,
-            self.repeated_records + other.repeated_records,
-            self.repeated_tokens + other.repeated_tokens,
-            self.records_before_joining + other.records_before_joining,
-            dict(Counter(self.missed) + Counter(other.missed)),
-        )
+        return DataStats(**{name: _added(own, getattr(other, name)) for name, own in vars(self).items()})
 
     def as_report(self) -> dict[str, Any]:
         report = {"records_read": self.records_read, **asdict(self)}
@@ -67,6 +51,14 @@ class DataStats:
                 f"{self.examples[commonest][0].rstrip('.')}. {count:,} of {records:,} records are malformed, "
                 f"more than max_bad_fraction ({max_bad_fraction:g}) allows. Mend them, or raise it to skip them."
             )
+
+
+def _added(first: Any, second: Any) -> Any:
+    """The sum of two counts, of two lists of examples, or of two mappings of either."""
+    if isinstance(first, dict):
+        merged = first | second | {key: _added(first[key], second[key]) for key in first.keys() & second.keys()}
+        return {key: value for key, value in merged.items() if value}
+    return (first + second)[:EXAMPLES_OF_A_REASON] if isinstance(first, list) else first + second
 
 
 def describe(counts: Mapping[str, int]) -> str:

@@ -60,8 +60,8 @@ class ImageEncoder(ConversationEncoder):
         return self._options.renderer(self._tokenizer, self._images.token)
 
     def _drafts(self, record: Illustrated) -> list[Rendered | Encoded]:
-        if isinstance(record.pictures, UnusableConversation):
-            raise record.pictures
+        if record.fault:
+            raise record.fault
         (dialogue,) = self._read(record.record)
         draft = self._draft(_with_marks(dialogue, len(record.pictures)))
         draft = draft._replace(notes=draft.notes + ("no image_tags file beside its data",) * bool(record.absent_tags))
@@ -81,7 +81,6 @@ class ImageEncoder(ConversationEncoder):
         return [draft._replace(text="".join(pieces), turns=turns)]
 
     def _example_of(self, record: Illustrated, sides: Sequence[Encoded]) -> Example:
-        assert not isinstance(record.pictures, UnusableConversation)
         example, feature = self._example(self._opened(record, *sides)), self._images.feature_id
         is_feature = example.columns["input_ids"] == feature
         if is_feature.sum() != (sides[0].ids == feature).sum():
@@ -141,7 +140,6 @@ def _with_marks(dialogue: Dialogue, count: int) -> Dialogue:
 
 
 def _require_count(marks: int, record: Illustrated) -> None:
-    assert not isinstance(record.pictures, UnusableConversation)
     if marks != len(record.pictures):
         detail = f"the conversation has {marks} {IMAGE}, and the record {len(record.pictures)} image(s)"
         cause = f". There is no {record.absent_tags}" if record.absent_tags else ""

@@ -21,9 +21,10 @@ _NOT_IN_A_PATH = re.compile("[\0\ud800-\udfff]")
 
 class Illustrated(NamedTuple):
     record: Any
-    pictures: list[Picture] | UnusableConversation
+    pictures: list[Picture]
     absent_tags: str = ""
     """The tags file that was looked for in vain."""
+    fault: UnusableConversation | None = None
 
 
 def illustrated(value: Any, folder: str, path_form: str) -> tuple[Illustrated, list[str]]:
@@ -41,7 +42,7 @@ def illustrated(value: Any, folder: str, path_form: str) -> tuple[Illustrated, l
     try:
         pictures = [_picture(item, folder, path_form) for item in given or inline]
     except UnusableConversation as fault:
-        return Illustrated(record, fault), files
+        return Illustrated(record, [], fault=fault), files
     return Illustrated(record, pictures, absent), files + [each for each in pictures if isinstance(each, str)]
 
 
