@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
 from xopen import xopen
 
@@ -84,12 +84,19 @@ def stand_in(head: bytes) -> str | None:
     return None
 
 
+class _ShortReads(io.FileIO):
+    """Keeps a decompressor from reading far ahead, so that `tell` says how much of the file it has used."""
+
+    def readinto(self, buffer: Any) -> int:
+        return super().readinto(memoryview(buffer)[:4096])
+
+
 class _Decompressed(io.RawIOBase):
     """A compressed file's content, which stops with a `UserError` at damage or at `max_compression_ratio`."""
 
     def __init__(self, stored: StoredFile) -> None:
         self._stored = stored
-        self._file = stored.path.open("rb")
+        self._file = _ShortReads(stored.path)
         self._content = xopen(self._file, "rb", threads=0, format=stored.compression)
         self._expanded = 0
 

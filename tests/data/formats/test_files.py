@@ -84,6 +84,11 @@ def test_a_decompression_bomb_is_refused_by_the_option_that_allows_it(values, su
     assert values(f"a.txt{suffix}", bomb, max_compression_ratio=100_000) == ["a" * 5_000_000 + "\n"]
 
 
+def test_a_bomb_is_refused_before_it_has_expanded_far(values):
+    with pytest.raises(UserError, match="max_compression_ratio"):
+        values("a.txt.gz", gzip.compress(b"a" * 10**7) * 100, max_compression_ratio=500, max_record_size=10**7)
+
+
 @pytest.mark.parametrize("size", [2000, 3_000_000])
 @pytest.mark.parametrize(
     ("name", "start", "unit", "end"),
