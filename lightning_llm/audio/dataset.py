@@ -84,7 +84,7 @@ class ASRDataset(PlannedDataset):
     def stats(self) -> DataStats:
         """What was read, kept and left out in an epoch."""
         (last,) = deque(self._corpus.epoch(), maxlen=1)
-        return total(last.tallies)
+        return total(last.stats)
 
     def _collate_clips(self, units: list[Unit], seed: int) -> Batch:
         return self._collator(units, seed)

@@ -70,7 +70,7 @@ class OpenWindow(NamedTuple):
     window: Window
     following: WindowStart
     """The start of the next window, which is in the next epoch if this window is the last of its own."""
-    tallies: dict[str, DataStats]
+    stats: dict[str, DataStats]
     """Each source's counts for the epoch so far, this window included."""
     share: tuple[float, float]
     """How much of the epoch is done when the window begins and when it ends."""

@@ -26,7 +26,7 @@ Unit = list[Columns]
 """One record, or the pieces of the documents that make up a block."""
 
 
-Together = Callable[[Callable[[], Any]], Any]
+OnEveryRank = Callable[[Callable[[], Any]], Any]
 """Does a piece of work that every rank does at this point, and gives its result."""
 
 
@@ -39,9 +39,9 @@ class Step(NamedTuple):
     after: Cursor
     epochs_done: float
     """The epochs that are done once this step is taken, with the fraction of the current one."""
-    tallies: dict[str, DataStats]
+    stats: dict[str, DataStats]
     all_counted: bool
-    """Whether `tallies` cover the whole epoch."""
+    """Whether `stats` cover the whole epoch."""
     repeat: int = 0
     """How many steps just before this one had the same micro-batches."""
 
@@ -96,14 +96,16 @@ class MicroBatch:
 class Stream:
     """Every rank computes the same plans and takes its own slots of them, so ranks exchange nothing."""
 
-    def __init__(self, corpus: Corpus, packer: Packer, *, prefetch: bool = True, together: Together = call) -> None:
+    def __init__(
+        self, corpus: Corpus, packer: Packer, *, prefetch: bool = True, on_every_rank: OnEveryRank = call
+    ) -> None:
         self.last_epoch: int | None = None
         """The run's last epoch, if it is known. Nothing is fetched for the one after it."""
         self.steps_an_epoch: int | None = None
         """If set, each epoch ends after this many steps."""
         self.repeats = 1
         """How many steps in a row take the same micro-batches, with the same seeds."""
-        self._on_every_rank = together
+        self._on_every_rank = on_every_rank
         self.corpus = corpus
         self.packer = packer
         self._prefetch = prefetch and corpus.is_worth_prefetching()
@@ -147,7 +149,7 @@ class Stream:
         done = done if after.start.epoch == start.epoch else start.epoch + 1
         targets, tokens = int(plan.targets[index].sum()), int(plan.tokens[index].sum())
         all_counted = opened.following.epoch != start.epoch
-        return Step(targets, tokens, before, after, done, opened.tallies, all_counted, repeat), opened
+        return Step(targets, tokens, before, after, done, opened.stats, all_counted, repeat), opened
 
     def _epochs_done(self, cursor: Cursor, share: tuple[float, float], steps_in_window: int) -> float:
         """The epochs done at `cursor`: by the data, or by the steps if `steps_an_epoch` ends the epoch sooner."""

@@ -9,7 +9,7 @@ from lightning_llm.data.stream import MicroBatch, Step
 
 # A plain class: Lightning would look inside a dataclass or a tuple for tensors to move, on every batch.
 class BatchInfo:
-    """`step` is set in training; `source`, `tallies` and the hash `content` describe the evaluation so far.
+    """`step` is set in training; `source`, `stats` and the hash `content` describe the evaluation so far.
 
     A loader hands out its batches in groups, by default of one. `ahead` holds the others for the first of a group,
     and is None for those.
@@ -22,14 +22,14 @@ class BatchInfo:
         *,
         ends_step: bool = False,
         source: str = "",
-        tallies: StatsBySource | None = None,
+        stats: StatsBySource | None = None,
         content: int = 0,
     ) -> None:
         self.micro_batch = micro_batch
         self.step = step
         self.ends_step = ends_step
         self.source = source
-        self.tallies = tallies or {}
+        self.stats = stats or {}
         self.content = content
         self.ahead: list[Any] | None = []
 

@@ -56,7 +56,7 @@ class Corpora:
 
     def stats_of(self, split: str) -> StatsBySource:
         """Of the last evaluation. Records that are held out of `train` have passed its filters, and have none."""
-        return self._evaluations[split].tallies if split in self._evaluations else {}
+        return self._evaluations[split].stats if split in self._evaluations else {}
 
     def check_validation(self, unit: str) -> None:
         """Bad validation data should stop a run before its first step, not at its first validation."""

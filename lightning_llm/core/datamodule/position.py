@@ -66,7 +66,7 @@ class Position:
         for step, micro_batches in stream.steps(self.cursor(trainer), self.step_size(trainer), *place_in_job(trainer)):
             if step.before.start.epoch == 0:
                 name = "train" if step.all_counted else "train, so far"
-                self._announced = announce(name, total(step.tallies), unit, self._announced)
+                self._announced = announce(name, total(step.stats), unit, self._announced)
             for micro_batch in micro_batches:
                 yield BatchInfo(micro_batch, step, ends_step=micro_batch is micro_batches[-1])
         if trainer is None:

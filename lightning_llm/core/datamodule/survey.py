@@ -66,15 +66,15 @@ def _counts_of(corpus: Corpus) -> dict[str, Any]:
     for opened in corpus.epoch():
         histogram.update(dict(enumerate(np.bincount(np.ceil(np.log2(opened.window.lengths)).astype(int)).tolist())))
     lengths = {str(2**power): count for power, count in sorted(histogram.items()) if count}
-    return {**as_report(opened.tallies), "lengths": lengths}
+    return {**as_report(opened.stats), "lengths": lengths}
 
 
 def _sources(split: str, counts: Mapping[str, Any], unit: str) -> Table:
-    def row(label: str, tally: Mapping[str, Any]) -> list[str]:
-        mix = (f"{tally['share']:.1%}", f"{tally['passes']:.2f}") if "share" in tally else ("", "")
-        return [label, *(f"{tally[key]:,}" for key in ("records_read", "records_kept", "tokens")), *mix]
+    def row(label: str, stats: Mapping[str, Any]) -> list[str]:
+        mix = (f"{stats['share']:.1%}", f"{stats['passes']:.2f}") if "share" in stats else ("", "")
+        return [label, *(f"{stats[key]:,}" for key in ("records_read", "records_kept", "tokens")), *mix]
 
-    rows = [row(label, tally) for label, tally in counts["sources"].items()]
+    rows = [row(label, stats) for label, stats in counts["sources"].items()]
     whole = [row("all", counts)] if len(rows) > 1 else []
     return Table([split, "read", "kept", unit, "share", "passes"], "lrrrrr", rows + whole)
 

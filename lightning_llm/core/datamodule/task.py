@@ -246,7 +246,7 @@ class TaskDataModule(LightningDataModule):
         corpora = self.corpora
         if self._training is None:
             corpus = corpora.train
-            self._training = Stream(corpus, self.make_packer(), together=corpora.on_every_rank)
+            self._training = Stream(corpus, self.make_packer(), on_every_rank=corpora.on_every_rank)
             self._training.repeats = self.steps_per_batch()
             if self.trainer is not None and "://" not in str(self.trainer.default_root_dir):
                 # Of a copy, as a task's `setup` may not have ended, and the encoder would keep the key that it has now.

@@ -329,7 +329,7 @@ class TaskModule(BaseModule):
 
     def _sums_of(self, batch: Any) -> Sums:
         if self._extras.chat and not self._extras.has_adapted and (step := step_of(batch)) is not None:
-            has_adapted = any(REASON in note for stats in step.tallies.values() for note in stats.changed)
+            has_adapted = any(REASON in note for counts in step.stats.values() for note in counts.changed)
             self._extras = self._extras._replace(has_adapted=has_adapted)
         with self._isolation.required(self.model, batch), self._runners[0].collecting_balancing_losses() as passes:
             sums = super()._sums_of(batch)

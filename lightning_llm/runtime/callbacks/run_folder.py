@@ -138,7 +138,7 @@ class RunFolder(Checkpoint):
         self._require_lock()
         self._row = {"step": trainer.global_step, "epoch": trainer.current_epoch} | _metrics(trainer, validation=False)
         if (step := step_of(batch)) is not None and step.before.start.epoch == 0:
-            self._update_report(trainer, {**as_report(step.tallies), "whole_epoch": step.all_counted})
+            self._update_report(trainer, {**as_report(step.stats), "whole_epoch": step.all_counted})
         self._update_report(trainer, {"skipped_steps": int(self._row.get("train/skipped_steps", 0))})
         self._is_last = loop.ends_training(trainer) or trainer.should_stop
         due = None if self._validate_every is None else trainer.global_step % self._validate_every == 0
@@ -154,7 +154,7 @@ class RunFolder(Checkpoint):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: int, **__: int
     ) -> None:
         if (info := info_of(batch)) is not None:
-            self._validation_stats, self._validation_content = info.tallies, info.content
+            self._validation_stats, self._validation_content = info.stats, info.content
             # Only our own loaders give all ranks equally many batches.
             if self._row:
                 self._leave_if_told(trainer, validates=True)

@@ -46,7 +46,7 @@ def test_a_copy_of_a_file_is_not_prepared_again_and_is_reported_under_its_own_na
     forbid_encoding(monkeypatch)
     copy = corpus_of(shutil.copy(path, tmp_path / "b.jsonl"))
     assert contents(copy) == [ids_of("one"), ids_of("two")]
-    assert copy.open(WindowStart()).tallies["b"].examples == {"null text": [f"{tmp_path}/b.jsonl:2: null text"]}
+    assert copy.open(WindowStart()).stats["b"].examples == {"null text": [f"{tmp_path}/b.jsonl:2: null text"]}
 
 
 def test_other_bytes_of_the_same_size_and_time_are_prepared_again(tmp_path, corpus_of):
@@ -122,4 +122,4 @@ def test_a_demo_file_that_a_slower_rank_puts_in_place_again_has_not_changed(corp
     (file,) = corpus.shards[0].files
     os.utime(file.path, ns=(file.modified + 10**9,) * 2)
     with Path(file.path).open("rb") as lines:
-        assert corpus.open(WindowStart()).tallies["text"].records_read == len(list(lines))
+        assert corpus.open(WindowStart()).stats["text"].records_read == len(list(lines))
