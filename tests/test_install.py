@@ -118,7 +118,7 @@ def test_the_wheel_holds_the_package_its_configs_and_py_typed(wheel):
     sources = {path.relative_to(ROOT).as_posix() for path in (ROOT / "lightning_llm").rglob("*.py")}
     configs = {f"lightning_llm/{path.relative_to(ROOT).as_posix()}" for path in (ROOT / "configs").rglob("*.*")}
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    assert held == sources | configs | {"lightning_llm/py.typed"}
+    assert held == sources | configs | {"lightning_llm/py.typed", "lightning_llm/__init__.pyi"}
 
 
 @pytest.mark.slow

@@ -13,9 +13,9 @@ class Augmentation:
 
     speeds: tuple[float, ...] = (1.0,)
     frequency_masks: int = 0
-    frequency_mask_bins: int = 0
+    frequency_mask_bins: int = 27
     time_masks: int = 0
-    time_mask_share: float = 0.0
+    time_mask_share: float = 0.05
 
     def __post_init__(self) -> None:
         if not self.speeds or not all(0.5 <= speed <= 2 for speed in self.speeds):

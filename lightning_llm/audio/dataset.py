@@ -2,18 +2,22 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import fields
 from functools import cached_property
+from typing import Any
 
 import torch
 
-from lightning_llm.audio.features import FeatureName, Normalize
+from lightning_llm.audio.augment import Augmentation
+from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.task import SpeechTask, TokenizerChoice
 from lightning_llm.data.corpus import CorpusOptions
 from lightning_llm.data.dataset import Batch, PlannedDataset
 from lightning_llm.data.sources.source import Sources
 from lightning_llm.data.stats import DataStats, total
 from lightning_llm.data.stream import Unit
+from lightning_llm.errors import UserError, suggestion
 
 
 class ASRDataset(PlannedDataset):
@@ -27,11 +31,11 @@ class ASRDataset(PlannedDataset):
     Args:
         manifest: A file, folder, glob, URL or `Source`, or a list of them.
         tokenizer: A Hub name, a folder, a tokenizer, or `chars`. Give a validation set the training set's `tokenizer`.
-        normalize: As in `ASRDataModule`, but off by default.
         ctc_subsampling: Frames for each output of a CTC model. If set, clips too short for their labels are left out.
         rank: Which of the `world_size` shares of each step this is.
         world_size: The number of processes that train together.
         batches_per_step: Micro-batches in one optimiser step, over all ranks. Default: `world_size`.
+        speech_options: Those of `ASRDataModule`, from `features` to `cache_features`. `normalize` is `none` by default.
     """
 
     def __init__(
@@ -39,24 +43,6 @@ class ASRDataset(PlannedDataset):
         manifest: Sources,
         tokenizer: TokenizerChoice = "chars",
         *,
-        features: FeatureName = "kaldi",
-        normalize: Normalize = "none",
-        vad: bool = False,
-        max_pause: float | None = None,
-        batch_frames: int = 16_000,
-        min_clip_frames: int = 10,
-        max_clip_frames: int = 5_000,
-        alphabet: str | None = None,
-        lowercase: bool = False,
-        strip_punctuation: bool = False,
-        add_bos: bool = False,
-        add_eos: bool = False,
-        speeds: Sequence[float] = (1.0,),
-        frequency_masks: int = 0,
-        frequency_mask_bins: int = 27,
-        time_masks: int = 0,
-        time_mask_share: float = 0.05,
-        cache_features: bool = False,
         ctc_subsampling: int | None = None,
         rank: int = 0,
         world_size: int = 1,
@@ -68,8 +54,12 @@ class ASRDataset(PlannedDataset):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_limit: int | str | None = None,
         max_bad_fraction: float = 0.01,
+        **speech_options: Any,
     ) -> None:
-        task = SpeechTask.of(locals())
+        known = [field.name for part in (SpeechTask, Frontend, Augmentation) for field in fields(part)]
+        for name in speech_options.keys() - known:
+            raise UserError(f"ASRDataset has no option {name}.{suggestion(name, known)}")
+        task = SpeechTask.of(locals() | speech_options)
         options = CorpusOptions.of(locals())
         collate = self._collate_clips
         super().__init__(manifest, task.encoder(), task.packer(), collate, options, batches_per_step, rank, world_size)

@@ -15,11 +15,11 @@ from lightning_llm.errors import UserError, require_choice, require_positive
 class Frontend:
     """`ASRDataModule` explains each."""
 
-    features: FeatureName
-    normalize: Normalize
-    vad: bool
-    max_pause: float | None
-    max_clip_frames: int
+    features: FeatureName = "kaldi"
+    normalize: Normalize = "none"
+    vad: bool = False
+    max_pause: float | None = None
+    max_clip_frames: int = 5_000
 
     def __post_init__(self) -> None:
         require_choice(FeatureName, features=self.features)

@@ -34,14 +34,14 @@ class SpeechTask:
 
     frontend: Frontend
     augmentation: Augmentation
-    batch_frames: int
-    min_clip_frames: int
-    lowercase: bool
-    strip_punctuation: bool
-    add_bos: bool
-    add_eos: bool
-    cache_features: bool
-    alphabet: str | None
+    batch_frames: int = 16_000
+    min_clip_frames: int = 10
+    lowercase: bool = False
+    strip_punctuation: bool = False
+    add_bos: bool = False
+    add_eos: bool = False
+    cache_features: bool = False
+    alphabet: str | None = None
     tokenizer: TokenizerChoice = "chars"
     ctc_subsampling: int | None = None
     reader: type[AudioReader] = AudioReader
@@ -53,7 +53,7 @@ class SpeechTask:
         def build(part: Any, **others: Any) -> Any:
             return part(**{field.name: options[field.name] for field in fields(part) if field.name in options} | others)
 
-        augmentation = build(Augmentation, speeds=tuple(options["speeds"]))
+        augmentation = build(Augmentation, speeds=tuple(options.get("speeds", Augmentation.speeds)))
         tokenizer = "chars" if options["tokenizer"] is None else options["tokenizer"]
         task: SpeechTask = build(cls, frontend=build(Frontend), augmentation=augmentation, tokenizer=tokenizer)
         return task

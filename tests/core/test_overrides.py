@@ -11,6 +11,7 @@ from PIL import Image
 import lightning_llm
 from lightning_llm import (
     ASRDataModule,
+    ASRDataset,
     DPODataModule,
     GRPODataModule,
     MLMDataModule,
@@ -20,6 +21,7 @@ from lightning_llm import (
     TaskModule,
     UserError,
 )
+from lightning_llm.audio.task import SpeechTask
 from lightning_llm.core import options
 from lightning_llm.core.datamodule.chat import ChatDataModule
 from lightning_llm.core.module.base import BaseModule
@@ -221,3 +223,13 @@ def test_a_folder_that_holds_the_validation_and_test_files_trains_without_them(t
     assert [text in trained for seed in range(4) for text in documents(5, seed)[:1]] == [True, True, False, False]
     assert "train leaves out 2 file(s)" in capsys.readouterr().err
     assert PretrainDataModule(splits["val"], val=splits["val"], **TEXT).report()["records_kept"] == 5
+
+
+def test_the_speech_dataset_has_the_options_and_defaults_of_the_datamodule(tmp_path):
+    manifest = write_jsonl(tmp_path / "a.jsonl", clips(tmp_path))
+    own = inspect.signature(ASRDataModule).parameters
+    defaults = {name: each.default for name, each in own.items() if name not in ("train", "tokenizer", "kwargs")}
+    assert SpeechTask.of(defaults | {"tokenizer": None}) == SpeechTask.of({"tokenizer": None, "normalize": "per_bin"})
+    assert len(next(iter(ASRDataset(manifest, **defaults)))["transcripts"]) == 6
+    with pytest.raises(UserError, match=r"ASRDataset has no option time_mask\. Did you mean time_masks"):
+        ASRDataset(manifest, time_mask=1)

@@ -63,7 +63,8 @@ class ChatDataModule(TaskDataModule):
         variables, has_clock = self.chat_template_kwargs, "strftime_now" in str(self.tokenizer.chat_template)
         # The date is left out where it changes nothing, so that the cache serves on any day.
         day = self._date if has_clock and ChatTemplate(self.tokenizer, variables).prints_date() else None
-        return ChatOptions(self.max_length, self.truncation_mode, self.templated, variables, day, self.run_version > 1)
+        adds_eos = self.pipeline.version > 1
+        return ChatOptions(self.max_length, self.truncation_mode, self.templated, variables, day, adds_eos)
 
     def make_tokenizer(self, given: TokenizerChoice) -> PreTrainedTokenizerBase:
         tokenizer, choice = super().make_tokenizer(given), self._template_choice

@@ -1,9 +1,7 @@
 """The base of every task's data."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from copy import copy
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -14,12 +12,9 @@ from lightning import LightningDataModule
 from lightning.pytorch.utilities.types import EVAL_DATALOADERS
 from transformers import PreTrainedTokenizerBase
 
-from lightning_llm.console import say
-from lightning_llm.core.datamodule.corpora import Corpora
 from lightning_llm.core.datamodule.encoding import Context, Encoded, RecordEncoder, Rejected, current_context
-from lightning_llm.core.datamodule.evaluation import evaluation_infos
 from lightning_llm.core.datamodule.loader import BatchLoader
-from lightning_llm.core.datamodule.position import Position, place_in_job
+from lightning_llm.core.datamodule.pipeline import Pipeline
 from lightning_llm.core.datamodule.splits import Splits
 from lightning_llm.core.datamodule.survey import Preview, Report, samples_of
 from lightning_llm.core.datamodule.tables import Sample
@@ -28,15 +23,12 @@ from lightning_llm.core.options import Inputs, TokenizerChoice, refuse_unknown
 from lightning_llm.data.corpus import CorpusOptions
 from lightning_llm.data.dataset import IGNORE, Batch
 from lightning_llm.data.encoding import Columns, Dropped, Encoder, Example
-from lightning_llm.data.hashing import digest
 from lightning_llm.data.planning.cursor import Cursor
 from lightning_llm.data.planning.packing import Packer, WholeRecords, default_budget, require_room
-from lightning_llm.data.sources.listing import Pins
 from lightning_llm.data.stream import Stream, Unit
-from lightning_llm.errors import UserError, require_not_negative, require_positive, require_readable_version
-from lightning_llm.runtime import loop
+from lightning_llm.errors import UserError, require_not_negative, require_positive
 from lightning_llm.runtime.batch_info import BatchInfo, info_of
-from lightning_llm.runtime.checkpoint_state import is_plain, require_same_settings
+from lightning_llm.runtime.checkpoint_state import is_plain
 from lightning_llm.text.packed import pack_records
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer, tokenizer_digest
 
@@ -80,7 +72,7 @@ class TaskDataModule(LightningDataModule):
     roles: ClassVar[tuple[str, ...]] = ("",)
     """What a preview calls each of a record's sequences."""
     state_version: ClassVar[int] = 1
-    """A task raises it when the same files give other records. A resumed run keeps its own as `run_version`."""
+    """A task raises it when the same files give other records. A resumed run keeps its own: `pipeline.version`."""
 
     def __init__(
         self,
@@ -112,16 +104,12 @@ class TaskDataModule(LightningDataModule):
         self.max_length, self.batch_tokens = max_length, default_budget(batch_tokens, max_length)
         require_room(self.max_length, self.batch_tokens)
         self.collating = Collating()
-        self._options = CorpusOptions.of(locals())
-        self._splits = Splits(self._options.cache(), train=train, val=val, test=test)
-        self._given_tokenizer, self._workers, self._batches_per_step = tokenizer, num_workers, batches_per_step
-        self._position = Position(batches_per_step)
-        self._run_version = self.state_version
-        self._restored_folder = ""
-        self._met: object = None
+        options = CorpusOptions.of(locals())
+        splits = Splits(options.cache(), train=train, val=val, test=test)
+        self._pipeline = Pipeline(self, splits, options, batches_per_step)
+        self._given_tokenizer, self._workers = tokenizer, num_workers
         self._encoders: dict[bool, Encoder | None] = {}
-        self._corpora: Corpora | None = None
-        self._training: Stream | None = None
+        self._met: object = None
 
     # From a record to a batch.
 
@@ -210,132 +198,82 @@ class TaskDataModule(LightningDataModule):
         return self._tokenizer
 
     @property
-    def run_version(self) -> int:
-        return self._run_version
-
-    @property
-    def corpora(self) -> Corpora:
+    def pipeline(self) -> Pipeline:
         self._meet_module()
-        if self._corpora is None:
-            self._corpora = Corpora(self._splits, self._options, self._encoder_for_cache, lambda: self.trainer)
-        return self._corpora
+        return self._pipeline
 
     def forget(self) -> None:
         """Drop the encoders and every `cached_property`, since a setting that they were made from has changed."""
-        self._start_over(self._splits.pins)
+        self._pipeline.start_over(self._pipeline.splits.pins)
         self._encoders = {}
-        for name in [name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)]:
+        for name in _cached_names(self):
             delattr(self, name)
+
+    def encoder_for_cache(self, training: bool) -> Encoder:
+        encoder = self._encoder(training)
+        return RecordEncoder(self, encoder) if encoder is None or self._overrides("encode", "encode_batch") else encoder
 
     def report(self) -> dict[str, Any]:
         """Read all the data, and count what is kept and what is dropped, by reason and by source.
 
         A notebook, and `print`, show the dict as tables.
         """
-        return Report(self.corpora, self.unit)
+        return Report(self.pipeline.corpora(), self.unit)
 
     def preview(self, count: int = 3) -> list[Sample]:
         """The first sequences of training, each a list of `(text, trained)`. A notebook, and `print`, show a table."""
-        steps = Stream(self.stream().corpus, self.make_packer(), prefetch=False).steps(Cursor(), 1, 0, 1)
+        steps = Stream(self.pipeline.stream().corpus, self.make_packer(), prefetch=False).steps(Cursor(), 1, 0, 1)
         batches = (self._collate(True, each.read(), each.seed) for _, (each,) in steps)
         samples = (sample for batch in batches for sample in self.preview_of(batch))
         return Preview(islice(samples, max(count, 0)), self.roles)
-
-    def stream(self) -> Stream:
-        """The steps of training. Under a Trainer, what it must remember lies in the run's folder."""
-        corpora = self.corpora
-        if self._training is None:
-            corpus = corpora.train
-            self._training = Stream(corpus, self.make_packer(), on_every_rank=corpora.on_every_rank)
-            self._training.repeats = self.steps_per_batch()
-            if self.trainer is not None and "://" not in str(self.trainer.default_root_dir):
-                # Of a copy, as a task's `setup` may not have ended, and the encoder would keep the key that it has now.
-                content = self._plan_settings(), copy(corpus.preparer.encoder).key, corpus.version_digest()
-                name = self._restored_folder or digest(*content)[:16]
-                corpus.state_folder = Path(self.trainer.default_root_dir).resolve() / "data_state" / name
-        return self._training
 
     # Lightning's hooks.
 
     def setup(self, stage: str) -> None:
         self._meet_module()
-        if stage != "fit":
-            return
-        if self.trainer is not None and self.trainer.overfit_batches:  # type: ignore[attr-defined]
-            self._options = replace(self._options, shuffle=False)
-        if self.trainer is not None and self.trainer.global_step == 0:
-            self._position, self._restored_folder = Position(self._batches_per_step), ""
-            self._position.set_accumulation(self.trainer)
-            self._follow(self.state_version, keeps_apart=True)
-            self._start_over({})
-        # Remote sources wait for the checkpoint, which may have pinned them. Local mistakes show before a model loads.
-        if self._splits.are_local:
-            self._check()
+        if stage == "fit":
+            self.pipeline.begin_fit()
 
     def train_dataloader(self) -> BatchLoader:
+        pipeline = self.pipeline
         if self.trainer is not None and self.trainer.training:
-            self._position.align(self.trainer, type(self).__name__)
-            self._check()
-        return self._loader(lambda: self._position.rest_of_epoch(self.stream(), self.trainer, self.unit), True)
+            pipeline.position.align(self.trainer, type(self).__name__)
+            pipeline.check()
+        return self._loader(lambda: pipeline.position.rest_of_epoch(pipeline.stream(), self.trainer, self.unit), True)
 
     def val_dataloader(self) -> EVAL_DATALOADERS:
-        if "val" in self._splits or self._options.val_size is not None:
-            return self._loader(partial(self._evaluation, "val"), False)
+        if "val" in self.pipeline.splits or self.pipeline.options.val_size is not None:
+            return self._loader(partial(self.pipeline.evaluation, "val"), False)
         if self.trainer is not None and self.trainer.state.fn != "fit":
             raise UserError("There is nothing to validate on. Set val or val_size.")
         warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
         return []
 
     def test_dataloader(self) -> BatchLoader:
-        return self._loader(partial(self._evaluation, "test"), False)
+        return self._loader(partial(self.pipeline.evaluation, "test"), False)
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """Lightning reads a batch ahead, so this is the first moment at which a batch is known to be trained on."""
         if (info := info_of(batch)) is not None and self.trainer is not None:
             torch.manual_seed(info.micro_batch.seed)
             if self.trainer.training:
-                self._position.hand_out(info, self.trainer)
+                self._pipeline.position.hand_out(info, self.trainer)
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        if self._training is None:
-            return {}
-        return {
-            "version": self._run_version,
-            "keeps_apart": self._splits.keeps_apart,
-            "cursor": self._position.cursor(self.trainer).to_plain(),
-            "settings": self._plan_settings() | {"batches_per_step": self._position.step_size(self.trainer)},
-            "pins": self._splits.pins,
-            "state_folder": self._training.corpus.state_folder.name,
-        }
+        return self._pipeline.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        require_readable_version("This checkpoint", state_dict["version"], self.state_version)
-        if state_dict["version"] < self.state_version:
-            say("This run began with an earlier lightning_llm, and goes on choosing its records as that did.")
-        self._follow(state_dict["version"], state_dict.get("keeps_apart", False))
-        if state_dict["pins"]:
-            self._start_over(state_dict["pins"])
-        if self.trainer is not None and self.trainer.state.fn != "fit":
-            return
-        saved = state_dict["settings"]
-        step_size = self._batches_per_step or saved["batches_per_step"]
-        position = Position(step_size, Cursor.from_plain(state_dict["cursor"]))
-        position.set_accumulation(self.trainer)
-        require_same_settings(saved, self._plan_settings() | {"batches_per_step": step_size}, ("train", "tokenizer"))
-        self._position, self._restored_folder = position, Path(state_dict["state_folder"]).name
-        corpus = self.stream().corpus
-        corpus.state_folder = corpus.state_folder.with_name(self._restored_folder)
+        self.pipeline.restore(state_dict)
 
     def teardown(self, stage: str) -> None:
-        if self._training is not None:
-            self._training.close()
+        self._pipeline.close()
 
     def on_exception(self, exception: BaseException) -> None:
-        self.teardown("fit")
+        self._pipeline.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(["trainer", "_met", "_corpora", "_training"])
+        return vars(self) | {"trainer": None, "_met": None}
 
     @cached_property
     def _tokenizer(self) -> PreTrainedTokenizerBase:
@@ -360,13 +298,8 @@ class TaskDataModule(LightningDataModule):
     def _encoder(self, training: bool) -> Encoder | None:
         self._meet_module()
         if training not in self._encoders:
-            encoder = self.make_encoder(training)
-            self._encoders[training] = encoder
+            self._encoders[training] = self.make_encoder(training)
         return self._encoders[training]
-
-    def _encoder_for_cache(self, training: bool) -> Encoder:
-        encoder = self._encoder(training)
-        return RecordEncoder(self, encoder) if encoder is None or self._overrides("encode", "encode_batch") else encoder
 
     def _context(self) -> Context:
         return current_context.get() or Context(self._encoder(True))
@@ -375,37 +308,6 @@ class TaskDataModule(LightningDataModule):
         self.collating = Collating(seed, training)
         records = [record for unit in units for record in self.records_of(unit)]
         return self.collate(records if self._overrides("encode", "encode_batch") else list(map(self.expand, records)))
-
-    def _plan_settings(self) -> dict[str, Any]:
-        """All that decides the order and content of the steps. Stored runs are compared by these keys."""
-        corpus, options = self.stream().corpus, self._options
-        return {
-            "train": corpus.listing_digest,
-            **corpus.mix,
-            **{name: getattr(options, name) for name in ("val_size", "seed", "shuffle", "dedup", "window_size")},
-            **self.resume_settings(),
-            "limit_train_batches, in steps,": self.trainer and loop.steps_an_epoch(self.trainer),
-        }
-
-    def _follow(self, version: int, keeps_apart: bool) -> None:
-        if (version, keeps_apart) != (self._run_version, self._splits.keeps_apart):
-            self._run_version, self._splits.keeps_apart = version, keeps_apart
-            self.forget()
-
-    def _start_over(self, pins: Pins) -> None:
-        self.teardown("fit")
-        self._splits.start_over(pins)
-        self._corpora = self._training = None
-
-    def _check(self) -> None:
-        self.stream()
-        self.corpora.check_validation(self.unit)
-
-    def _evaluation(self, split: str) -> Iterator[BatchInfo]:
-        if split not in self._splits and split == "val":
-            self.stream()
-        windows = self.corpora.windows_of(split)
-        return evaluation_infos(windows, self.make_packer(), self._options.seed, *place_in_job(self.trainer))
 
     def _loader(self, infos: Callable[[], Iterator[BatchInfo]], training: bool) -> BatchLoader:
         # The tokenizer is settled before the workers start, or each would read an alphabet for itself.
@@ -416,9 +318,10 @@ class TaskDataModule(LightningDataModule):
 
 def public_settings(data: TaskDataModule) -> dict[str, Any]:
     """A subclass's public attributes of plain types, since they may decide what its records become."""
-    shared = {*vars(LightningDataModule()), "collating"}
-    own: Mapping[str, Any] = {name: value for name, value in vars(data).items() if name not in shared}
-    is_setting = (
-        name for name in own if name[0] != "_" and not isinstance(getattr(type(data), name, 0), cached_property)
-    )
-    return {name: own[name] for name in is_setting if is_plain(own[name])}
+    others = {*vars(LightningDataModule()), *_cached_names(data), "collating"}
+    own = {name: value for name, value in vars(data).items() if name not in others and not name.startswith("_")}
+    return {name: value for name, value in own.items() if is_plain(value)}
+
+
+def _cached_names(data: TaskDataModule) -> list[str]:
+    return [name for name in vars(data) if isinstance(getattr(type(data), name, None), cached_property)]

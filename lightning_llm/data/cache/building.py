@@ -8,18 +8,10 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import pyarrow as pa
 
+from lightning_llm.data import encoding
 from lightning_llm.data.cache.prepared import ShardBuilder
 from lightning_llm.data.cache.references import References
-from lightning_llm.data.encoding import (
-    Encoder,
-    EncodesShards,
-    Example,
-    Fatal,
-    MeetsFiles,
-    Outcome,
-    RefersToFiles,
-    TakesTags,
-)
+from lightning_llm.data.encoding import Encoder, Example, Fatal, Outcome
 from lightning_llm.data.formats import Malformed, Reader, ReadOptions, Record, open_reader, place
 from lightning_llm.data.formats.tags import TaggedReader
 from lightning_llm.data.planning.shards import Shard
@@ -48,7 +40,7 @@ def reader_of(shard: Shard, encoder: Encoder, path: Path, file: DataFile) -> Rea
     )
     reader = open_reader(path, file.name, options)
     listed_at = Path(file.listed_at) if isinstance(file, LocalFile) else path
-    if not isinstance(encoder, TakesTags) or (tags := encoder.tags_of(listed_at)) is None:
+    if not isinstance(encoder, encoding.TakesTags) or (tags := encoder.tags_of(listed_at)) is None:
         return reader
     if not isinstance(file, LocalFile):
         raise UserError(f"{file.name} is remote, but image_tags needs the data and its CSV file on this machine.")
@@ -80,8 +72,8 @@ def _encode(
     shard: Shard, encoder: Encoder, records: Iterable[_Numbered], builder: ShardBuilder, seen: References
 ) -> None:
     places: list[tuple[int, int]] = []
-    folders = [folder_of(file) for file in shard.files] if isinstance(encoder, RefersToFiles) else []
-    joins = isinstance(encoder, EncodesShards)
+    folders = [folder_of(file) for file in shard.files] if isinstance(encoder, encoding.RefersToFiles) else []
+    joins = isinstance(encoder, encoding.EncodesShards)
 
     def values() -> Iterator[Any]:
         for file, (_, position, value) in records:
@@ -90,7 +82,7 @@ def _encode(
                 builder.reject(value, file, position)
                 continue
             if folders:
-                value, paths = cast(RefersToFiles, encoder).locate(value, folders[file])
+                value, paths = cast(encoding.RefersToFiles, encoder).locate(value, folders[file])
                 seen.add(paths)
             places.append((file, position))
             yield value
@@ -103,12 +95,12 @@ def _encode(
             raise UserError(f"{place(shard.files[file].name, position)}: {outcome.detail}")
         else:
             builder.reject(outcome, file, position)
-    if isinstance(encoder, MeetsFiles):
+    if isinstance(encoder, encoding.MeetsFiles):
         seen.add(encoder.take_files())
 
 
 def _outcomes(encoder: Encoder, batches: Iterable[list[Any]], source: Source) -> Iterable[tuple[int, Outcome]]:
-    if isinstance(encoder, EncodesShards):
+    if isinstance(encoder, encoding.EncodesShards):
         return encoder.encode_shard(batches, source)
     return enumerate(outcome for batch in batches for outcome in encoder.encode(batch, source))
 

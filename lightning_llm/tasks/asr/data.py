@@ -100,7 +100,7 @@ class ASRDataModule(TaskDataModule):
 
     def has_tokenizer(self) -> bool:
         """Without training data, an alphabet has to come from the model."""
-        return "train" in self.corpora.splits or self._given.known_tokenizer is not None
+        return "train" in self.pipeline.splits or self._given.known_tokenizer is not None
 
     def keep_alphabet(self, tokenizer: PreTrainedTokenizerBase) -> None:
         """Take that of a model that resumes or is evaluated, in place of one that is read from the data."""
@@ -114,7 +114,7 @@ class ASRDataModule(TaskDataModule):
         if self._has_met:
             return
         theirs, self._has_met = model.tokenizer(), True
-        if "train" in self.corpora.splits and model.settings.get("learns_characters"):
+        if "train" in self.pipeline.splits and model.settings.get("learns_characters"):
             self._models_characters = characters_of(theirs)
         follows = self._follows_model and not self._models_characters and theirs is not None
         tokenizer = theirs if follows and theirs else self._given.tokenizer
@@ -125,8 +125,8 @@ class ASRDataModule(TaskDataModule):
     def make_tokenizer(self, given: TokenizerChoice) -> PreTrainedTokenizerBase:
         """`chars` without an `alphabet` reads the transcripts of `train`, to find their characters."""
         if (tokenizer := self._task.known_tokenizer or self._alphabet) is None:
-            read = partial(self._task.tokenizer_from, self.stream().corpus, self._models_characters)
-            tokenizer = self._alphabet = self.corpora.on_every_rank(read)
+            read = partial(self._task.tokenizer_from, self.pipeline.stream().corpus, self._models_characters)
+            tokenizer = self._alphabet = self.pipeline.on_every_rank(read)
         return tokenizer
 
     def make_encoder(self, training: bool) -> Encoder:
@@ -153,10 +153,10 @@ class ASRDataModule(TaskDataModule):
         return public_settings(self) | self._task.settings() | {"tokenizer": given and tokenizer_digest(given)}
 
     def _task_for(self, training: bool) -> SpeechTask:
-        task = replace(self._task, reader=FirstPartReader if self.run_version == 1 else AudioReader)
+        task = replace(self._task, reader=FirstPartReader if self.pipeline.version == 1 else AudioReader)
         return task if training else task.for_evaluation()
 
     @cached_property
     def _collators(self) -> dict[bool, Collator]:
-        tokenizer, cache = self.tokenizer, self.corpora.options.cache()
+        tokenizer, cache = self.tokenizer, self.pipeline.options.cache()
         return {training: self._task_for(training).collator(tokenizer, cache) for training in (True, False)}

@@ -26,12 +26,7 @@ from lightning_llm.modeling.speech.ctc import ctc_loss, error_counts
 from lightning_llm.modeling.speech.recogniser import KIND, Recogniser, measure
 from lightning_llm.modeling.speech.transcription import LONGEST_RECORDING, text_of, transcribe
 from lightning_llm.runtime.batch_info import info_of
-from lightning_llm.runtime.checkpoint_state import (
-    STATE_KEY,
-    is_plain,
-    module_state,
-    require_same_settings,
-)
+from lightning_llm.runtime.checkpoint_state import STATE_KEY, is_plain, module_state, require_same_settings
 from lightning_llm.runtime.strategies import with_whole_weights
 from lightning_llm.tasks.asr.data import ASRDataModule
 from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
@@ -201,8 +196,9 @@ class ASRModule(BaseModule):
         for number, loader in enumerate(loaders if isinstance(loaders, list | tuple) else [loaders]):
             if str(number) == source and isinstance(dataset := getattr(loader, "dataset", loader), ASRDataset):
                 return dataset.stats
-        data = self._data()
-        return (data.corpora.stats_of(split) if isinstance(data, ASRDataModule) else {}).get(source, DataStats())
+        # Clips that are held out of `train` have passed its filters, so none of them is left out.
+        windows = data.pipeline.evaluations.get(split) if isinstance(data := self._data(), ASRDataModule) else None
+        return windows.stats.get(source, DataStats()) if windows else DataStats()
 
     def _keep_samples(self, batch: Any, heard: list[str]) -> None:
         clips = zip(batch["audio_paths"], batch["transcripts"], heard, strict=True)
