@@ -37,7 +37,12 @@ def train_ours(
     task: str, options: Options, records: Records, epochs: int, folder: Path, **model_settings: Any
 ) -> tuple[float, float]:
     import lightning_llm
+    from examples.weighted_sft import WeightedData, WeightedSFT
 
+    if task == "Weighted":
+        new_module, new_data = WeightedSFT, WeightedData
+    else:
+        new_module, new_data = (getattr(lightning_llm, task + kind) for kind in ("Module", "DataModule"))
     folder.mkdir()
     (path := folder / "records.json").write_text(json.dumps(records))
     settings = {
@@ -46,15 +51,12 @@ def train_ours(
         "batch_tokens": options.batch_tokens,
         "shuffle": False,
     }
-    new_data = getattr(lightning_llm, f"{task}DataModule")
     batches = sum(1 for _ in new_data(path, **settings).train_dataloader())
     data = new_data(
         path, **settings, batches_per_step=math.ceil(batches / math.ceil(len(records) / options.records_a_step))
     )
     clock = StepClock(options.device)
-    module = getattr(lightning_llm, f"{task}Module")(
-        new_model(options.model, options.device), learning_rate=LEARNING_RATE, **model_settings
-    )
+    module = new_module(new_model(options.model, options.device), learning_rate=LEARNING_RATE, **model_settings)
     hooks = {"on_train_start": clock.tick, "on_train_end": clock.tick}
     metrics = _training.fit(module, data, options, folder, hooks, max_epochs=epochs)
     return clock.seconds, metrics["loss"]

@@ -1,4 +1,4 @@
-"""Speech as a task of the data engine: its encoder, its packer and its collators, from one set of options."""
+"""Speech as a task: its encoder, its packer and its collators, from one set of options."""
 
 import os
 from collections.abc import Iterable, Mapping
