@@ -47,7 +47,7 @@ def explain(error: ArgumentError, parser: ArgumentParser, arguments: Sequence[st
 
 def task_classes(section: str) -> list[str]:
     """What can be the `class_path` of `model` or of `data`."""
-    names = (name for name in lightning_llm.__all__ if name.endswith("Module") and not name.startswith("Task"))
+    names = (name for name in dir(lightning_llm) if name.endswith("Module") and not name.startswith("Task"))
     return [f"lightning_llm.{name}" for name in names if name.endswith("DataModule") == (section == "data")]
 
 

@@ -4,7 +4,6 @@
 """
 
 import shutil
-import sys
 import tarfile
 import tempfile
 from contextlib import chdir, suppress
@@ -18,11 +17,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_llm.cli import main
 from lightning_llm.demos.data.speech import speak
-from tests import tasks
 from tests.audio.clips import encoded
 from tests.compatibility.examples import FOLDER, anonymous
 from tests.harness.tiny import LLAMA, SGD, documents, write_jsonl
-from tests.tasks import judges
 from tests.tasks.chats import BYTES, conversations, pairs, saved_model
 from tests.tasks.judges import prompts, stopping_model
 
@@ -124,9 +121,6 @@ def _config(kind, model, data):
 
 
 def resume():
-    # The first release's GRPO run names its reward function by the place that it had then.
-    sys.modules.setdefault("tests.modules", tasks)
-    sys.modules.setdefault("tests.modules.judges", judges)
     main(["fit", "--config", "run/config.yaml"])
 
 

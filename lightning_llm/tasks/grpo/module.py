@@ -205,9 +205,8 @@ class GRPOModule(TaskModule):
         terms = self._loss(padded(policy), padded(rollout.old), anchor, *on_device)
         tokens = int(lengths.sum())
         ratios = len(lengths) if self._loss.importance_sampling_level == "sequence" else tokens
-        sums: Sums = {"loss": terms.loss, "targets": self._loss.targets(lengths)} | mean_of(
-            "clip_ratio", terms.clipped, ratios
-        )
+        sums: Sums = {"loss": terms.loss, "targets": self._loss.targets(lengths)}
+        sums |= mean_of("clip_ratio", terms.clipped, ratios)
         return sums | (mean_of("kl", terms.kl, tokens) if self._loss.beta else {})
 
     def _rollout_sums(self, rollout: Rollout, rewards: Tensor, spreads: Tensor) -> Sums:
