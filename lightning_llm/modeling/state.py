@@ -1,7 +1,7 @@
 """Borrow a model, and give it back as it was."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -52,11 +52,9 @@ def quiet() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> AbstractContextManager[None]:
     """Evaluation mode. Each submodule gets its own mode back, since a frozen part may differ from the rest."""
-    with overridden((module, "training", False) for module in model.modules()):
-        yield
+    return overridden((module, "training", False) for module in model.modules())
 
 
 @contextmanager

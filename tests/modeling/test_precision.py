@@ -6,9 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from lightning_llm.modeling.loading.pretrained import load_model
-from lightning_llm.modeling.packed.causal import CausalLM
 from lightning_llm.modeling.packed.chunked_loss import LogitTransform
 from lightning_llm.modeling.packed.chunked_loss_compiled import CompiledLoss, compiled_kernel
+from lightning_llm.modeling.packed.model import CausalLM
 from lightning_llm.modeling.precision import with_right_products
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

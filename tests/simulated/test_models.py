@@ -10,7 +10,7 @@ from transformers import BatchEncoding
 
 from lightning_llm.modeling.generation.completions import Prompts, Sampler
 from lightning_llm.modeling.generation.sampling import Sampling
-from lightning_llm.modeling.packed.causal import CausalLM
+from lightning_llm.modeling.packed.model import CausalLM
 from lightning_llm.modeling.transfer import on_host, send, send_ahead
 from tests.harness.launch import succeed
 from tests.modeling import conftest as models

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from lightning_llm import PretrainDataModule, PretrainModule, SFTDataModule, SFTModule, UserError
 from lightning_llm.modeling.packed.chunked_loss import LogitTransform, Teaching
-from lightning_llm.modeling.packed.head import chunked_logits, fused_soft_cross_entropy
+from lightning_llm.modeling.packed.head import chunked_logits, fused_cross_entropy
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 from tests.harness.tiny import LLAMA, WITH_DROPOUT, check_same_weights, documents, ids_of, trainer, write_jsonl
 from tests.tasks.chats import BYTES, PLAIN_SGD, new_model, pairs, saved_model
@@ -35,7 +35,7 @@ def test_chunks_give_the_loss_and_gradients_of_whole_logits(weight, temperature,
     states, their_head = torch.randn(23, 8), torch.nn.Linear(8, teacher_rows)
     ours, theirs = LogitTransform(2.0, 0.8), LogitTransform(3.0)
     teaching = Teaching(chunked_logits(states, their_head, theirs, chunk), weight, temperature)
-    found = fused_soft_cross_entropy(hidden, head, targets, ours, teaching, chunk=chunk)
+    found = fused_cross_entropy(hidden, head, targets, ours, chunk=chunk, teaching=teaching)
     expected, kl = formula(ours(head(hidden)), theirs(their_head(states)), targets, weight, temperature)
     torch.testing.assert_close((found.total, found.kl), (expected, kl))
     inputs = (hidden, *head.parameters())
@@ -47,7 +47,9 @@ def test_neither_models_whole_logits_exist():
     hidden, head, plain = torch.randn(rows, 4, requires_grad=True), torch.nn.Linear(4, vocabulary), LogitTransform()
     with profile(profile_memory=True) as profiled:
         teaching = Teaching(chunked_logits(hidden, head, plain), 0.4, 2.0)
-        fused_soft_cross_entropy(hidden, head, torch.zeros(rows, dtype=torch.long), plain, teaching).total.backward()
+        fused_cross_entropy(
+            hidden, head, torch.zeros(rows, dtype=torch.long), plain, teaching=teaching
+        ).total.backward()
     assert 0 < max(event.self_cpu_memory_usage for event in profiled.events()) <= 4 * vocabulary * rows / 8
 
 

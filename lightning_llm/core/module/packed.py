@@ -18,8 +18,7 @@ from lightning_llm.modeling.loading.lora import base_of
 from lightning_llm.modeling.packed.chunked_loss import Teaching
 from lightning_llm.modeling.packed.image_text import ImageTextLM, Shown
 from lightning_llm.modeling.packed.isolation import is_causal
-from lightning_llm.modeling.packed.masked import MaskedLM
-from lightning_llm.modeling.packed.model import PackedModel
+from lightning_llm.modeling.packed.model import MaskedLM, PackedModel
 from lightning_llm.modeling.packed.outputs import HiddenStates, LogProbs, Loss
 from lightning_llm.modeling.packed.segments import row_of, token_types_of, weights_of
 from lightning_llm.modeling.state import exact_frequencies

@@ -11,9 +11,9 @@ from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.generation.decoding import CACHED_ATTENTION, CachingDecoder, Decoder, RecomputingDecoder
 from lightning_llm.modeling.generation.sampling import Dice, Sampling
 from lightning_llm.modeling.packed.attention import Unsupported
-from lightning_llm.modeling.packed.causal import CausalLM
 from lightning_llm.modeling.packed.flops import counting
 from lightning_llm.modeling.packed.forward import Runner
+from lightning_llm.modeling.packed.model import CausalLM
 from lightning_llm.modeling.packed.probe import failure_of, tolerance_of
 from lightning_llm.modeling.packed.segments import Segments
 from lightning_llm.modeling.precision import cast_once

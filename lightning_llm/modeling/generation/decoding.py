@@ -17,7 +17,7 @@ from transformers.masking_utils import sdpa_mask
 
 from lightning_llm.data.dataset import IGNORE
 from lightning_llm.modeling.packed.attention import Scoring, by_key_head, written_out
-from lightning_llm.modeling.packed.causal import CausalLM
+from lightning_llm.modeling.packed.model import CausalLM
 from lightning_llm.modeling.precision import product_dtype
 from lightning_llm.modeling.transfer import send, send_ahead
 

@@ -2,6 +2,8 @@
 
 import json
 import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,20 +12,19 @@ import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_llm.errors import UserError, one_line
-from lightning_llm.modeling.loading.folders import pack_folder, unpacked
 from lightning_llm.modeling.loading.lora import base_of
 from lightning_llm.modeling.loading.source import ModelSource
 from lightning_llm.modeling.state import quiet
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 
 _WEIGHT_OPTIONS = {"dtype", "torch_dtype", "revision", "subfolder", "cache_dir"}
+# Maps every byte to one character and back, which makes any file a plain string.
+_BYTES_AS_TEXT = "latin-1"
 
 
 def describe(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, auto_class: Any) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as name, quiet():
-        tokenizer.save_pretrained(name)
-        model.config.save_pretrained(name)
-        files = pack_folder(Path(name))
+    with quiet():
+        files = pack_files(tokenizer.save_pretrained, model.config.save_pretrained)
     generation = getattr(model, "generation_config", None)
     return {
         "auto_class": auto_class.__name__,
@@ -61,3 +62,25 @@ def _from_files(auto_class: Any, folder: Path, trust_remote_code: bool) -> PreTr
     defaults = {"attn_implementation": None, "experts_implementation": None}
     model: PreTrainedModel = auto_class.from_config(config, trust_remote_code=trust_remote_code, **defaults)
     return model
+
+
+def pack_files(*writers: Callable[[Path], object]) -> dict[str, str]:
+    """The small files that `writers` put into a folder, as plain values that a checkpoint can hold."""
+    with tempfile.TemporaryDirectory() as name:
+        for write in writers:
+            write(Path(name))
+        files = (path for path in Path(name).rglob("*") if path.is_file())
+        return {path.relative_to(name).as_posix(): path.read_bytes().decode(_BYTES_AS_TEXT) for path in files}
+
+
+@contextmanager
+def unpacked(files: Mapping[str, str]) -> Iterator[Path]:
+    """A temporary folder with the files of `pack_files`."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name).resolve()
+        for file, content in files.items():
+            if "\0" in file or folder not in (path := (folder / file).resolve()).parents:
+                raise UserError(f"This checkpoint names a file outside its model's folder: {file}.")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content.encode(_BYTES_AS_TEXT))
+        yield folder

@@ -34,10 +34,7 @@ def rows_to_add(
 
 
 def _untrained_rows(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    template: ChatTemplate,
-    own: PreTrainedTokenizerBase,
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate, own: PreTrainedTokenizerBase
 ) -> list[int]:
     """All special tokens of the template, if the model does not know those that frame a turn. `own` is its tokenizer.
 

@@ -6,15 +6,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import (
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForMaskedLM,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.models.auto import modeling_auto
 
 from lightning_llm.compat.transformers import has_class_for
 from lightning_llm.data.sources.remote.models import model_folder
@@ -89,7 +82,7 @@ def _dtype(given: object) -> torch.dtype | str | None:
 def _require_kind(auto_class: Any, config: PreTrainedConfig, place: str) -> None:
     """Refuse another kind of model. transformers would put a causal head on BERT, which then sees its own labels."""
     known = has_class_for(auto_class, config) or auto_class.__name__ in getattr(config, "auto_map", {})
-    if auto_class is not AutoModelForCausalLM:
+    if auto_class is not modeling_auto.AutoModelForCausalLM:
         if not known:
             raise UserError(f"{place} is a {config.model_type} model, which {auto_class.__name__} cannot load.")
     elif not known or _sees_ahead(config):
@@ -101,13 +94,13 @@ def _require_kind(auto_class: Any, config: PreTrainedConfig, place: str) -> None
 
 def _sees_ahead(config: PreTrainedConfig) -> bool:
     decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
-    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING or config.model_type in _BIDIRECTIONAL
+    encoder = type(config) in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING or config.model_type in _BIDIRECTIONAL
     return config.is_encoder_decoder or (encoder and not decoder)
 
 
 def _has_no_masked_head(model: PreTrainedModel) -> bool:
     decodes = model.can_generate() and not _sees_ahead(model.config)
-    known: object = MODEL_FOR_MASKED_LM_MAPPING.get(type(model.config), None)
+    known: object = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING.get(type(model.config), None)
     return decodes or (model.get_output_embeddings() is None and type(model) is not known)
 
 
@@ -115,9 +108,9 @@ def _from_object(auto_class: Any, model: Any, options: dict[str, Any], dtype: ob
     if not isinstance(model, nn.Module) or not isinstance(getattr(model, "config", None), PreTrainedConfig):
         raise UserError(f"model is a {type(model).__name__}, but must be a name, a folder or a transformers model.")
     given: Any = model
-    if auto_class is AutoModelForCausalLM and (not given.can_generate() or _sees_ahead(given.config)):
+    if auto_class is modeling_auto.AutoModelForCausalLM and (not given.can_generate() or _sees_ahead(given.config)):
         raise UserError(f"model is a {type(model).__name__}, not a causal language model with an output head.")
-    if auto_class is AutoModelForMaskedLM and _has_no_masked_head(given):
+    if auto_class is modeling_auto.AutoModelForMaskedLM and _has_no_masked_head(given):
         raise UserError(f"model is a {type(model).__name__}, not a masked language model with an output head.")
     if isinstance(dtype, torch.dtype):
         # model.to would also round the rotary frequencies, which from_pretrained keeps in float32.

@@ -1,5 +1,6 @@
 """Where a run's model comes from. That is enough to build it again, so a checkpoint need not hold frozen weights."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,15 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_llm.data.sources.local import expand_home
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.loading.lora import (
-    add_adapter,
-    base_of,
-    find_adapter,
-    has_adapter,
-    load_adapter,
-    trained_rows,
-    with_trained_rows,
-)
+from lightning_llm.modeling.loading import lora
 from lightning_llm.modeling.loading.pretrained import load_model
 from lightning_llm.modeling.loading.vocabulary import fit_to_tokenizer, vocabulary_size
 from lightning_llm.modeling.state import quiet, seeded
@@ -44,7 +37,7 @@ class ModelSource:
         source, options = self.model if given is None else given, self.model_kwargs
         if isinstance(source, str):
             _refuse_unfinished_run(source)
-        if (adapter := find_adapter(source, options) if isinstance(source, str) else None) is not None:
+        if (adapter := lora.find_adapter(source, options) if isinstance(source, str) else None) is not None:
             source, options = adapter.base, options | {"revision": adapter.config.get("revision")}
         with seeded(self.seed, torch.device("cpu")):
             config = self.model_config if given is None else None
@@ -53,21 +46,21 @@ class ModelSource:
                 # The adapter may have trained rows for tokens that its base lacks.
                 if (adapter.folder / "tokenizer_config.json").is_file():
                     fit_to_tokenizer(model, load_tokenizer(adapter.folder))
-                model = load_adapter(model, adapter, self.lora)
-            new_tokens = range(0) if tokenizer is None else fit_to_tokenizer(base_of(model), tokenizer)
-            if tokenizer is not None and self.lora is not None and (adapter is not None or not has_adapter(model)):
+                model = lora.load_adapter(model, adapter, self.lora)
+            new_tokens = range(0) if tokenizer is None else fit_to_tokenizer(lora.base_of(model), tokenizer)
+            if tokenizer is not None and self.lora is not None and (adapter is not None or not lora.has_adapter(model)):
                 new_tokens = self._with_spare_rows(new_tokens, str(adapter.folder) if adapter else model.name_or_path)
-            if new_tokens and has_adapter(model):
+            if new_tokens and lora.has_adapter(model):
                 raise UserError(
                     f"The tokenizer has {len(new_tokens)} tokens that the model's adapter was made without, and it "
                     "could not learn them. Start from its merged export."
                 )
-            if self.lora is not None and not has_adapter(model):
+            if self.lora is not None and not lora.has_adapter(model):
                 # An exported adapter names its base, and must find it from any working folder.
                 model.name_or_path = anchored(model.name_or_path or "")
-                model = add_adapter(model, {"revision": options.get("revision")} | self.lora, new_tokens)
+                model = lora.add_adapter(model, {"revision": options.get("revision")} | self.lora, new_tokens)
         if self.token_rows:
-            model = with_trained_rows(model, [*trained_rows(model), *self.token_rows])
+            model = lora.with_trained_rows(model, [*lora.trained_rows(model), *self.token_rows])
         return model
 
     def tokenizer(self, name: str) -> PreTrainedTokenizerBase:
@@ -76,21 +69,17 @@ class ModelSource:
         given = {key: self.model_kwargs[key] for key in self.model_kwargs.keys() & {"revision", "trust_remote_code"}}
         # Left unset, transformers stops to ask on the terminal.
         hub = {"trust_remote_code": False} | given
-        adapter = find_adapter(name, self.model_kwargs)
+        adapter = lora.find_adapter(name, self.model_kwargs)
         if adapter is not None and not (adapter.folder / "tokenizer_config.json").is_file():
             return load_tokenizer(adapter.base, **hub | {"revision": adapter.config.get("revision")})
         return load_tokenizer(name, **hub)
 
     def _with_spare_rows(self, grown: range, name: str | None) -> range:
         """All new tokens: those in `grown`, and those that got one of the spare rows that Qwen and others have."""
-        if not name:
-            return grown
-        try:
-            with quiet():
-                known = vocabulary_size(self.tokenizer(name))
-        except UserError:
-            return grown
-        return range(min(known, grown.start), grown.stop)
+        if name:
+            with suppress(UserError), quiet():
+                return range(min(vocabulary_size(self.tokenizer(name)), grown.start), grown.stop)
+        return grown
 
 
 def export_in(name: str) -> str:

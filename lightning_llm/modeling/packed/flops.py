@@ -106,9 +106,8 @@ def _sizes(modules: Iterable[nn.Module], experts_visited: int | None) -> tuple[f
             # ZeRO-3 leaves an empty tensor in a weight's place.
             shape = getattr(weight, "ds_shape", weight.shape)
             if len(shape) > 1 and "bias" not in name:
-                used = math.prod(shape) * (
-                    experts_visited / shape[0] if experts_visited and holds_experts(module) else 1
-                )
+                share = experts_visited / shape[0] if experts_visited and holds_experts(module) else 1
+                used = math.prod(shape) * share
                 size, trained = size + used, trained + used * weight.requires_grad
     return size, trained
 

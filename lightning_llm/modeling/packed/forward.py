@@ -1,7 +1,7 @@
 """Run a model's own forward pass on a packed row or on padded batches, changing the model only while it runs."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +21,7 @@ from lightning_llm.modeling.state import overridden
 from lightning_llm.modeling.transfer import send
 
 _Forwards = dict[nn.Module, Callable[..., Any]]
+_Change = tuple[object, str, Any]
 
 
 class Runner:
@@ -62,17 +63,16 @@ class Runner:
 
     def __call__(self, inputs: dict[str, Any], mask: PackedMask | None = None) -> Any:
         """The model's output: with packed attention if `mask` is given, else with its own."""
+        forwards = self._precise() | self._compiled
         if mask is None:
-            with self._switched(None, self._forwards()):
+            with self._switched(None, forwards):
                 return self._call(**inputs, use_cache=False, return_dict=True)
         # With a padding mask transformers does not search the positions for sequences, which waits for the GPU.
         everything = torch.ones_like(inputs["input_ids"])
         if mask.segments.shared:
             # A balancing loss weighs each token by this mask, so a shared one counts for each of its sequences.
-            everything = torch.zeros_like(everything).index_add_(
-                1, places := mask.segments.key_places, everything[:, places]
-            )
-        forwards = self._forwards()
+            places = mask.segments.key_places
+            everything = torch.zeros_like(everything).index_add_(1, places, everything[:, places])
         if mask.mixing is not None:
             separation = Separation(mask.segments, mask.mixing, lockstep.is_sharded(self.model))
             forwards |= {mixer: partial(separation, mixer.forward) for mixer in self.mixers}
@@ -85,67 +85,46 @@ class Runner:
             current_mask.reset(token)
 
     @contextmanager
-    def attending(self, implementation: str | None) -> Iterator[None]:
-        """Use another attention implementation within the block; None keeps the model's.
+    def attending(self, implementation: str | None, changes: Iterable[_Change] = ()) -> Iterator[None]:
+        """Use another attention implementation within the block, with any other `changes`; None keeps the model's.
 
         Either way, nothing in it has cuDNN plan attention, or waits for the device to look up a trained row.
         """
         configs = self._configs if implementation else []
         settings = [(config, ATTENTION_ATTRIBUTE, implementation) for config in configs]
         tables = [merging_override(table, send) for table in self._tables]
-        with without_cudnn_attention(), overridden([*settings, *tables]):
+        with without_cudnn_attention(), overridden([*settings, *tables, *changes]):
             yield
 
-    @contextmanager
-    def decoding(self, implementation: str | None) -> Iterator[None]:
+    def decoding(self, implementation: str | None) -> AbstractContextManager[None]:
         """Switch the model for direct calls. Its blocks stay uncompiled, as they are not made for those shapes."""
         forwards = [(module, "forward", forward) for module, forward in self._precise().items()]
-        with self.attending(implementation), overridden(forwards):
-            yield
+        return self.attending(implementation, forwards)
 
     def _precise(self) -> _Forwards:
         return {module: partial(with_right_products, module.forward) for module in self._imprecise}
 
-    def _forwards(self) -> _Forwards:
-        return self._precise() | self._compiled
+    def _switched(self, implementation: str | None, forwards: _Forwards) -> AbstractContextManager[None]:
+        def checkpointed(checkpoint: Any, layer: nn.Module, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # The backward pass runs a checkpointed layer again after our call has ended, so it switches for itself.
+            blocks = [(block, "forward", forwards[block]) for block in layer.modules() if block in forwards]
 
-    @contextmanager
-    def _switched(self, implementation: str | None, forwards: _Forwards) -> Iterator[None]:
+            def switched(*args: Any, **kwargs: Any) -> Any:
+                with self.attending(implementation, [*blocks, *self._modes(layer.modules())]):
+                    return function(*args, **kwargs)
+
+            return checkpoint(switched, *args, **kwargs)
+
         name = CHECKPOINT_ATTRIBUTE
-        checkpoints = [
-            (module, name, partial(self._checkpoint, vars(module)[name], module, implementation, forwards))
-            for module in self._modules
-            if name in vars(module)
-        ]
+        checkpoints = [(m, name, partial(checkpointed, vars(m)[name], m)) for m in self._modules if name in vars(m)]
         blocks = [(block, "forward", forward) for block, forward in forwards.items()]
         # A layer is only checkpointed in training mode, so it loses that mode inside its checkpoint.
         outside = (m for m in self._modules if not (isinstance(m, GradientCheckpointingLayer) and name in vars(m)))
-        with self.attending(implementation), overridden([*checkpoints, *blocks, *self._modes(outside)]):
-            yield
+        return self.attending(implementation, [*checkpoints, *blocks, *self._modes(outside)])
 
-    def _modes(self, modules: Iterable[nn.Module]) -> list[tuple[object, str, Any]]:
+    def _modes(self, modules: Iterable[nn.Module]) -> list[_Change]:
         """Evaluation mode is the one switch that reaches functional dropout and a router's noise too."""
         return [] if self._dropout else [(module, "training", False) for module in modules]
-
-    def _checkpoint(
-        self,
-        checkpoint: Callable[..., Any],
-        layer: nn.Module,
-        implementation: str | None,
-        forwards: _Forwards,
-        function: Callable[..., Any],
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        """The backward pass runs a checkpointed layer again after our call has ended, so it switches for itself."""
-        blocks = [(block, "forward", forwards[block]) for block in layer.modules() if block in forwards]
-
-        def switched(*args: Any, **kwargs: Any) -> Any:
-            with self.attending(implementation), overridden([*blocks, *self._modes(layer.modules())]):
-                return function(*args, **kwargs)
-
-        return checkpoint(switched, *args, **kwargs)
 
 
 def _states_as_logits(model: PreTrainedModel, **inputs: Any) -> Any:

@@ -2,35 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_llm.compat.peft import trains_rows, with_trained_rows
+from lightning_llm.modeling.packed import chunked_loss
 from lightning_llm.modeling.packed.attention import Unsupported
-from lightning_llm.modeling.packed.chunked_loss import (
-    ChunkedLoss,
-    Linear,
-    LogitTransform,
-    SoftTargetLoss,
-    Teaching,
-    TiledLoss,
-    chunks,
-)
+from lightning_llm.modeling.packed.chunked_loss import ChunkedLoss, Linear, LogitTransform, SoftTargetLoss, Teaching
 from lightning_llm.modeling.packed.chunked_loss_compiled import CompiledLoss, compiled_kernel
+from lightning_llm.modeling.packed.outputs import Loss
 from lightning_llm.modeling.precision import product_dtype
 from lightning_llm.modeling.transfer import send
-
-
-class SoftLoss(NamedTuple):
-    """Sums over the targets: the whole loss, which alone has a gradient, its two parts, and the argmax hits."""
-
-    total: Tensor
-    nll: Tensor
-    kl: Tensor
-    correct: Tensor | None
 
 
 def as_linear(head: Any) -> Linear:
@@ -52,16 +37,27 @@ def fused_cross_entropy(
     count_correct: bool = False,
     chunk: int | None = None,
     weights: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
+    smoothing: float = 0.0,
+    teaching: Teaching | None = None,
+) -> Loss:
     """Summed cross-entropy of `hidden` [N, width] against `targets` [N], and the argmax hits if asked for.
 
-    `weights` [N] multiply each target's term.
+    `weights` [N] multiply each target's term. Smoothed labels and the forward KL from a teacher take the same pass.
     """
     inputs = (hidden, head.weight, head.bias)
-    narrowed = hidden.detach().to(_product_dtype(hidden, head))
-    chunked = _fastest(narrowed, head, transform, _wanted(inputs), chunk, count_correct)
-    nll = -chunked.run(targets, _at_most_one(weights))
-    return _with_gradient(_sum(nll, weights), chunked, weights, inputs), chunked.correct
+    begin = partial(SoftTargetLoss, teaching, smoothing) if teaching or smoothing else _fastest
+    chunked = begin(_narrowed(hidden, head), head, transform, _wanted(inputs), chunk, count_correct)
+    # The weights' size meets the gradients only when those are float32.
+    size = 1.0 if weights is None else _largest(weights)
+    log_probs = chunked.run(targets, None if weights is None else weights / size)
+    if isinstance(chunked, SoftTargetLoss):
+        nll, kl = _sum(smoothing * chunked.uniform - (1 - smoothing) * log_probs, weights), _sum(chunked.kl, weights)
+        total = teaching.blend(nll, kl) if teaching else nll
+    else:
+        total, nll, kl = _sum(-log_probs, weights), None, None
+    if chunked.learns:
+        total = _KnownGradient.apply(total, chunked.gradients, chunked.factor * size, *inputs)
+    return Loss(total, len(targets), None, chunked.correct, nll, kl)
 
 
 def fused_log_probs(
@@ -78,36 +74,15 @@ def fused_log_probs(
     """
     inputs = (hidden, head.weight, head.bias)
     begin = partial(_fastest, head=head, transform=transform, chunk=chunk)
-    dtype, wanted = _product_dtype(hidden, head), _wanted(inputs)
+    narrowed, wanted = _narrowed(hidden, head), _wanted(inputs)
     if slopes is None or not any(wanted):
-        log_probs: Tensor = _LogProbs.apply(begin, dtype, wanted, targets, *inputs)
+        log_probs: Tensor = _LogProbs.apply(begin, narrowed, wanted, targets, *inputs)
         return log_probs
-    chunked, slopes = begin(hidden.detach().to(dtype), wanted=wanted), slopes / _largest(slopes)
+    chunked, slopes = begin(narrowed, wanted=wanted), slopes / _largest(slopes)
     log_probs = chunked.run(targets, slopes)
     # A zero with the gradient of the weighted sum. Whatever multiple of `slopes` reaches the result scales it.
     carrier: Tensor = _KnownGradient.apply(log_probs.new_zeros(()), chunked.gradients, -chunked.factor, *inputs)
     return log_probs + carrier * (slopes / slopes.square().sum().clamp_min(1))
-
-
-def fused_soft_cross_entropy(
-    hidden: Tensor,
-    head: Linear,
-    targets: Tensor,
-    transform: LogitTransform,
-    teaching: Teaching | None,
-    count_correct: bool = False,
-    chunk: int | None = None,
-    weights: Tensor | None = None,
-    smoothing: float = 0.0,
-) -> SoftLoss:
-    """Cross-entropy with smoothed labels, blended with the forward KL from a teacher, in the same single pass."""
-    inputs = (hidden, head.weight, head.bias)
-    narrowed = hidden.detach().to(_product_dtype(hidden, head))
-    chunked = SoftTargetLoss(teaching, smoothing, narrowed, head, transform, _wanted(inputs), chunk, count_correct)
-    log_probs = chunked.run(targets, _at_most_one(weights))
-    nll, kl = _sum(smoothing * chunked.uniform - (1 - smoothing) * log_probs, weights), _sum(chunked.kl, weights)
-    total = teaching.blend(nll, kl) if teaching else nll
-    return SoftLoss(_with_gradient(total, chunked, weights, inputs), nll, kl, chunked.correct)
 
 
 def soft_cross_entropy(
@@ -117,26 +92,26 @@ def soft_cross_entropy(
     count_correct: bool,
     weights: Tensor | None,
     smoothing: float,
-) -> SoftLoss:
+) -> Loss:
     """The same loss for a model whose own head has made its `logits` [N, vocabulary]."""
     nll = _sum(functional.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing), weights)
     total, kl = nll, logits.new_zeros(())
     if teaching:
         tempered = (logits / teaching.temperature).log_softmax(1)
-        for rows in chunks(logits):
+        for rows in chunked_loss.chunks(logits):
             taught = teaching.log_probs(rows, logits.shape[1])
             terms = functional.kl_div(tempered[rows, : taught.shape[1]], taught, reduction="none", log_target=True)
             kl = kl + _sum(terms.sum(1), None if weights is None else weights[rows])
         total = teaching.blend(nll, kl)
     correct = (logits.argmax(1) == targets).sum() if count_correct else None
-    return SoftLoss(total, nll.detach(), kl.detach(), correct)
+    return Loss(total, len(targets), None, correct, nll.detach(), kl.detach())
 
 
 def chunked_logits(
     hidden: Tensor, head: Linear, transform: LogitTransform, chunk: int | None = None
 ) -> Callable[[slice], Tensor]:
     """A function from a chunk of the rows of `hidden` to their logits, in one buffer and without a gradient."""
-    chunked = ChunkedLoss(hidden.detach().to(_product_dtype(hidden, head)), head, transform, [False] * 3, chunk)
+    chunked = ChunkedLoss(_narrowed(hidden, head), head, transform, [False] * 3, chunk)
 
     def logits(rows: slice) -> Tensor:
         with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
@@ -147,7 +122,7 @@ def chunked_logits(
 
 def _fastest(hidden: Tensor, *arguments: Any, **options: Any) -> ChunkedLoss:
     if hidden.is_cpu:
-        return TiledLoss(hidden, *arguments, **options)
+        return chunked_loss.TiledLoss(hidden, *arguments, **options)
     is_compiled = hidden.is_cuda and hidden.itemsize == 2 and compiled_kernel(hidden.device)
     return (CompiledLoss if is_compiled else ChunkedLoss)(hidden, *arguments, **options)
 
@@ -156,27 +131,12 @@ def _largest(weights: Tensor) -> Tensor:
     return torch.cat([weights.abs(), weights.new_full((1,), 1e-30)]).max()
 
 
-def _at_most_one(weights: Tensor | None) -> Tensor | None:
-    """The weights' size meets the gradients only when those are float32, in `_with_gradient`."""
-    return None if weights is None else weights / _largest(weights)
-
-
 def _sum(terms: Tensor, weights: Tensor | None) -> Tensor:
     return (terms if weights is None else terms * weights).sum()
 
 
-def _with_gradient(
-    total: Tensor, chunked: ChunkedLoss, weights: Tensor | None, inputs: tuple[Tensor | None, ...]
-) -> Tensor:
-    if not chunked.learns:
-        return total
-    factor = chunked.factor if weights is None else chunked.factor * _largest(weights)
-    joined: Tensor = _KnownGradient.apply(total, chunked.gradients, factor, *inputs)
-    return joined
-
-
-def _product_dtype(hidden: Tensor, head: Linear) -> torch.dtype:
-    return product_dtype(hidden.device, head.weight.dtype)
+def _narrowed(hidden: Tensor, head: Linear) -> Tensor:
+    return hidden.detach().to(product_dtype(hidden.device, head.weight.dtype))
 
 
 def _wanted(inputs: tuple[Tensor | None, ...]) -> list[bool]:
@@ -191,16 +151,10 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        begin: Callable[..., ChunkedLoss],
-        dtype: torch.dtype,
-        wanted: list[bool],
-        targets: Tensor,
-        hidden: Tensor,
-        *_: Tensor | None,
+        ctx: Any, begin: Callable[..., ChunkedLoss], hidden: Tensor, wanted: list[bool], targets: Tensor, *_: Any
     ) -> Tensor:
         ctx.begin, ctx.wanted, ctx.runs_again = begin, wanted, any(wanted[1:])
-        chunked = begin(hidden.to(dtype), wanted=[False] * 3 if ctx.runs_again else wanted)
+        chunked = begin(hidden, wanted=[False] * 3 if ctx.runs_again else wanted)
         ctx.factor = chunked.factor
         ctx.save_for_backward(targets, chunked.hidden if ctx.runs_again else chunked.hidden_gradient)
         return chunked.run(targets)

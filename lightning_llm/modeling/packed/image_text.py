@@ -1,8 +1,8 @@
 """A model that also sees images. How it places and attends to their tokens is its own affair."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -19,9 +19,10 @@ from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.loading.lora import base_of, find_adapter
 from lightning_llm.modeling.loading.pretrained import HUB_OPTIONS
 from lightning_llm.modeling.loading.source import ModelSource
-from lightning_llm.modeling.packed.causal import CausalLM
+from lightning_llm.modeling.packed.model import CausalLM
 from lightning_llm.modeling.packed.outputs import Pass, joined
-from lightning_llm.modeling.packed.segments import Segments
+from lightning_llm.modeling.packed.segments import Row, Segments
+from lightning_llm.modeling.state import overridden
 
 Inputs = Mapping[str, Tensor]
 
@@ -41,19 +42,13 @@ class ImageTextLM(CausalLM):
 
     _shown: Shown | None = None
 
-    @contextmanager
-    def seeing(self, shown: Shown) -> Iterator[None]:
-        self._shown = shown
-        try:
-            yield
-        finally:
-            self._shown = None
+    def seeing(self, shown: Shown) -> AbstractContextManager[None]:
+        return overridden([(self, "_shown", shown)])
 
-    def _pass(
-        self, ids: Tensor, positions: Tensor, labels: Tensor, lengths: Sequence[int], *args: Any, **kwargs: Any
-    ) -> Pass:
+    def _pass(self, row: Row, *args: Any, **kwargs: Any) -> Pass:
         if self._shown is None:
-            return super()._pass(ids, positions, labels, lengths, *args, **kwargs)
+            return super()._pass(row, *args, **kwargs)
+        ids, _, labels, lengths = row
         predicted = self._predicted(Segments(lengths, ids.device), labels)
         places = torch.arange(ids.shape[1]).split(list(lengths))
         sequences = list(zip(places, self._shown.of_sequences or [{}] * len(places), strict=True))
@@ -69,7 +64,7 @@ class ImageTextLM(CausalLM):
         for _ in range(passes - len(pictured)):
             spare = self._shown.spare
             parts.append((self._with_images(spare, torch.full_like(spare["input_ids"][0], IGNORE)), 0.0))
-        parts += self._text_part(ids, positions, labels, [own for own, inputs in sequences if not inputs])
+        parts += self._text_part(row, [own for own, inputs in sequences if not inputs])
         return self._with_whole_tower(joined(parts))
 
     def _with_whole_tower(self, result: Pass) -> Pass:
@@ -80,16 +75,15 @@ class ImageTextLM(CausalLM):
         zero = sum(weight.flatten()[0] * 0 for weight in weights if weight.requires_grad)
         return result._replace(states=result.states + zero)
 
-    def _text_part(
-        self, ids: Tensor, positions: Tensor, labels: Tensor, places: list[Tensor]
-    ) -> list[tuple[Pass, float]]:
+    def _text_part(self, row: Row, places: list[Tensor]) -> list[tuple[Pass, float]]:
+        ids, positions, labels, _ = row
         if not lockstep.most(self.model, len(places)):
             return []
         if not places:
             nothing = torch.zeros_like(ids[:, :1])
-            return [(super()._pass(nothing, nothing, nothing + IGNORE, [1]), 0.0)]
+            return [(super()._pass((nothing, nothing, nothing + IGNORE, [1])), 0.0)]
         own = torch.cat(places)
-        part = super()._pass(ids[:, own], positions[:, own], labels[:, own], list(map(len, places)))
+        part = super()._pass((ids[:, own], positions[:, own], labels[:, own], list(map(len, places))))
         return [(part._replace(places=own[part.places]), len(own) / ids.shape[1])]
 
     def _with_images(self, inputs: Inputs, predicted: Tensor) -> Pass:

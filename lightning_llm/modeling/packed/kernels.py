@@ -26,9 +26,8 @@ def torch_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, 
     attend = importlib.import_module("torch.nn.attention.varlen").varlen_attn
     shares = query.shape[1] != key.shape[1] and "enable_gqa" in inspect.signature(attend).parameters
     states = (key, _as_wide(value, key)) if shares else _for_each_head(query, key, _as_wide(value, key))
-    options = {"scale": scoring.scale, "window_size": _reach(segments, scoring)} | (
-        {"enable_gqa": True} if shares else {}
-    )
+    options = {"scale": scoring.scale, "window_size": _reach(segments, scoring)}
+    options |= {"enable_gqa": True} if shares else {}
     return _narrowed(attend(query, *_keys_and_bounds(*states, segments), **options), value)
 
 

@@ -11,20 +11,14 @@ from transformers import PreTrainedModel
 
 from lightning_llm.data.dataset import IGNORE
 from lightning_llm.modeling import lockstep
+from lightning_llm.modeling.packed import head
 from lightning_llm.modeling.packed.attention import PackedMask
-from lightning_llm.modeling.packed.chunked_loss import Teaching
+from lightning_llm.modeling.packed.chunked_loss import Linear, Teaching
 from lightning_llm.modeling.packed.flops import Cost
 from lightning_llm.modeling.packed.forward import Runner, at_rows, feeding, narrowing
-from lightning_llm.modeling.packed.head import (
-    as_linear,
-    fused_cross_entropy,
-    fused_log_probs,
-    fused_soft_cross_entropy,
-    soft_cross_entropy,
-)
 from lightning_llm.modeling.packed.outputs import HiddenStates, LogProbs, Loss, Pass, joined
 from lightning_llm.modeling.packed.probe import probe
-from lightning_llm.modeling.packed.segments import Segments, padded_batches, share_prompts
+from lightning_llm.modeling.packed.segments import Row, Segments, padded_batches, share_prompts
 from lightning_llm.modeling.precision import product_dtype
 from lightning_llm.modeling.transfer import on_host, send, send_ahead
 
@@ -87,19 +81,16 @@ class PackedModel:
 
         `weights` [T] lie at their labels' places.
         """
-        found = self._pass(input_ids, position_ids, labels, lengths, types=token_type_ids)
+        found = self._pass((input_ids, position_ids, labels, lengths), types=token_type_ids)
         states, targets, places, aux = found.in_order() if teaching else found
         if weights is not None:
             weights = send(weights, states.device).float().index_select(0, send(places + self.causal, states.device))
         if (transform := self.route.transform) is None:
-            soft = soft_cross_entropy(states.float(), targets, teaching, count_correct, weights, smoothing)
-            return Loss(soft.total, len(targets), aux, soft.correct, soft.nll, soft.kl)
-        fused = states, as_linear(self.model.get_output_embeddings()), targets, transform
-        if teaching or smoothing:
-            soft = fused_soft_cross_entropy(*fused, teaching, count_correct, weights=weights, smoothing=smoothing)
-            return Loss(soft.total, len(targets), aux, soft.correct, soft.nll, soft.kl)
-        total, correct = fused_cross_entropy(*fused, count_correct, weights=weights)
-        return Loss(total, len(targets), aux, correct)
+            loss = head.soft_cross_entropy(states.float(), targets, teaching, count_correct, weights, smoothing)
+        else:
+            fused = states, self._linear(), targets, transform, count_correct
+            loss = head.fused_cross_entropy(*fused, weights=weights, smoothing=smoothing, teaching=teaching)
+        return loss._replace(aux=aux)
 
     def log_probs(
         self,
@@ -118,14 +109,13 @@ class PackedModel:
         `slopes`, one for each label, are as for `fused_log_probs`.
         """
         shared = shared if self.route.shares_prompts else ()
-        found = self._pass(input_ids, position_ids, labels, lengths, shared, token_type_ids)
+        found = self._pass((input_ids, position_ids, labels, lengths), shared, token_type_ids)
         states, targets, places, aux = found.in_order()
-        if self.route.transform is None:
+        if (transform := self.route.transform) is None:
             values = -functional.cross_entropy(states.float() / temperature, targets, reduction="none")
         else:
-            head = as_linear(self.model.get_output_embeddings())
             known = None if slopes is None else send(slopes, states.device)
-            values = fused_log_probs(states, head, targets, self.route.transform.at(temperature), slopes=known)
+            values = head.fused_log_probs(states, self._linear(), targets, transform.at(temperature), slopes=known)
         return LogProbs(values, places + self.causal, lengths, aux)
 
     def hidden_states(
@@ -138,24 +128,20 @@ class PackedModel:
     ) -> HiddenStates:
         """The last layer's state of every token. A token that is `shared` is computed once."""
         shared = shared if self.route.shares_prompts else ()
-        states, _, _, aux = self._pass(input_ids, position_ids, input_ids, lengths, shared, token_type_ids).in_order()
+        states, _, _, aux = self._pass((input_ids, position_ids, input_ids, lengths), shared, token_type_ids).in_order()
         if any(shared):
             states = states.index_select(0, share_prompts(lengths, shared, states.device)[0].key_places)
         return HiddenStates(states, lengths, aux)
+
+    def _linear(self) -> Linear:
+        return head.as_linear(self.model.get_output_embeddings())
 
     def _predicted(self, segments: Segments, labels: Tensor) -> Tensor:
         """The label that each position predicts, shape [T]. Only positions that have one leave the model."""
         return segments.next_labels(labels) if self.causal and not self._gives_states else labels.flatten().long()
 
-    def _pass(
-        self,
-        ids: Tensor,
-        positions: Tensor,
-        labels: Tensor,
-        lengths: Sequence[int],
-        shared: Sequence[int] = (),
-        types: Tensor | None = None,
-    ) -> Pass:
+    def _pass(self, row: Row, shared: Sequence[int] = (), types: Tensor | None = None) -> Pass:
+        ids, positions, labels, lengths = row
         if not ids.shape == positions.shape == labels.shape == (1, sum(lengths)):
             shapes = [list(tensor.shape) for tensor in (ids, positions, labels)]
             raise ValueError(f"The lengths call for tensors of shape [1, {sum(lengths)}], but they have {shapes}.")
@@ -173,7 +159,7 @@ class PackedModel:
             result = self._forward(inputs, predicted, PackedMask(segments, self.route.kernels, self.route.mixing))
         else:
             segments, kept = share_prompts(lengths, shared, segments.device)
-            inputs = {name: row[:, kept] for name, row in inputs.items()}
+            inputs = {name: values[:, kept] for name, values in inputs.items()}
             result = self._forward(inputs, predicted[kept], PackedMask(segments, self.route.branch_kernels))
             result = result._replace(places=kept[result.places])
         self.cost.add(segments, 0 if self._gives_states else len(result.places))
@@ -191,8 +177,8 @@ class PackedModel:
         else:
             output, states = self._states(inputs, mask, rows)
         if self._announce is not None and torch.is_grad_enabled():
-            head = "its own" if self.route.transform is None else "the fused"
-            self._announce(f"{self._attention_of(mask)} and {head} head")
+            which = "its own" if self.route.transform is None else "the fused"
+            self._announce(f"{self._attention_of(mask)} and {which} head")
             self._announce = None
         return Pass(states, targets, places, output.aux_loss if self.route.balanced else None)
 
@@ -206,12 +192,12 @@ class PackedModel:
 
     def _states(self, inputs: dict[str, Any], mask: PackedMask | None, rows: Tensor) -> tuple[Any, Tensor]:
         """The model's output, and at `rows` the hidden states for the fused head, or else the logits."""
-        head = self.model.get_output_embeddings()
+        layer = self.model.get_output_embeddings()
         if self.route.transform is not None:
-            with feeding(head, lambda hidden: hidden.detach()[:, :0]) as collected:
+            with feeding(layer, lambda hidden: hidden.detach()[:, :0]) as collected:
                 return self._runner(inputs, mask), at_rows(collected[0], rows)
         if self.route.selects_rows:
-            with feeding(head, lambda hidden: at_rows(hidden, rows)[None]):
+            with feeding(layer, lambda hidden: at_rows(hidden, rows)[None]):
                 output = self._runner(inputs, mask)
             return output, output.logits.squeeze(0)
         output = self._runner(inputs, mask)
@@ -238,3 +224,24 @@ class PackedModel:
             part = self._forward(inputs, predicted[index].where(counted, IGNORE).flatten())
             parts.append((part._replace(places=index.flatten()[part.places]), int(counted.sum()) / len(ids)))
         return joined(parts)
+
+
+class CausalLM(PackedModel):
+    """Each position predicts the next label of its own sequence."""
+
+    causal = True
+
+    @torch.no_grad()
+    def predictions(self, row: Row, chunk: int | None = None) -> Callable[[slice], Tensor]:
+        """A function that gives the logits for a chunk of the row's labels, counted in their order."""
+        states = self._pass(row).in_order().states
+        if self.route.transform is None:
+            # A token that a model forbids would turn the divergence into 0 times infinity.
+            return lambda rows: states[rows].float().clamp_min(-1e9)
+        return head.chunked_logits(states, self._linear(), self.route.transform, chunk)
+
+
+class MaskedLM(PackedModel):
+    """Each position sees its whole sequence, or its window of it, and predicts its own label."""
+
+    causal = False

@@ -151,10 +151,8 @@ class _Probe:
     def _run(self, **options: Any) -> Any:
         """A forward pass in the chosen layout."""
         if self.route.packed:
-            return self.runner(
-                {"input_ids": self.ids, "position_ids": self.positions + self.route.first_position, **options},
-                self.mask,
-            )
+            positions = self.positions + self.route.first_position
+            return self.runner({"input_ids": self.ids, "position_ids": positions, **options}, self.mask)
         return self.runner(self.first | options)
 
     def _alone(self) -> Tensor:
@@ -277,7 +275,7 @@ class _Probe:
         with feeding(self.head, lambda hidden: hidden[:, :0]):
             self._run()
         targets = logits.argmin(1)
-        total, _ = fused_cross_entropy(collected[0][0], linear, targets, transform)
+        total = fused_cross_entropy(collected[0][0], linear, targets, transform).total
         expected = functional.cross_entropy(logits, targets, reduction="sum")
         self._require_close(total.view(1, 1), expected.view(1, 1), "the fused head gives another loss")
         self.route.transform = transform

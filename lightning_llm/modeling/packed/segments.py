@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,17 +14,8 @@ from lightning_llm.modeling.transfer import on_host, send
 # A padded batch holds at most this many places for each real token.
 _MOST_PADDING = 1.25
 
-Row = tuple[Tensor, Tensor, Tensor, list[int]]
+Row = tuple[Tensor, Tensor, Tensor, Sequence[int]]
 """Sequences end to end: `input_ids`, `position_ids` and `labels` of shape [1, T] on the host, and their lengths."""
-
-
-class ByShape(NamedTuple):
-    """The places in the row of the sorted queries and keys, the way back, and each lot's count, queries and keys."""
-
-    queries: Tensor
-    keys: Tensor
-    back: Tensor
-    lots: list[tuple[int, int, int]]
 
 
 class Segments:
@@ -78,14 +68,17 @@ class Segments:
         return [torch.cat([own[trunk][:size], places]) for places, trunk, size in spans]
 
     @cached_property
-    def by_shape(self) -> ByShape:
-        """Segments with equally many queries and keys brought together, so that each lot is one batch."""
+    def by_shape(self) -> tuple[Tensor, Tensor, Tensor, list[tuple[int, int, int]]]:
+        """Segments with equally many queries and keys brought together, so that each lot is one batch.
+
+        The places in the row of the sorted queries and keys, the way back, and each lot's count, queries and keys.
+        """
         shapes = list(zip(self.lengths, self.keys.lengths, strict=True))
         order = sorted(range(len(shapes)), key=shapes.__getitem__)
         of_each = torch.arange(sum(self.lengths)).split(self.lengths), self._keys_of_each
         queries, keys = (torch.cat([places[number] for number in order]) for places in of_each)
         lots = [(len(list(lot)), *shape) for shape, lot in groupby(shapes[number] for number in order)]
-        return ByShape(send(queries, self.device), send(keys, self.device), send(queries.argsort(), self.device), lots)
+        return send(queries, self.device), send(keys, self.device), send(queries.argsort(), self.device), lots
 
     def chunked(self, size: int) -> "Segments":
         """Every segment cut into pieces of `size`, counted from its own start."""

@@ -5,7 +5,6 @@ The folder has `config.json`, `model.safetensors` and `tokenizer/`. Loading it r
 
 import json
 import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -20,8 +19,8 @@ from transformers import PreTrainedTokenizerBase
 from lightning_llm.audio.features import BINS
 from lightning_llm.audio.frontend import Frontend
 from lightning_llm.errors import UserError, one_line, require_readable_version
-from lightning_llm.modeling.loading.exports import exporting
-from lightning_llm.modeling.loading.folders import pack_folder, unpacked
+from lightning_llm.modeling.loading.blueprint import pack_files, unpacked
+from lightning_llm.modeling.loading.exports import exporting, is_recogniser
 from lightning_llm.modeling.loading.source import export_in
 from lightning_llm.modeling.speech.conformer import Conformer, ConformerConfig
 from lightning_llm.modeling.speech.ctc import best_paths
@@ -70,9 +69,7 @@ class Recogniser(nn.Module):
 
     def description(self) -> dict[str, str]:
         """The files of an export but for the weights, as plain values for a checkpoint."""
-        with tempfile.TemporaryDirectory() as name:
-            self._save_description(Path(name))
-            return pack_folder(Path(name))
+        return pack_files(self._save_description)
 
     @classmethod
     def described(cls, description: Mapping[str, str], encoder: nn.Module | None) -> "Recogniser":
@@ -94,7 +91,10 @@ class Recogniser(nn.Module):
 
     @classmethod
     def _without_weights(cls, folder: Path, name: str, encoder: nn.Module | None) -> "Recogniser":
-        config = _read_config(folder, name)
+        if not is_recogniser(folder):
+            raise UserError(f"{name} is not a speech model. Give a finished run, or a folder that export wrote.")
+        config = json.loads((folder / "config.json").read_bytes())
+        require_readable_version(name, config.get("version"), FORMAT_VERSION)
         try:
             frontend, own = Frontend(**config["frontend"]), config["own_encoder"]
             conformer = None if own else ConformerConfig.of(config["conformer"])
@@ -148,14 +148,3 @@ def _save_weights(weights: Mapping[str, Tensor], folder: Path) -> None:
     # safetensors refuses tensors that share memory, as tied weights do.
     copies = {name: weight.detach().cpu().contiguous().clone() for name, weight in weights.items()}
     save_file(copies, folder / "model.safetensors")
-
-
-def _read_config(folder: Path, name: str) -> dict[str, Any]:
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError):
-        config = None
-    if not isinstance(config, dict) or config.get("kind") != KIND:
-        raise UserError(f"{name} is not a speech model. Give a finished run, or a folder that export wrote.")
-    require_readable_version(name, config.get("version"), FORMAT_VERSION)
-    return config

@@ -13,7 +13,7 @@ from lightning_llm.core.module.task import TaskModule
 from lightning_llm.modeling.generation.completions import Prompts, Sampler
 from lightning_llm.modeling.generation.sampling import Sampling
 from lightning_llm.modeling.loading.vocabulary import stop_tokens, vocabulary_size
-from lightning_llm.modeling.packed.causal import CausalLM
+from lightning_llm.modeling.packed.model import CausalLM
 from lightning_llm.modeling.packed.segments import row_of
 from lightning_llm.runtime.batch_info import BatchInfo
 from lightning_llm.tasks.grpo.data import RolloutSize

@@ -6,7 +6,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from lightning_llm.modeling.generation.completions import Prompts, Sampler
 from lightning_llm.modeling.generation.sampling import Dice, Sampling
-from lightning_llm.modeling.packed.causal import CausalLM
+from lightning_llm.modeling.packed.model import CausalLM
 
 PROMPTS = [torch.tensor(ids) for ids in ([5, 9, 30, 41, 7, 8], [11], [60, 61, 62])]
 STOPS = range(3, 12)

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, BertConfig,
 
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.pretrained import load_model, position_limit
-from lightning_llm.modeling.packed.causal import CausalLM
+from lightning_llm.modeling.packed.model import CausalLM
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 LLAMA = SIZES | {"model_type": "llama", "intermediate_size": 16}

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import RwkvConfig, RwkvForCausalLM
 from transformers.models.lfm2 import modeling_lfm2
 
-from lightning_llm.modeling.packed.causal import CausalLM
+from lightning_llm.modeling.packed.model import CausalLM
 from tests.modeling.conftest import with_trained_rows
 
 FAST = ["llama", "qwen3", "gemma2", "gpt2", "mixtral", "mistral", "gpt_oss", "llama4_text", "phi", "cohere", "granite"]

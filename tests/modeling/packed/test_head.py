@@ -22,7 +22,7 @@ def test_any_chunk_size_gives_the_plain_loss_gradients_and_hits(chunk, scale, ca
     targets[:5] = head(hidden)[:5].argmax(1)
     logits = cap * torch.tanh(head(hidden) * scale / cap) if cap else head(hidden) * scale
     expected = functional.cross_entropy(logits, targets, reduction="sum")
-    total, correct = fused_cross_entropy(hidden, head, targets, LogitTransform(scale, cap), True, chunk)
+    total, _, _, correct, *_ = fused_cross_entropy(hidden, head, targets, LogitTransform(scale, cap), True, chunk)
     inputs = (hidden, *head.parameters())
     torch.testing.assert_close(total, expected)
     torch.testing.assert_close(torch.autograd.grad(total * 0.37, inputs), torch.autograd.grad(expected * 0.37, inputs))
@@ -38,7 +38,7 @@ def test_a_vocabulary_of_many_tiles_gives_the_loss_gradients_and_hits_of_double_
     targets = logits.argmax(1).where(torch.rand(len(hidden)) < 0.5, torch.randint(5003, (len(hidden),)))
     targets[0] = 5002
     expected, inputs = functional.cross_entropy(logits, targets, reduction="sum"), (hidden, *head.parameters())
-    total, correct = fused_cross_entropy(hidden, head, targets, PLAIN, True)
+    total, _, _, correct, *_ = fused_cross_entropy(hidden, head, targets, PLAIN, True)
     torch.testing.assert_close(total, expected.float())
     assert correct == (logits.argmax(1) == targets).sum()
     for found, wanted in zip(torch.autograd.grad(total, inputs), torch.autograd.grad(expected, inputs), strict=True):
@@ -47,7 +47,7 @@ def test_a_vocabulary_of_many_tiles_gives_the_loss_gradients_and_hits_of_double_
 
 def test_of_equal_logits_the_first_is_the_prediction():
     hidden, head, _ = problem(rows=3, vocabulary=5000, bias=False)
-    assert fused_cross_entropy(hidden * 0, head, torch.tensor([0, 1, 4096]), PLAIN, True)[1] == 1
+    assert fused_cross_entropy(hidden * 0, head, torch.tensor([0, 1, 4096]), PLAIN, True).correct == 1
 
 
 def test_a_target_of_vanishing_probability_has_a_finite_loss():
@@ -61,7 +61,7 @@ def test_only_the_needed_products_are_computed(learning, frozen, products):
     hidden, head, targets = problem(bias=False)
     head.requires_grad_(not frozen)
     with profile() as recorded, torch.set_grad_enabled(learning):
-        total, _ = fused_cross_entropy(hidden, head, targets, PLAIN)
+        total = fused_cross_entropy(hidden, head, targets, PLAIN).total
         if learning:
             total.backward()
     assert sum(event.name in ("aten::mm", "aten::addmm_") for event in recorded.events()) == products
@@ -82,7 +82,7 @@ def test_autocast_keeps_the_small_gradients_of_rare_tokens(dtype, tolerance, dev
     head.bias.data[1000:] = -8  # Probabilities near 3e-7, which float16 holds to two or three bits.
     expected = torch.autograd.grad(functional.cross_entropy(head(hidden), targets, reduction="sum"), head.weight)[0]
     with torch.autocast(device, dtype):
-        total, _ = fused_cross_entropy(hidden, head, targets, PLAIN)
+        total = fused_cross_entropy(hidden, head, targets, PLAIN).total
     found = torch.autograd.grad(total * 2**16, head.weight)[0] / 2**16
     assert total.dtype == torch.float32
     assert (found - expected)[1000:].norm() < tolerance * expected[1000:].norm()
@@ -93,13 +93,13 @@ def test_float16_sums_of_large_states_do_not_overflow():
     hidden = torch.full((256, 16), 500.0)
     targets = head(hidden).argmin(1)
     with torch.autocast("cpu", torch.float16):
-        total, _ = fused_cross_entropy(hidden, head, targets, PLAIN)
+        total = fused_cross_entropy(hidden, head, targets, PLAIN).total
     found = torch.autograd.grad(total, head.weight)[0]
     torch.testing.assert_close(found[targets[0]], torch.full((16,), -256 * 500.0), rtol=2e-3, atol=0)
 
 
 def test_a_second_backward_pass_is_refused():
-    total, _ = fused_cross_entropy(*problem(), PLAIN)
+    total = fused_cross_entropy(*problem(), PLAIN).total
     total.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="one backward pass"):
         total.backward()
@@ -141,7 +141,7 @@ def test_an_extreme_logit_gives_what_the_plain_loss_gives(bias, token):
     hidden, head, targets = problem(vocabulary=600)
     head.bias.data[token], targets[0] = bias, 0
     expected, inputs = functional.cross_entropy(head(hidden), targets, reduction="sum"), (hidden, *head.parameters())
-    total, correct = fused_cross_entropy(hidden, head, targets, PLAIN, True)
+    total, _, _, correct, *_ = fused_cross_entropy(hidden, head, targets, PLAIN, True)
     torch.testing.assert_close(total, expected, equal_nan=True)
     assert correct == (head(hidden).argmax(1) == targets).sum()
     if expected.isfinite():
@@ -150,6 +150,6 @@ def test_an_extreme_logit_gives_what_the_plain_loss_gives(bias, token):
 
 def test_no_rows_give_no_loss_and_gradients_of_zero():
     hidden, head, targets = problem(rows=0)
-    total, correct = fused_cross_entropy(hidden, head, targets, PLAIN, True)
+    total, _, _, correct, *_ = fused_cross_entropy(hidden, head, targets, PLAIN, True)
     assert total == correct == 0
     assert not torch.autograd.grad(total, head.weight)[0].any()

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from lightning_llm.modeling.packed import kernels
-from lightning_llm.modeling.packed.causal import CausalLM
-from lightning_llm.modeling.packed.masked import MaskedLM
+from lightning_llm.modeling.packed.model import CausalLM, MaskedLM
 from tests.modeling.packed import test_masked
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForMaskedLM
 
-from lightning_llm.modeling.packed.masked import MaskedLM
+from lightning_llm.modeling.packed.model import MaskedLM
 from lightning_llm.modeling.packed.segments import pack_padded
 
 SIZES = {"vocab_size": 90, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lightning_llm.modeling.packed.causal import CausalLM
+from lightning_llm.modeling.packed.model import CausalLM
 
 
 def plain_log_probs(model, ids, _positions, labels, lengths, _shared):
