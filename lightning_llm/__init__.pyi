@@ -4,7 +4,7 @@ from .core.module.task import TaskModule as TaskModule
 from .data.rotating import RotatingFiles as RotatingFiles
 from .data.sources.source import Source as Source
 from .errors import UserError as UserError
-from .runtime.callbacks.cuda_cache import EmptyCudaCache as EmptyCudaCache
+from .runtime.callbacks.memory import EmptyCudaCache as EmptyCudaCache
 from .runtime.callbacks.progress import StepProgressBar as StepProgressBar
 from .runtime.callbacks.run_folder import RunFolder as RunFolder
 from .tasks.asr.data import ASRDataModule as ASRDataModule

@@ -23,7 +23,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
         from lightning_llm.modeling.loading.saving import Extras, save_model
         from lightning_llm.runtime.checkpoint_state import module_state
         from lightning_llm.runtime.checkpoints import find_checkpoint
-        from lightning_llm.runtime.strategies.reading import read_whole
+        from lightning_llm.runtime.strategies.shard_files import read_whole
 
     path, folder = find_checkpoint(options.source.expanduser()), options.folder.expanduser()
     require_replaceable(folder)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_llm.cli.terminal import loading_libraries
+from lightning_llm.cli.terminal import loading_libraries, usable_device
 from lightning_llm.errors import UserError
 
 
@@ -31,7 +31,6 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     with loading_libraries():
         from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-        from lightning_llm.cli.device import usable_device
         from lightning_llm.console import printable
         from lightning_llm.modeling.generation.replies import complete, reply
         from lightning_llm.modeling.loading.exports import is_recogniser, notes_of

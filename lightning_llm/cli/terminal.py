@@ -1,4 +1,4 @@
-"""What the commands print besides their results."""
+"""What the commands share: their start, their device, and what they print besides their results."""
 
 import logging
 import sys
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from lightning_llm.console import can_redraw, console, is_first_rank, printable, say
+from lightning_llm.errors import UserError
 
 # Advice from libraries that does not apply here, or that a user can do nothing about.
 _NOISE = (
@@ -69,3 +70,16 @@ def _quieten() -> None:
         logger.setLevel(logging.INFO)
     if "transformers" in sys.modules and not can_redraw():
         sys.modules["transformers"].utils.logging.disable_progress_bar()
+
+
+def usable_device(name: str | None) -> str:
+    """The device of this name, by default a GPU if there is one. It is tried here, before a model is loaded."""
+    import torch
+
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise UserError(f"device {name} cannot be used: {cause}. Give one such as cpu or cuda:0.") from error
+    return name

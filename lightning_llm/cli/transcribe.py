@@ -6,7 +6,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from lightning_llm.cli.terminal import loading_libraries
+from lightning_llm.cli.terminal import loading_libraries, usable_device
+from lightning_llm.console import printable, printable_json, say
 from lightning_llm.errors import UserError, require_positive
 
 if TYPE_CHECKING:
@@ -22,8 +23,6 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
 
     with loading_libraries():
         from lightning_llm.audio.recordings import Skipped, read_recordings
-        from lightning_llm.cli.device import usable_device
-        from lightning_llm.console import say
         from lightning_llm.modeling.speech.recogniser import Recogniser
         from lightning_llm.modeling.speech.transcription import transcribe
 
@@ -82,7 +81,6 @@ def _groups(recordings: Iterable["Recording"]) -> Iterator[list["Recording"]]:
 
 
 def _line(recording: "Recording", segments: Sequence[Any], as_json: bool) -> str:
-    from lightning_llm.console import printable, printable_json
     from lightning_llm.modeling.speech.transcription import text_of
 
     name = recording.name.encode(errors="backslashreplace").decode()

@@ -10,7 +10,7 @@ from lightning_llm.console import Meter
 from lightning_llm.data.atomic import atomic
 from lightning_llm.data.cache.folder import Cache
 from lightning_llm.data.dataset import IGNORE
-from lightning_llm.demos.data.sums import sums
+from lightning_llm.demos.data import sums
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.source import ModelSource
 from lightning_llm.modeling.state import seeded

@@ -11,6 +11,7 @@ from lightning import Trainer
 
 from lightning_llm.data.threads import in_thread
 from lightning_llm.errors import UserError
+from lightning_llm.modeling.transfer import send
 
 T = TypeVar("T")
 
@@ -49,6 +50,12 @@ def of_all_ranks(own: T, world_size: int) -> list[T]:
     if world_size > 1:
         torch.distributed.all_gather_object(gathered, own)
     return gathered
+
+
+def largest_of_all_ranks(own: int, trainer: Trainer) -> int:
+    if trainer.world_size == 1:
+        return own
+    return int(trainer.strategy.reduce(send(torch.tensor(own), trainer.strategy.root_device), reduce_op="max"))
 
 
 def _awaited(work: Callable[[], T], device: torch.device) -> T:

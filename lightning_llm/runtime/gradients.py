@@ -1,6 +1,7 @@
 """The gradient of an optimiser step, once all its micro-batches have been added up over all ranks."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -82,3 +83,50 @@ class ZeroGradient(Gradient):
         for change in self._changes:
             change(parts)
         return not self._is_dropped
+
+
+class UnusedWeights:
+    """Lets DDP finish without the weights that a step does not use, then leaves those without a gradient.
+
+    The vision tower of a model that trains on text is such a case. DDP waits for a gradient of every weight. Its own
+    `find_unused_parameters` reads the device once more in each step, and warns on every model that has none.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._weights = [weight for weight in module.parameters() if weight.requires_grad]
+        self._used = [0.0] * len(self._weights)
+        self._hooks = [weight.register_hook(partial(self._note, number)) for number, weight in enumerate(self._weights)]
+
+    def reaching_all(self, loss: Tensor) -> Tensor:
+        """The same loss, whose backward pass comes by every weight."""
+        reaching: Tensor = _Reach.apply(loss, *self._weights)
+        return reaching
+
+    def take_uses(self) -> list[float]:
+        """For each weight, 1 if this rank has given it a gradient since the last call."""
+        used, self._used = self._used, [0.0] * len(self._weights)
+        return used
+
+    def drop(self, uses: list[float]) -> None:
+        """Drop the gradients of weights that no rank used. With DDP's zeros an optimiser would still decay them."""
+        for weight, count in zip(self._weights, uses, strict=True):
+            if not count:
+                weight.grad = None
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _note(self, number: int, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self._used[number] = 1.0
+
+
+class _Reach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *weights: Tensor) -> Tensor:
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return upstream, *[None] * (len(ctx.needs_input_grad) - 1)

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import soundfile
 
-from lightning_llm.demos.data.speech import speak
+from lightning_llm.demos.speech import speak
 from tests.harness.tiny import write_jsonl
 
 RATE = 16_000

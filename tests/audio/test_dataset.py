@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from lightning_llm import ASRDataModule, ASRDataset
 from lightning_llm.audio import clips, reading
 from lightning_llm.audio.transcripts import fold
-from lightning_llm.demos.data.speech import speak
+from lightning_llm.demos.speech import speak
 from lightning_llm.errors import UserError
 from tests.audio.clips import by_clip, silence, write_audio, write_clips
 from tests.harness.tiny import write_jsonl

@@ -6,7 +6,7 @@ import torch
 
 from lightning_llm.audio.features import FBANKS, kaldi, normalise, slaney
 from lightning_llm.audio.reading import AudioReader, Clip
-from lightning_llm.demos.data.speech import speak
+from lightning_llm.demos.speech import speak
 from tests.audio.clips import encoded
 
 

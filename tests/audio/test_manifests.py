@@ -19,7 +19,7 @@ from lightning_llm import ASRDataModule, ASRDataset, ASRModule, Source
 from lightning_llm.audio.manifests import Entry, locate
 from lightning_llm.data.encoding import Fatal
 from lightning_llm.data.formats import Malformed
-from lightning_llm.demos.data.speech import speak
+from lightning_llm.demos.speech import speak
 from lightning_llm.errors import UserError
 from tests.audio.clips import RATE, TINY, by_clip, encoded, silence, write_audio, write_clips
 from tests.harness.servers import Server

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from lightning_llm.audio.reading import AudioReader, Clip, UnusableAudio
 from lightning_llm.audio.vad import cut_at_pauses, find_speech, keep
-from lightning_llm.demos.data.speech import speak
+from lightning_llm.demos.speech import speak
 from tests.audio.clips import RATE, encoded, silence
 
 SPEECH = speak("open the door and stop", 0).astype(np.float32)

@@ -1,4 +1,4 @@
-from lightning_llm.cli.precision import choose_precision
+from lightning_llm.cli.run import choose_precision
 
 
 def test_a_run_of_lightnings_own_deepspeed_strategy_resumes_in_the_precision_of_its_config(tmp_path):

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_llm.cli import main
 from lightning_llm.cli.init import shipped_configs
-from lightning_llm.demos.data.sums import sums
+from lightning_llm.demos.data import sums
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 from tests.harness.promises import metrics, report
 from tests.harness.tiny import LLAMA, documents, exported, ids_of

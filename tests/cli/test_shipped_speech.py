@@ -10,7 +10,7 @@ from torchmetrics.functional.text import word_error_rate
 from lightning_llm import ASRModule
 from lightning_llm.cli import main
 from lightning_llm.cli.init import shipped_configs
-from lightning_llm.demos.data.speech import speak
+from lightning_llm.demos.speech import speak
 from tests.audio.clips import RATE, silence, write_audio
 from tests.harness.promises import metrics
 

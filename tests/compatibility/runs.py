@@ -16,7 +16,7 @@ import yaml
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_llm.cli import main
-from lightning_llm.demos.data.speech import speak
+from lightning_llm.demos.speech import speak
 from tests.audio.clips import encoded
 from tests.compatibility.examples import FOLDER, anonymous
 from tests.harness.tiny import LLAMA, SGD, documents, write_jsonl

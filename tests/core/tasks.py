@@ -3,7 +3,7 @@
 import torch
 
 from lightning_llm import ASRDataModule, DPODataModule, GRPODataModule, MLMDataModule, PretrainDataModule, SFTDataModule
-from lightning_llm.demos.data.speech import speak
+from lightning_llm.demos.speech import speak
 from tests.audio.clips import write_audio
 
 TEXTS = ["日本 能力 表, one", 'say "two"; 東京', "three 山 川", "10"]

@@ -18,7 +18,7 @@ from lightning_llm import (
     TaskDataModule,
     UserError,
 )
-from lightning_llm.demos.data.speech import speak
+from lightning_llm.demos.speech import speak
 from tests.audio.clips import TINY
 from tests.harness.promises import report
 from tests.harness.tiny import trainer, write_jsonl

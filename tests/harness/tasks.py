@@ -1,7 +1,7 @@
 """A small config of every task, with SGD, clipping, accumulation and more than one epoch."""
 
 from lightning_llm.cli.init import shipped_configs
-from lightning_llm.demos.data.images import record
+from lightning_llm.demos.images import record
 from tests.audio.clips import TINY, write_clips
 from tests.harness.tiny import LLAMA, SGD, WITH_DROPOUT, documents, write_jsonl
 from tests.tasks.chats import MIXTRAL, conversations, pairs, saved_model

@@ -10,8 +10,8 @@ from PIL import Image
 from transformers import AutoProcessor, Idefics3ImageProcessor, Idefics3Processor
 
 from lightning_llm import SFTModule
-from lightning_llm.demos.data.speech import speak
-from lightning_llm.demos.data.sums import sums
+from lightning_llm.demos.data import sums
+from lightning_llm.demos.speech import speak
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 from tests.audio.clips import write_audio
 from tests.harness.tiny import documents, write_jsonl

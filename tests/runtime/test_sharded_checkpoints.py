@@ -11,7 +11,7 @@ import torch
 from lightning_llm import PretrainModule, UserError
 from lightning_llm.runtime.checkpoints import find_checkpoint
 from lightning_llm.runtime.strategies.folder import LAYOUT, read_meta, write_meta
-from lightning_llm.runtime.strategies.reading import read_whole
+from lightning_llm.runtime.strategies.shard_files import read_whole
 from tests.harness.launch import launch, succeed
 from tests.harness.promises import metrics
 from tests.harness.tasks import overlay

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from lightning_llm import DPODataModule, DPOModule, PretrainModule, TaskModule, UserError
 from lightning_llm.runtime.gradients import ZeroGradient
-from lightning_llm.runtime.strategies.zero_config import require_supported
+from lightning_llm.runtime.strategies.zero import require_supported
 from tests.harness.launch import succeed
 from tests.harness.tasks import TWO_LAYERS
 from tests.harness.tiny import LLAMA, check_same_weights, exported, trainer, write_jsonl

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from lightning_llm import ASRDataModule, ASRDataset, ASRModule, RunFolder
 from lightning_llm.audio.clips import ClipEncoder
 from lightning_llm.cli import main
-from lightning_llm.demos.data.speech import speak
+from lightning_llm.demos.speech import speak
 from lightning_llm.errors import UserError
 from tests.audio.clips import TINY, write_audio, write_clips
 from tests.harness.tiny import check_same_weights, exported, trainer, write_jsonl

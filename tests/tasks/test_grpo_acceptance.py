@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping
 
 from lightning_llm import GRPODataModule, GRPOModule, SFTDataModule, SFTModule, numeric_answer_reward
-from lightning_llm.demos.data.sums import sums
+from lightning_llm.demos.data import sums
 from tests.harness.tiny import LLAMA, trainer, write_jsonl
 from tests.tasks.chats import BYTES
 

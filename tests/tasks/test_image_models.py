@@ -24,7 +24,7 @@ from transformers import (
 from lightning_llm import SFTDataModule, SFTModule, UserError
 from lightning_llm.cli import main
 from lightning_llm.cli.init import shipped_configs
-from lightning_llm.demos.data.images import record
+from lightning_llm.demos.images import record
 from lightning_llm.images.processing import Images
 from lightning_llm.modeling.generation import replies as generation
 from tests.harness.launch import succeed

@@ -23,7 +23,7 @@ from transformers import (
 from lightning_llm import DPODataModule, SFTDataModule, SFTModule, UserError
 from lightning_llm.cli import main
 from lightning_llm.cli.init import shipped_configs
-from lightning_llm.demos.data.images import record
+from lightning_llm.demos.images import record
 from tests.harness.launch import succeed
 from tests.harness.promises import metrics
 from tests.harness.tiny import LLAMA, check_same_weights, exported, sequences_of, trainer, write_jsonl

@@ -22,12 +22,17 @@ from lightning_llm.modeling.packed.flops import counting
 from lightning_llm.modeling.state import exact_frequencies
 from lightning_llm.modeling.transfer import send_ahead
 from lightning_llm.runtime.batch_info import info_of
-from lightning_llm.runtime.callbacks.heap import KeepFreedMemory
-from lightning_llm.runtime.checkpoint_state import FORMAT_VERSION, STATE_KEY, is_plain, require_same_settings
+from lightning_llm.runtime.callbacks.memory import KeepFreedMemory
+from lightning_llm.runtime.checkpoint_state import (
+    FORMAT_VERSION,
+    STATE_KEY,
+    harmless_settings,
+    is_plain,
+    require_same_settings,
+)
 from lightning_llm.runtime.hardware import advise_on_precision
 from lightning_llm.runtime.strategies import adopt
-from lightning_llm.runtime.strategies.reading import as_one_file
-from lightning_llm.runtime.trust import harmless_settings
+from lightning_llm.runtime.strategies.shard_files import as_one_file
 
 
 class BaseModule(LightningModule):

@@ -19,10 +19,9 @@ from lightning_llm.errors import UserError
 from lightning_llm.modeling.packed.flops import peak_flops
 from lightning_llm.runtime import loop
 from lightning_llm.runtime.batch_info import BatchInfo
-from lightning_llm.runtime.gradients import Gradient
+from lightning_llm.runtime.gradients import Gradient, UnusedWeights
 from lightning_llm.runtime.hardware import peak_memory
 from lightning_llm.runtime.strategies import gradient_of
-from lightning_llm.runtime.unused import UnusedWeights
 
 # Stands in for a step's number of targets until it is known. A likely size keeps float16 gradients in range.
 _GUESSED_TARGETS = 4096

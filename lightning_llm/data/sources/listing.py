@@ -1,7 +1,6 @@
 """From sources to their files, with remote ones pinned as they were when a run began."""
 
 import json
-import pkgutil
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from importlib import import_module
@@ -30,7 +29,6 @@ from lightning_llm.data.sources.source import (
     short_name,
 )
 from lightning_llm.data.threads import map_in_threads
-from lightning_llm.errors import UserError, suggestion
 
 Pins = dict[str, list[dict[str, Any]]]
 """Remote listings as plain values, by the source's identity. A checkpoint keeps them."""
@@ -109,9 +107,5 @@ def _last_listing(note: Path) -> list[dict[str, Any]] | None:
 
 
 def demo_file(name: str, folder: Path) -> Path:
-    """The file of `demo://name` in `folder`, written on first use by the `write` of the module of that name."""
-    known = [module.name for module in pkgutil.iter_modules(import_module(_DEMOS).__path__)]
-    if name not in known:
-        listed = ", ".join(f"demo://{each}" for each in known)
-        raise UserError(f"demo://{name} does not exist.{suggestion(name, known)} The demo sources are: {listed}.")
-    return Path(import_module(f"{_DEMOS}.{name}").write(folder))
+    """The demos are a layer above this one, and are imported only when they are asked for."""
+    return Path(import_module(_DEMOS).write(name, folder))

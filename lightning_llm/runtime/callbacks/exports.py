@@ -58,8 +58,12 @@ class Exports:
 
     def _on_whole(self, work: Callable[[], None]) -> None:
         self._require_lock()
-        with _without_transformers_bars():
+        # Each export would draw transformers' progress bars across the run's own.
+        previous = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
+        try:
             with_whole_weights(self._trainer, work, awaited=True)
+        finally:
+            set_tqdm_hook(previous)
 
     def _write_final(self, best: Score) -> None:
         with _replacing(self._final) as folder:
@@ -111,13 +115,3 @@ def _replacing(folder: Path, kept_as: str | None = None) -> Iterator[Path]:
         say(f"{folder} {reason}, and is kept as {aside}.")
     with exporting(folder) as partial:
         yield partial
-
-
-@contextmanager
-def _without_transformers_bars() -> Iterator[None]:
-    """Hide transformers' progress bars, which each export would draw across the run's own."""
-    previous = set_tqdm_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
-    try:
-        yield
-    finally:
-        set_tqdm_hook(previous)

@@ -57,13 +57,7 @@ class StepProgressBar(ProgressBar):
         self._evaluation_began = time.monotonic()
 
     def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int, **__: int
     ) -> None:
         if self._enabled and time.monotonic() - self._evaluation_began > _BRIEF_SECONDS:
             self._evaluation = self._evaluation or Meter("Testing" if trainer.testing else "Validating")
@@ -82,21 +76,18 @@ class StepProgressBar(ProgressBar):
             say(f"Validation  step {trainer.global_step:,}  {'  '.join(results)}")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._close()
+        self._close_evaluation()
+        if self._meter is not None:
+            self._meter.close()
+            self._meter = None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._close()
+        self.on_train_end(trainer, pl_module)
 
     def _close_evaluation(self) -> None:
         if self._evaluation is not None:
             self._evaluation.close()
             self._evaluation = None
-
-    def _close(self) -> None:
-        self._close_evaluation()
-        if self._meter is not None:
-            self._meter.close()
-            self._meter = None
 
 
 def _figure(value: float) -> str:

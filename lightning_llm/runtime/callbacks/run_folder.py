@@ -8,13 +8,7 @@ from typing import Any
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from lightning_llm.compat.lightning import (
-    decide_validation,
-    just_stepped,
-    resume_by_default,
-    validate_by_steps,
-    validate_now,
-)
+from lightning_llm.compat import lightning as compat
 from lightning_llm.console import say
 from lightning_llm.data.atomic import recover
 from lightning_llm.data.stats import StatsBySource, as_report, total
@@ -24,9 +18,9 @@ from lightning_llm.runtime.batch_info import info_of, step_of
 from lightning_llm.runtime.callbacks.exports import Exports, Score, beats, content_of
 from lightning_llm.runtime.callbacks.journal import MetricsFile, SamplesFile, write_json
 from lightning_llm.runtime.callbacks.lock import RunLock
-from lightning_llm.runtime.callbacks.preemption import Preemption
+from lightning_llm.runtime.callbacks.signals import SignalWatch, leave_saved
 from lightning_llm.runtime.checkpoints import Checkpoints
-from lightning_llm.runtime.distributed import of_all_ranks, on_first_rank
+from lightning_llm.runtime.distributed import largest_of_all_ranks, of_all_ranks, on_first_rank
 from lightning_llm.runtime.launch import require_matching_processes, require_shared_folder
 
 _STATE_KEY = "lightning_llm_run"
@@ -53,7 +47,7 @@ class RunFolder(Checkpoint):
         self._save_every = save_every
         self._validate_every = validate_every
         self._keep_checkpoints = keep_checkpoints
-        self._preemption: Preemption | None = None
+        self._watch: SignalWatch | None = None
         self._lock: RunLock | None = None
         self._best: Score = {}
         self._unvalidated: dict[str, float] = {}
@@ -73,12 +67,13 @@ class RunFolder(Checkpoint):
         self._own_content = 0
         self._trained = False
         self._active = stage == "fit" and not trainer.fast_dev_run  # type: ignore[attr-defined]
-        self._preemption = Preemption(trainer) if self._active else None
         if self._active:
+            self._watch = SignalWatch()
+            compat.keep_signal_handlers(trainer)
             self._lock = on_first_rank(trainer, lambda: RunLock(self._folder))
             require_shared_folder(trainer, self._folder)
         if self._active and self._validate_every is not None:
-            validate_by_steps(trainer)
+            compat.validate_by_steps(trainer)
         # A Trainer that has trained holds newer weights than any checkpoint, and its caller means those.
         if trainer.global_step == 0 and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             latest = self._checkpoints.latest()
@@ -86,12 +81,12 @@ class RunFolder(Checkpoint):
                 raise UserError(f"Ranks see different checkpoints in {self._folder}. It must be on a shared disk.")
             if self._active and latest is None:
                 self._exports.require_room()
-            resume_by_default(trainer, latest)
+            compat.resume_by_default(trainer, latest)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._preemption is not None:
-            self._preemption.close()
-            self._preemption = None
+        if self._watch is not None:
+            self._watch.close()
+            self._watch = None
         if self._lock is not None:
             self._lock.release()
             self._lock = None
@@ -106,9 +101,9 @@ class RunFolder(Checkpoint):
         self._loaded = checkpoint.get(_STATE_KEY, {})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._preemption is None:
+        if self._watch is None:
             return
-        self._preemption.defer()
+        self._watch.defer()
         self._trained = True
         step = self._first_step = self._saved_step = trainer.global_step
         if step:
@@ -125,15 +120,15 @@ class RunFolder(Checkpoint):
         self._report = dict(json.loads(report.read_bytes())) if step and report.is_file() else {}
         if self._row:
             self._is_last = False
-            validate_now(trainer)
+            compat.validate_now(trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if not self._active:
             return
-        if not just_stepped(trainer):
-            decide_validation(trainer, False if self._validate_every else None)
+        if not compat.just_stepped(trainer):
+            compat.decide_validation(trainer, False if self._validate_every else None)
             return
         self._require_lock()
         self._row = {"step": trainer.global_step, "epoch": trainer.current_epoch} | _metrics(trainer, validation=False)
@@ -143,7 +138,7 @@ class RunFolder(Checkpoint):
         self._is_last = loop.ends_training(trainer) or trainer.should_stop
         due = None if self._validate_every is None else trainer.global_step % self._validate_every == 0
         # The checkpoint waits for the validation, or a kill between the two would lose its result.
-        validates = decide_validation(trainer, self._is_last or due)
+        validates = compat.decide_validation(trainer, self._is_last or due)
         self._leave_if_told(trainer, validates)
         if not validates:
             if not _has_validation(trainer) and (due or self._is_save_due(trainer)):
@@ -199,11 +194,14 @@ class RunFolder(Checkpoint):
 
     def _leave_if_told(self, trainer: Trainer, validates: bool) -> None:
         """Save and exit after a signal. A due validation may outlast the notice, so the next start makes up for it."""
-        if self._preemption is not None and self._preemption.agree() and not self._is_last:
+        if self._watch is None or not (number := largest_of_all_ranks(self._watch.received, trainer)):
+            return
+        self._watch.agree_on(number)
+        if not self._is_last:
             self._unvalidated = self._row if validates else {}
             self._end_step(trainer, may_save=False)
             self._save(trainer)
-            self._preemption.leave()
+            leave_saved(number, trainer)
 
     def _is_save_due(self, trainer: Trainer) -> bool:
         return self._is_last or trainer.global_step % self._save_every == 0

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
 from typing import Any, NoReturn
@@ -16,6 +17,8 @@ from lightning_llm.console import is_first_rank, say
 _SIGNALS = [getattr(signal, name) for name in ("SIGUSR1", "SIGTERM") if hasattr(signal, name)]
 # The shipped SLURM script asks for five minutes' notice.
 _GRACE_SECONDS = 240
+# A shell adds this to the signal that ended a process. So do we, so that nothing takes the run for finished.
+_KILLED = 128
 
 
 class SignalWatch:
@@ -37,12 +40,16 @@ class SignalWatch:
     def defer(self) -> None:
         self._deferring = True
 
-    def lift_deadline(self) -> None:
+    def agree_on(self, number: int) -> None:
+        self.received = number
+        self._lift_deadline()
+
+    def _lift_deadline(self) -> None:
         if self._deadline is not None:
             self._deadline.cancel()
 
     def close(self) -> None:
-        self.lift_deadline()
+        self._lift_deadline()
         while self._earlier:
             number, handler = self._earlier.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -82,11 +89,6 @@ def _scontrol(*arguments: str) -> str:
     return subprocess.run(["scontrol", *arguments], check=True, capture_output=True, text=True, timeout=60).stdout
 
 
-def exit_status(number: int) -> int:
-    """The status that a shell gives a process that the signal ended, so that nothing takes the run for finished."""
-    return 128 + number
-
-
 def spare_worker(_: int) -> None:
     """Make a DataLoader's worker ignore a scheduler's SIGTERM, since its death would end its rank unsaved."""
     if hasattr(signal, "sigwaitinfo"):
@@ -100,6 +102,16 @@ def _obey_only_parent() -> None:
     os._exit(0)
 
 
+def leave_saved(number: int, trainer: Any) -> NoReturn:
+    """Called by every rank once the checkpoint is written."""
+    name, step = signal.Signals(number).name, trainer.global_step
+    say(f"Saved after step {step:,}, and stopping on {name}. The same command goes on from here.")
+    if trainer.is_global_zero:
+        requeue_if_asked(number)
+    trainer.strategy.barrier()
+    sys.exit(_KILLED + number)
+
+
 def _leave_unsaved(number: int) -> NoReturn:
     say(f"Stopping on {signal.Signals(number).name}, with no new checkpoint. The same command goes on from here.")
     if is_first_rank():
@@ -107,4 +119,4 @@ def _leave_unsaved(number: int) -> NoReturn:
     else:
         # A rank that left first would take the job down before it is requeued.
         time.sleep(10)
-    os._exit(exit_status(number))
+    os._exit(_KILLED + number)

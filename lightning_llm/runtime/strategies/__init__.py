@@ -13,7 +13,7 @@ from lightning_llm.runtime.distributed import on_first_rank
 from lightning_llm.runtime.gradients import Gradient
 from lightning_llm.runtime.strategies.base import ShardedStrategy
 from lightning_llm.runtime.strategies.fsdp import Fsdp
-from lightning_llm.runtime.strategies.reading import AnyCheckpointIO
+from lightning_llm.runtime.strategies.shard_files import AnyCheckpointIO
 from lightning_llm.runtime.strategies.zero import Zero
 
 

@@ -25,7 +25,7 @@ from lightning_llm.modeling.lockstep import layerdrop_setting, mark_sharded
 from lightning_llm.runtime.distributed import on_first_rank
 from lightning_llm.runtime.gradients import Gradient
 from lightning_llm.runtime.strategies.folder import LAYOUT, read_meta, require_resumable, write_meta
-from lightning_llm.runtime.strategies.reading import read_whole
+from lightning_llm.runtime.strategies.shard_files import read_whole
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from lightning_llm.compat.lightning import shard_without_tensor_parallelism
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.lora import base_of
 from lightning_llm.runtime.gradients import Gradient, ShardedGradient
-from lightning_llm.runtime.strategies import fsdp_files
+from lightning_llm.runtime.strategies import shard_files
 from lightning_llm.runtime.strategies.base import ShardedStrategy
 from lightning_llm.runtime.strategies.folder import LAYOUT
 
@@ -50,13 +50,13 @@ class Fsdp(ShardedStrategy, ModelParallelStrategy):  # type: ignore[misc]
         path, checkpoint = self._resumed
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         if LAYOUT in checkpoint:
-            state = fsdp_files.load_shards(path, checkpoint, self._trained, weights)
+            state = shard_files.load_fsdp(path, checkpoint, self._trained, weights)
         else:
             state = _in_shards(checkpoint["optimizer_states"][0], weights)
         optimizer.load_state_dict(state)
 
     def _save_shards(self, folder: Path) -> dict[str, Any]:
-        return fsdp_files.save(folder, self._trained, self.optimizers[0].state_dict())
+        return shard_files.save_fsdp(folder, self._trained, self.optimizers[0].state_dict())
 
 
 def _in_shards(saved: dict[str, Any], weights: list[Any]) -> dict[str, Any]:

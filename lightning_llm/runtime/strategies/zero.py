@@ -6,7 +6,7 @@ Lightning accumulates and we clip, as under DDP. The engine is told where a step
 import logging
 import warnings
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from pathlib import Path
@@ -26,11 +26,20 @@ from lightning_llm.modeling.loading.lora import base_of
 from lightning_llm.modeling.loading.sharding import fill, layers_of
 from lightning_llm.runtime.distributed import on_first_rank
 from lightning_llm.runtime.gradients import Gradient, ZeroGradient
-from lightning_llm.runtime.strategies import zero_files
+from lightning_llm.runtime.strategies import shard_files
 from lightning_llm.runtime.strategies.base import ShardedStrategy
 from lightning_llm.runtime.strategies.folder import LAYOUT, refuse_resume
-from lightning_llm.runtime.strategies.zero_config import require_supported
-from lightning_llm.runtime.strategies.zero_files import TAG, deepspeed
+from lightning_llm.runtime.strategies.shard_files import ZERO_TAG, deepspeed
+
+_SET_ELSEWHERE = {
+    "optimizer": "the module's optimizer",
+    "scheduler": "the module's schedule",
+    "gradient_clipping": "trainer.gradient_clip_val",
+    "gradient_accumulation_steps": "the data's batches_per_step",
+    "train_batch_size": "the data's batches_per_step",
+    "torch_autocast": "trainer.precision",
+}
+_HALVES = {"bf16": "bf16", "fp16": "16"}
 
 
 class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
@@ -165,13 +174,13 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
         return shell
 
     def _load(self, path: Path) -> None:
-        with zero_files.reading(path):
-            self.deepspeed_engine.load_checkpoint(str(path), TAG, load_module_strict=False)
+        with shard_files.reading_zero(path):
+            self.deepspeed_engine.load_checkpoint(str(path), ZERO_TAG, load_module_strict=False)
 
     def _load_converted(self, path: Path) -> None:
         say(f"Converting {path} for {self.world_size} rank(s).")
         folder = Path(self.broadcast(str(partial_name(path))))
-        on_first_rank(self._trainer(), lambda: zero_files.make_universal(path, folder))
+        on_first_rank(self._trainer(), lambda: shard_files.make_universal(path, folder))
         self._load(folder)
         # Stage 3 gives all groups one and the same counter, which each of them would then raise.
         for state in self.optimizers[0].state.values():
@@ -180,7 +189,7 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
         on_first_rank(self._trainer(), lambda: remove(folder))
 
     def _save_shards(self, folder: Path) -> dict[str, Any]:
-        zero_files.save(self.deepspeed_engine, folder)
+        shard_files.save_zero(self.deepspeed_engine, folder)
         return {"stage": self._stage(), "convertible": self._convertible, "trained": list(self._trained)}
 
     def _give_back(self) -> None:
@@ -206,3 +215,37 @@ class _Shell(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
+
+
+def require_supported(config: Mapping[str, Any], precision: str) -> None:
+    """Refuse a user's own DeepSpeed config under which the run would take other steps than one process."""
+    for key in config.keys() & _SET_ELSEWHERE:
+        raise UserError(f"The DeepSpeed config sets {key}. Remove it, and set {_SET_ELSEWHERE[key]}.")
+    for key in _left_to_fill(config):
+        raise UserError(f'The DeepSpeed config has "auto" for {key}, which only transformers fills in. Remove it.')
+    for key, bits in _HALVES.items():
+        if config.get(key, {}).get("enabled") and precision.partition("-")[0] != bits:
+            raise UserError(
+                f"The DeepSpeed config enables {key}, but trainer.precision is {precision}. Set it to {bits}-mixed."
+            )
+    zero = config.get("zero_optimization", {})
+    if not zero.get("stage"):
+        raise UserError("DeepSpeed is supported with ZeRO stage 1, 2 or 3. Set a stage, or use ddp.")
+    offload = zero.get("offload_optimizer") or {}
+    widens = precision.startswith("bf16") and config.get("data_types", {}).get("grad_accum_dtype") == "fp32"
+    # With each of these the engine steps by another way, on gradients that are neither scaled nor clipped.
+    bypasses = {
+        "zenflow": zero.get("zenflow"),
+        "an offload ratio below 1": offload.get("ratio", 1) != 1,
+        "grad_accum_dtype at stage 1": widens and zero["stage"] == 1 and not offload,
+    }
+    for what in (what for what, is_set in bypasses.items() if is_set):
+        raise UserError(f"The DeepSpeed config sets {what}, which is not supported. Remove it.")
+
+
+def _left_to_fill(config: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from (f"{key}.{inner}" for inner in _left_to_fill(value))
+        elif value == "auto" and key != "train_micro_batch_size_per_gpu":
+            yield key

@@ -2,10 +2,9 @@
 
 import base64
 import io
-from pathlib import Path
+from collections.abc import Iterator
 from random import Random
 
-from lightning_llm.demos.data import write_records
 from lightning_llm.errors import import_extra
 
 COLOURS = {"red": (220, 40, 40), "green": (30, 170, 60), "blue": (40, 70, 220), "yellow": (235, 205, 30)}
@@ -13,9 +12,9 @@ _RECORDS = 600
 _SIDE = 32
 
 
-def write(folder: Path) -> Path:
+def records() -> Iterator[dict[str, object]]:
     import_extra("PIL", "images", "demo://images")
-    return write_records(folder / "images-1.jsonl", map(record, range(_RECORDS)))
+    return map(record, range(_RECORDS))
 
 
 def record(seed: int) -> dict[str, object]:

@@ -1,24 +1,17 @@
 """`demo://text`: Python's help topics and the docstrings of its standard library."""
 
 import ast
-import platform
 import sysconfig
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-
-from lightning_llm.demos.data import write_records
 
 _SHORTEST = 200
 _LONG_ENOUGH = 2000
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "pydoc_data", "encodings"}
 
 
-def write(folder: Path) -> Path:
-    return write_records(folder / f"text-python-{platform.python_version()}.jsonl", _records())
-
-
-def _records() -> Iterator[dict[str, str]]:
+def records() -> Iterator[dict[str, str]]:
     yield from ({"text": text} for text in dict.fromkeys(_documents()))
 
 

@@ -5,15 +5,11 @@ Each letter is a buzz with two resonances of its own. Pitch, pace, voice, loudne
 
 import wave
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from random import Random
 
 import numpy as np
 from numpy.typing import NDArray
-
-from lightning_llm.data.atomic import partial_name, remove
-from lightning_llm.demos.data import write_records
 
 _CLIPS = 600
 _RATE = 16_000
@@ -21,21 +17,6 @@ _WORDS = "go stop left right up down yes no red green blue on open close door li
 _LETTERS = sorted(set(_WORDS) - {" "})
 _FIRST_FORMANTS = (300, 480, 700, 950)
 _SECOND_FORMANTS = (1250, 1600, 2050, 2600, 3300)
-
-
-def write(folder: Path) -> Path:
-    target = folder / "speech-1"
-    if not target.exists():
-        partial = partial_name(target)
-        try:
-            (partial / "audio").mkdir(parents=True)
-            write_records(partial / "manifest.jsonl", _clips_in(partial))
-            # The rename fails if another rank was first, whose files are the same and may be in use.
-            with suppress(OSError):
-                partial.rename(target)
-        finally:
-            remove(partial)
-    return target / "manifest.jsonl"
 
 
 def speak(text: str, seed: int) -> NDArray[np.float64]:
@@ -62,7 +43,7 @@ def _sound(letter: str, size: int, pitch: float, voice: float) -> NDArray[np.flo
     return np.asarray(sound / np.abs(sound).max())
 
 
-def _clips_in(folder: Path) -> Iterator[dict[str, str]]:
+def clips_in(folder: Path) -> Iterator[dict[str, str]]:
     """Writes each clip as its record is asked for."""
     random = Random(0)
     for number in range(_CLIPS):
