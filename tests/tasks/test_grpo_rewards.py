@@ -115,7 +115,7 @@ def test_an_asynchronous_function_keeps_its_semaphore_between_calls():
         (lambda: [1], "returned 1 values for 2 completions"),
         (lambda: 1.0, "returned one float"),
         (lambda: None, "returned None"),
-        (lambda: {}["key"], r"raised KeyError at .*test_rewards.py:\d+"),
+        (lambda: {}["key"], r"raised KeyError at .*test_grpo_rewards.py:\d+"),
         (lambda solution: [1, 1], "takes solution, but their fields are: Answer, other"),
     ],
 )
@@ -140,4 +140,5 @@ def test_a_missing_reward_is_left_out_of_its_group_and_equal_rewards_have_no_adv
     unit = 1 / (2**0.5 + 1e-4)
     assert advantages[:3].tolist() == pytest.approx([-unit, 0, unit])
     assert not advantages[3:].any()
-    assert spreads.tolist() == [2**0.5, 0]
+    # On some processors torch's square root differs from Python's in the last bit.
+    assert spreads.tolist() == pytest.approx([2**0.5, 0], rel=1e-15, abs=0)

@@ -55,6 +55,7 @@ def complete(
         pad_token_id=stops[0] if stops else None,
         suppress_tokens=spare or None,
         use_cache=True,
+        remove_invalid_values=True,  # A sample of a model that has diverged must not end its run.
         **(sampling if temperature else {"do_sample": False}),
     )
     new = _generate(model, ids, settings, seed, image_inputs or {})

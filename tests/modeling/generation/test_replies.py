@@ -29,6 +29,12 @@ def test_greedy_text_ignores_the_checkpoints_sampling_settings(tiny, tokenizer):
     assert model.generation_config.num_beams == 3
 
 
+def test_a_model_that_has_diverged_still_gives_a_sample(tiny, tokenizer):
+    model = tiny("llama")
+    model.lm_head.weight.data.fill_(torch.nan)
+    assert complete(model, tokenizer, "w5 w6", max_new_tokens=8, temperature=0.7).startswith(" w")
+
+
 def test_the_checkpoints_stop_tokens_count(tiny, tokenizer):
     model = tiny("llama")
     expected = greedy(model, [5, 6], 8)

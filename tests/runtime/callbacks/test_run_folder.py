@@ -92,8 +92,8 @@ def test_best_survives_a_restart_that_does_worse(tmp_path, fit):
     good = exported(run / "model")
     # As if killed between the two renames that replace the folder.
     (run / "best").rename(run / ".best.replaced")
-    fit(9, learning_rate=30)
-    assert metrics(run)[-1]["train/learning_rate"] == 30
+    fit(9, learning_rate=5)
+    assert metrics(run)[-1]["train/learning_rate"] == 5
     assert metrics(run)[-1]["val/loss"] > metrics(run)[5]["val/loss"]
     assert json.loads((run / "best" / "best.json").read_text())["step"] == 6
     check_same_weights(exported(run / "best"), good, 0)
