@@ -67,7 +67,9 @@ class Config(LightningCLI):
 
     _required: tuple[str, ...] = ("model", "data")
 
-    def __init__(self, command: str, summary: str, arguments: Sequence[str]) -> None:
+    def __init__(self, command: str, summary: str, arguments: Sequence[str], **options: dict[str, Any]) -> None:
+        """`options` are the command's own, each with the settings of its `add_argument`."""
+        self._own_options = options
         # A class_path may name a file in the working folder. It comes last, so that it shadows no package.
         if (here := str(Path.cwd())) not in sys.path:
             sys.path.append(here)
@@ -97,6 +99,8 @@ class Config(LightningCLI):
         parser.add_argument(
             "--ckpt_path", type=str | None, help="A checkpoint to start from. Default: the run folder's latest."
         )
+        for name, settings in self._own_options.items():
+            parser.add_argument(f"--{name}", **settings)
         for section, group in (parser.groups or {}).items():
             group.title = _SECTIONS.get(section, group.title)
         for action in (action for action in actions_of(parser) if action.dest in ("model", "data")):

@@ -2,22 +2,20 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
-from lightning.pytorch.cli import LightningArgumentParser
 from rich.console import Console
 
 from lightning_llm.cli.config import DataConfig
 
-
-class _InspectConfig(DataConfig):
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        super().add_arguments_to_parser(parser)
-        parser.add_argument("--json", action="store_true", help="Print the report as JSON.")
-        parser.add_argument("--samples", type=int, default=3, help="How many sequences to show.")
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "json": {"action": "store_true", "help": "Print the report as JSON."},
+    "samples": {"type": int, "default": 3, "help": "How many sequences to show."},
+}
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
-    config = _InspectConfig(command, summary, arguments)
+    config = DataConfig(command, summary, arguments, **_OPTIONS)
     data = config.data()
     report, samples = data.report(), data.preview(config.config.samples)
     if config.config.json:

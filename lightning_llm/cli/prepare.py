@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Sequence
-
-from lightning.pytorch.cli import LightningArgumentParser
+from typing import Any
 
 from lightning_llm.cli.config import DataConfig
 from lightning_llm.data.cache.warming import warm_cache
@@ -11,20 +10,15 @@ from lightning_llm.data.stats import describe
 from lightning_llm.errors import UserError, require_positive
 
 
-class _PrepareConfig(DataConfig):
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        super().add_arguments_to_parser(parser)
-        part, parts = _place_in_slurm_array()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        parser.add_argument("--processes", type=int, default=cores, help="How many shards to prepare at once.")
-        parser.add_argument("--parts", type=int, default=parts, help="How many machines share the work and the cache.")
-        parser.add_argument(
-            "--part", type=int, default=part, help="This machine's part, from 0. A SLURM array sets both."
-        )
-
-
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
-    config = _PrepareConfig(command, summary, arguments)
+    part, parts = _place_in_slurm_array()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    options: dict[str, dict[str, Any]] = {
+        "processes": {"type": int, "default": cores, "help": "How many shards to prepare at once."},
+        "parts": {"type": int, "default": parts, "help": "How many machines share the work and the cache."},
+        "part": {"type": int, "default": part, "help": "This machine's part, from 0. A SLURM array sets both."},
+    }
+    config = DataConfig(command, summary, arguments, **options)
     part, parts, processes = config.config.part, config.config.parts, config.config.processes
     require_positive(parts=parts, processes=processes)
     if not 0 <= part < parts:

@@ -73,7 +73,7 @@ def with_trained_rows(model):
 
 
 def new_row(lengths=(9, 9, 1, 14, 2, 6), device="cpu"):
-    """The arguments of `CausalLM.loss`, with a quarter of the labels ignored."""
+    """A row for `CausalLM.loss`, with a quarter of the labels ignored."""
     generator = torch.Generator().manual_seed(1)
     ids = torch.randint(3, 96, (1, sum(lengths)), generator=generator)
     labels = ids.masked_fill(torch.rand(ids.shape, generator=generator) < 0.25, -100)
@@ -107,7 +107,7 @@ def branching_row(row):
     for start, trunk, prompt in ((0, 0, 8), (12, 0, 8), (27, 0, 8), (36, 36, 3), (43, 36, 3)):
         ids[0, start : start + prompt] = ids[0, trunk : trunk + prompt]
         labels[0, start : start + prompt] = -100
-    return ids, positions, labels, lengths, [0, 7, 7, 0, 2]
+    return (ids, positions, labels, lengths), [0, 7, 7, 0, 2]
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ def test_experts_follow_autocast(model_type, checkpointing, device, tiny, row):
     causal = CausalLM(model)
     with Operations("grouped_mm") as seen:
         with torch.autocast(device, torch.bfloat16):
-            total = causal.loss(*row()).total
+            total = causal.loss(row()).total
         total.backward()
     assert set(seen.dtypes) == {torch.bfloat16}
     assert {weight.grad.dtype for weight in model.parameters()} == {torch.float32}
@@ -55,7 +55,7 @@ def test_positions_never_enter_a_product_that_tf32_would_round():
 def test_cudnn_gets_no_attention_to_plan_for_each_length(tiny, row):
     causal = CausalLM(tiny("llama"))
     with Operations("scaled_dot_product") as seen:
-        causal.loss(*row())
+        causal.loss(row())
     assert seen.cudnn == {False}
     assert torch.backends.cuda.cudnn_sdp_enabled()
 

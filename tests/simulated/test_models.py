@@ -47,7 +47,7 @@ def check_step(model_type, kernels):
     assert [k.__name__ for s in causal.route.shapes if (k := causal.route.kernels.get((s, torch.bfloat16)))] == kernels
     device.log.__init__()
     with torch.autocast(there.type, torch.bfloat16):
-        total = causal.loss(*row).total
+        total = causal.loss(row).total
     gradients = torch.autograd.grad(total, list(causal.model.parameters()))
     assert (device.log.waits, device.log.kernel_calls) == ([], 2 * len(kernels))
     # The delta rule is float32 by its definition, and so are some routers.
@@ -71,7 +71,7 @@ def check_trained_rows():
     there = device.install()
     causal = CausalLM(models.with_trained_rows(models.new_model("qwen3")).to(there))
     device.log.__init__()
-    causal.loss(*models.new_row()).total.backward()
+    causal.loss(models.new_row()).total.backward()
     assert device.log.waits == []
 
 

@@ -87,14 +87,14 @@ class Packed:
         require_positive(temperature=temperature)
         row, path = row_of(batch), self.path()
         with self._running(path, batch):
-            found = path.log_probs(*row, batch.get("shared", ()), temperature, slopes, token_types_of(batch))
+            found = path.log_probs(row, batch.get("shared", ()), temperature, slopes, token_types_of(batch))
         return self._noted(path, found)
 
     def hidden_states(self, batch: Any) -> HiddenStates:
         """The last layer's states (`of_tokens`), and `pooled()` for one a sequence. The model may have any head."""
-        (ids, positions, _, lengths), path = row_of(batch), self.path(states=True)
+        row, path = row_of(batch), self.path(states=True)
         with self._running(path, batch):
-            found = path.hidden_states(ids, positions, lengths, batch.get("shared", ()), token_types_of(batch))
+            found = path.hidden_states(row, batch.get("shared", ()), token_types_of(batch))
         return self._noted(path, found)
 
     def path(self, states: bool = False) -> PackedModel:
@@ -131,7 +131,7 @@ class Packed:
         teaching = Teaching(teacher.predictions(batch), distillation_weight, temperature) if teacher else None
         options: dict[str, Any] = {"weights": weights_of(batch, weights, row[3]), "smoothing": label_smoothing}
         with self._running(path, batch):
-            found = path.loss(*row, count_correct, token_types_of(batch), teaching=teaching, **options)
+            found = path.loss(row, count_correct, token_types_of(batch), teaching=teaching, **options)
         return self._noted(path, found)
 
     def _kind_of_path(self, states: bool) -> type[PackedModel]:

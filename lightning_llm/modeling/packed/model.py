@@ -66,10 +66,7 @@ class PackedModel:
 
     def loss(
         self,
-        input_ids: Tensor,
-        position_ids: Tensor,
-        labels: Tensor,
-        lengths: Sequence[int],
+        row: Row,
         count_correct: bool = False,
         token_type_ids: Tensor | None = None,
         *,
@@ -77,11 +74,11 @@ class PackedModel:
         smoothing: float = 0.0,
         teaching: Teaching | None = None,
     ) -> Loss:
-        """The loss of sequences that lie end to end in tensors [1, T]. Labels are unshifted, and -100 is ignored.
+        """The loss of a row's sequences. Labels are unshifted, and -100 is ignored.
 
         `weights` [T] lie at their labels' places.
         """
-        found = self._pass((input_ids, position_ids, labels, lengths), types=token_type_ids)
+        found = self._pass(row, types=token_type_ids)
         states, targets, places, aux = found.in_order() if teaching else found
         if weights is not None:
             weights = send(weights, states.device).float().index_select(0, send(places + self.causal, states.device))
@@ -94,10 +91,7 @@ class PackedModel:
 
     def log_probs(
         self,
-        input_ids: Tensor,
-        position_ids: Tensor,
-        labels: Tensor,
-        lengths: Sequence[int],
+        row: Row,
         shared: Sequence[int] = (),
         temperature: float = 1.0,
         slopes: Tensor | None = None,
@@ -109,26 +103,20 @@ class PackedModel:
         `slopes`, one for each label, are as for `fused_log_probs`.
         """
         shared = shared if self.route.shares_prompts else ()
-        found = self._pass((input_ids, position_ids, labels, lengths), shared, token_type_ids)
+        found = self._pass(row, shared, token_type_ids)
         states, targets, places, aux = found.in_order()
         if (transform := self.route.transform) is None:
             values = -functional.cross_entropy(states.float() / temperature, targets, reduction="none")
         else:
             known = None if slopes is None else send(slopes, states.device)
             values = head.fused_log_probs(states, self._linear(), targets, transform.at(temperature), slopes=known)
-        return LogProbs(values, places + self.causal, lengths, aux)
+        return LogProbs(values, places + self.causal, row[3], aux)
 
-    def hidden_states(
-        self,
-        input_ids: Tensor,
-        position_ids: Tensor,
-        lengths: Sequence[int],
-        shared: Sequence[int] = (),
-        token_type_ids: Tensor | None = None,
-    ) -> HiddenStates:
+    def hidden_states(self, row: Row, shared: Sequence[int] = (), token_type_ids: Tensor | None = None) -> HiddenStates:
         """The last layer's state of every token. A token that is `shared` is computed once."""
         shared = shared if self.route.shares_prompts else ()
-        states, _, _, aux = self._pass((input_ids, position_ids, input_ids, lengths), shared, token_type_ids).in_order()
+        ids, positions, _, lengths = row
+        states, _, _, aux = self._pass((ids, positions, ids, lengths), shared, token_type_ids).in_order()
         if any(shared):
             states = states.index_select(0, share_prompts(lengths, shared, states.device)[0].key_places)
         return HiddenStates(states, lengths, aux)

@@ -46,11 +46,6 @@ class Segments:
         return send(torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32), self.device)
 
     @cached_property
-    def trunks(self) -> list[int]:
-        """The number of each segment's trunk, which is its own unless it is a branch."""
-        return list(accumulate((0 if size else number for number, size in enumerate(self.shared)), max))
-
-    @cached_property
     def keys(self) -> "Segments":
         """The segments of the keys, in which each branch has its own copy of what it shares."""
         sizes = [own + shared for own, shared in zip(self.lengths, self.shared, strict=False)]
@@ -64,7 +59,9 @@ class Segments:
     @cached_property
     def _keys_of_each(self) -> list[Tensor]:
         own = torch.arange(sum(self.lengths)).split(self.lengths)
-        spans = zip(own, self.trunks, self.shared, strict=True)
+        # The number of each segment's trunk, which is its own unless it is a branch.
+        trunks = accumulate((0 if size else number for number, size in enumerate(self.shared)), max)
+        spans = zip(own, trunks, self.shared, strict=True)
         return [torch.cat([own[trunk][:size], places]) for places, trunk, size in spans]
 
     @cached_property

@@ -24,6 +24,7 @@ from lightning_llm.modeling.loading.exports import exporting, is_recogniser
 from lightning_llm.modeling.loading.source import export_in
 from lightning_llm.modeling.speech.conformer import Conformer, ConformerConfig
 from lightning_llm.modeling.speech.ctc import best_paths
+from lightning_llm.modeling.state import evaluating
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 
 FORMAT_VERSION = 1
@@ -124,12 +125,9 @@ def measure(encoder: ConformerConfig | nn.Module) -> tuple[int, int]:
     if isinstance(encoder, ConformerConfig):
         return encoder.hidden_size, encoder.subsampling
     like = next(encoder.parameters(), torch.empty(0))
-    modes = [(part, part.training) for part in encoder.modules()]
     lengths = torch.tensor([_PROBED_FRAMES], device=like.device)
-    with torch.no_grad():
+    with torch.no_grad(), evaluating(encoder):
         output = encoder.eval()(like.new_zeros(1, _PROBED_FRAMES, BINS), lengths)
-    for part, training in modes:
-        part.training = training
     if not isinstance(output, tuple | list) or [getattr(part, "ndim", None) for part in output] != [3, 1]:
         raise UserError("encoder(mel, lengths) must return hidden states [clips, outputs, width] and lengths [clips].")
     return output[0].shape[2], max(1, round(_PROBED_FRAMES / max(1, int(output[1]))))

@@ -156,4 +156,4 @@ def test_trained_models_take_the_fast_path(name, dtype, tolerance, row, plain_lo
     causal = CausalLM(model)
     assert causal.fallback is None
     with torch.no_grad():
-        torch.testing.assert_close(causal.loss(*row()).total, plain_loss(model, *row()), rtol=tolerance, atol=0)
+        torch.testing.assert_close(causal.loss(row()).total, plain_loss(model, *row()), rtol=tolerance, atol=0)

@@ -34,21 +34,21 @@ def test_fast_path_gives_the_models_own_loss_and_gradients(model_type, tiny, row
     model = tiny(model_type)
     causal = CausalLM(model)
     assert causal.fallback is None
-    assert_same_step(model, causal.loss(*row()), plain_loss(model, *row()))
+    assert_same_step(model, causal.loss(row()), plain_loss(model, *row()))
 
 
 @pytest.mark.parametrize(
     "change", [{"sliding_window": 99}, {"attn_logit_softcapping": None}, {"final_logit_softcapping": None}]
 )
 def test_each_gemma_setting_changes_the_loss(change, tiny, row):
-    usual, changed = (CausalLM(tiny("gemma2", **settings)).loss(*row()).total for settings in ({}, change))
+    usual, changed = (CausalLM(tiny("gemma2", **settings)).loss(row()).total for settings in ({}, change))
     assert abs(usual - changed) > 0.05
 
 
 @pytest.mark.parametrize("model_type", ["mistral", "gemma2", "gpt_oss"])
 def test_a_window_holds_across_blocks_of_a_long_sequence(model_type, tiny, row, plain_loss):
     model, batch = tiny(model_type), row([530, 3])
-    assert_same_step(model, CausalLM(model).loss(*batch), plain_loss(model, *batch))
+    assert_same_step(model, CausalLM(model).loss(batch), plain_loss(model, *batch))
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss"])
@@ -63,7 +63,7 @@ def test_soft_caps_and_sinks_keep_memory_linear_in_the_length(model_type, tiny, 
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            assert causal.loss(*row([length])).total.isfinite()
+            assert causal.loss(row([length])).total.isfinite()
         return sum(sizes.values())
 
     assert kept_bytes(2048) < 4.1 * kept_bytes(512)
@@ -81,7 +81,7 @@ def test_mixers_are_told_the_boundaries_where_their_kernel_heeds_them(tiny, row,
     model = tiny("lfm2")
     causal = CausalLM(model)
     shapes.clear()
-    found = causal.loss(*row())
+    found = causal.loss(row())
     assert shapes == [(1, 41)]
     assert_same_step(model, found, plain_loss(model, *row()))
 
@@ -101,7 +101,7 @@ def test_mixers_run_at_most_four_times_for_a_row(tiny, row, plain_loss):
     model, batch, calls = tiny("lfm2"), row([1, 2, 4, 8, 16, 32, 64, 128]), []
     causal = CausalLM(model)
     with model.model.layers[0].conv.out_proj.register_forward_hook(lambda *_: calls.append(1)):
-        found = causal.loss(*batch)
+        found = causal.loss(batch)
     assert 1 < len(calls) <= 4
     assert_same_step(model, found, plain_loss(model, *batch))
 
@@ -112,7 +112,7 @@ def test_other_models_fall_back_with_the_same_loss(model_type, tiny, row, plain_
     causal = CausalLM(model)
     assert "padded batches" in causal.fallback
     assert "\n" not in causal.fallback
-    assert_same_step(model, causal.loss(*row()), plain_loss(model, *row()))
+    assert_same_step(model, causal.loss(row()), plain_loss(model, *row()))
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -126,7 +126,7 @@ def test_balancing_loss_is_the_models_own(model_type, checkpointing, tiny, row):
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     causal = CausalLM(model)
-    found = causal.loss(*row()).aux
+    found = causal.loss(row()).aux
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(gradients(model, found), theirs)
     assert causal.default_aux_coef == model.config.router_aux_loss_coef
@@ -134,7 +134,7 @@ def test_balancing_loss_is_the_models_own(model_type, checkpointing, tiny, row):
 
 def test_a_dense_model_has_no_balancing_loss(tiny, row):
     causal = CausalLM(tiny("llama"))
-    assert causal.loss(*row()).aux is None
+    assert causal.loss(row()).aux is None
     assert causal.default_aux_coef == 0
 
 
@@ -144,7 +144,9 @@ def test_changing_a_document_leaves_its_neighbours_loss_unchanged(model_type, ti
     ids, positions, labels, lengths = row([8, 8])
     labels[0, :8] = -100
     changed = torch.cat([ids[:, :8].flip(1), ids[:, 8:]], 1)
-    assert causal.loss(ids, positions, labels, lengths).total == causal.loss(changed, positions, labels, lengths).total
+    assert (
+        causal.loss((ids, positions, labels, lengths)).total == causal.loss((changed, positions, labels, lengths)).total
+    )
 
 
 def test_targets_and_hits_are_counted_within_sequences(tiny):
@@ -154,16 +156,16 @@ def test_targets_and_hits_are_counted_within_sequences(tiny):
     labels = ids.clone()
     labels[0, 2], labels[0, 3] = -100, (labels[0, 3] + 1) % 96
     batch = (ids, torch.arange(6).repeat(1, 2), labels, [6, 6])
-    found = CausalLM(model).loss(*batch, count_correct=True)
+    found = CausalLM(model).loss(batch, count_correct=True)
     assert (found.targets, found.correct) == (9, 8)
-    assert CausalLM(model).loss(*batch).correct is None
+    assert CausalLM(model).loss(batch).correct is None
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt2", "phi", "mixtral", "lfm2"])
 def test_a_filler_gives_every_weight_a_zero_gradient(model_type, tiny, row):
     model = tiny(model_type)
     ids, positions, labels, lengths = row([2])
-    found = CausalLM(model).loss(ids, positions, torch.full_like(labels, -100), lengths)
+    found = CausalLM(model).loss((ids, positions, torch.full_like(labels, -100), lengths))
     assert (found.total, found.targets) == (0, 0)
     zeros = {name: torch.zeros_like(weight) for name, weight in model.named_parameters()}
     torch.testing.assert_close(gradients(model, found.total), zeros, rtol=0, atol=0)
@@ -177,8 +179,8 @@ def test_checkpointed_layers_are_recomputed_on_their_own_row(model_type, tiny, r
     model.gradient_checkpointing_enable({"use_reentrant": False})
     calls = []
     block = next(module for name, module in model.named_modules() if name.endswith(("attn.q_proj", "attn.c_attn")))
-    found = causal.loss(*row())
-    causal.loss(*row([20, 21]))
+    found = causal.loss(row())
+    causal.loss(row([20, 21]))
     block.register_forward_hook(lambda *_: calls.append(1))
     assert_same_step(model, found, expected)
     assert calls
@@ -190,7 +192,7 @@ def test_attention_dropout_acts_in_training_only(tiny, row):
 
     def loss(seed):
         torch.manual_seed(seed)
-        return causal.loss(*row()).total
+        return causal.loss(row()).total
 
     assert loss(0) == loss(0) != loss(1)
     model.eval()
@@ -205,7 +207,7 @@ def test_half_precision_stays_close_to_float32(model_type, weights, autocast, ti
     theirs = torch.cat([gradient.flatten() for gradient in gradients(model, expected).values()])
     causal = CausalLM(model.to(getattr(torch, weights)))
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast is not None):
-        found = causal.loss(*row()).total
+        found = causal.loss(row()).total
     ours = torch.cat([gradient.flatten() for gradient in gradients(model, found).values()])
     assert causal.fallback is None
     torch.testing.assert_close(found, expected, rtol=5e-3, atol=0)
@@ -218,11 +220,11 @@ def test_the_model_stays_an_ordinary_model(tiny, row):
     ids = row()[0]
     before = model(ids).logits, model.config.to_dict()
     causal = CausalLM(model)
-    pending = causal.loss(*row())
+    pending = causal.loss(row())
     assert torch.equal(copy.deepcopy(model)(ids).logits, before[0])
     pending.total.backward()
     with pytest.raises(IndexError):
-        causal.loss(ids + 1000, *row()[1:])
+        causal.loss((ids + 1000, *row()[1:]))
     assert torch.equal(model(ids).logits, before[0])
     assert model.config.to_dict() == before[1]
     assert not any("forward" in vars(module) for module in model.modules())
@@ -231,18 +233,18 @@ def test_the_model_stays_an_ordinary_model(tiny, row):
 
 def test_a_model_from_the_middle_of_training_can_be_pickled(tiny, row):
     model = tiny("llama")
-    expected = CausalLM(model).loss(*row()).total
-    assert CausalLM(pickle.loads(pickle.dumps(model))).loss(*row()).total == expected
+    expected = CausalLM(model).loss(row()).total
+    assert CausalLM(pickle.loads(pickle.dumps(model))).loss(row()).total == expected
 
 
 def test_a_copy_trains_its_own_model(tiny, row, plain_loss):
     causal = copy.deepcopy(CausalLM(tiny("llama"), torch_compile=True))
-    assert_same_step(causal.model, causal.loss(*row()), plain_loss(causal.model, *row()))
+    assert_same_step(causal.model, causal.loss(row()), plain_loss(causal.model, *row()))
 
 
 def test_lengths_must_cover_the_row(tiny, row):
     with pytest.raises(ValueError, match=r"shape \[1, 5\]"):
-        CausalLM(tiny("llama")).loss(*row()[:3], [5])
+        CausalLM(tiny("llama")).loss((*row()[:3], [5]))
 
 
 @pytest.mark.slow
@@ -256,10 +258,10 @@ def test_compiled_blocks_serve_every_set_of_lengths(checkpointing, tiny, row, pl
         model.gradient_checkpointing_enable({"use_reentrant": False})
     keys = list(model.state_dict())
     causal = CausalLM(model, torch_compile=True)
-    causal.loss(*row()).total.backward()
+    causal.loss(row()).total.backward()
     graphs = counters["stats"]["unique_graphs"]
     for lengths in ([30], [3, 4, 5, 6, 7], [7, 7, 7], [2, 50]):
-        assert_same_step(model, causal.loss(*row(lengths)), plain_loss(model, *row(lengths)))
+        assert_same_step(model, causal.loss(row(lengths)), plain_loss(model, *row(lengths)))
     assert counters["stats"]["unique_graphs"] == graphs > 0
     assert list(copy.deepcopy(model).state_dict()) == keys
 
@@ -302,7 +304,7 @@ def test_a_model_that_sees_padding_runs_one_by_one(tiny, row, plain_loss):
     model.model.norm.register_forward_hook(lambda _, __, output: output + output.mean(1, keepdim=True))
     causal = CausalLM(model)
     assert "one by one" in causal.fallback
-    assert_same_step(model, causal.loss(*row()), plain_loss(model, *row()))
+    assert_same_step(model, causal.loss(row()), plain_loss(model, *row()))
 
 
 def test_an_unknown_cap_is_caught_while_logits_are_small(tiny, row, plain_loss):
@@ -314,7 +316,7 @@ def test_an_unknown_cap_is_caught_while_logits_are_small(tiny, row, plain_loss):
     causal = CausalLM(model)
     assert "own head" in causal.fallback
     model.lm_head.weight.data *= 150
-    torch.testing.assert_close(causal.loss(*row()).total, plain_loss(model, *row()))
+    torch.testing.assert_close(causal.loss(row()).total, plain_loss(model, *row()))
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "phi"], ids=["tied", "with a bias"])
@@ -324,10 +326,10 @@ def test_trained_rows_of_tokens_keep_the_fused_head(model_type, tiny, row, plain
     assert causal.fallback is None
     assert any(
         gradient.any()
-        for name, gradient in gradients(model, causal.loss(*row()).total).items()
+        for name, gradient in gradients(model, causal.loss(row()).total).items()
         if "tokens_delta" in name
     )
-    assert_same_step(model, causal.loss(*row()), plain_loss(model, *row()))
+    assert_same_step(model, causal.loss(row()), plain_loss(model, *row()))
 
 
 def test_an_adapter_on_the_head_is_trained(tiny, row, plain_loss):
@@ -340,8 +342,8 @@ def test_an_adapter_on_the_head_is_trained(tiny, row, plain_loss):
     model.lm_head.delta = nn.Parameter(torch.zeros(32, 96))
     causal = CausalLM(model)
     assert "Adapted is not a plain linear layer" in causal.fallback
-    assert_same_step(model, causal.loss(*row()), plain_loss(model, *row()))
+    assert_same_step(model, causal.loss(row()), plain_loss(model, *row()))
     ids, positions, labels, lengths = row([2])
-    filler = causal.loss(ids, positions, torch.full_like(labels, -100), lengths).total
+    filler = causal.loss((ids, positions, torch.full_like(labels, -100), lengths)).total
     assert filler == 0
     assert len(gradients(model, filler)) == len(list(model.parameters()))

@@ -26,7 +26,7 @@ def test_the_count_is_torchs_without_the_masked_scores_and_the_last_logits(model
         inject_adapter_in_model(LoraConfig(target_modules=["q_proj", "down_proj"]), model)
         model.get_input_embeddings().requires_grad_()
     causal = CausalLM(model)
-    ours = counted(lambda: causal.loss(ids, positions, ids, lengths))
+    ours = counted(lambda: causal.loss((ids, positions, ids, lengths)))
     model.config._experts_implementation = "eager"
     with FlopCounterMode(display=False) as theirs:
         model(ids, logits_to_keep=19).logits.sum().backward()
@@ -40,10 +40,10 @@ def test_a_window_and_a_shared_prompt_count_less(tiny, row, branching_row):
         with torch.no_grad():
             return counted(lambda: causal.log_probs(*batch))
 
-    assert flops(99, *row([20])) - flops(5, *row([20])) == LAYERS * 4 * WIDTH * (15 * 16 // 2)
+    assert flops(99, row([20])) - flops(5, row([20])) == LAYERS * 4 * WIDTH * (15 * 16 // 2)
     a_token = 2 * LAYERS * WIDTH * (2 * WIDTH + 2 * 16 + 3 * 48)
     pairs = 2 * (7 * 8 // 2) + 3
-    assert flops(99, *branching_row[:4]) - flops(99, *branching_row) == 16 * a_token + LAYERS * 4 * WIDTH * pairs
+    assert flops(99, branching_row[0]) - flops(99, *branching_row) == 16 * a_token + LAYERS * 4 * WIDTH * pairs
 
 
 @pytest.mark.parametrize(

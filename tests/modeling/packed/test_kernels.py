@@ -66,7 +66,7 @@ def test_kernels_get_the_arguments_that_they_document(model_type, stand_ins, off
     causal = CausalLM(model)
     rows.clear()
     with torch.autocast("cpu", torch.float16):
-        found = causal.loss(*row()).total
+        found = causal.loss(row()).total
     assert causal.fallback is None
     assert rows == [41, 41]
     torch.testing.assert_close(found, plain_loss(model, *row()), rtol=3e-4, atol=0)
@@ -77,9 +77,9 @@ def test_kernels_take_shared_prompts(stand_ins, offer, tiny, branching_row, plai
     rows, model = offer(*stand_ins), tiny("mistral")
     causal = CausalLM(model, scoring=True)
     rows.clear()
-    *whole, shared = branching_row
+    whole, shared = branching_row
     with torch.autocast("cpu", torch.float16):
-        found = -causal.log_probs(*whole, shared).of_tokens.sum()
+        found = -causal.log_probs(whole, shared).of_tokens.sum()
     assert causal.fallback is None
     assert rows == [sum(whole[3]) - sum(shared)] * 2
     torch.testing.assert_close(found, plain_loss(model, *whole), rtol=3e-4, atol=0)
@@ -88,12 +88,12 @@ def test_kernels_take_shared_prompts(stand_ins, offer, tiny, branching_row, plai
 @pytest.mark.parametrize("stand_ins", [(torch_new, None), (None, flash)])
 def test_kernels_take_whole_and_local_bidirectional_attention(stand_ins, offer):
     model, packed = test_masked.new_model("modernbert"), test_masked.row(*test_masked.sequences())
-    expected = MaskedLM(model).loss(*packed).total
+    expected = MaskedLM(model).loss(packed).total
     rows = offer(*stand_ins)
     masked = MaskedLM(model)
     rows.clear()
     with torch.autocast("cpu", torch.bfloat16):
-        found = masked.loss(*packed).total
+        found = masked.loss(packed).total
     assert rows == [sum(test_masked.LENGTHS)] * 2
     torch.testing.assert_close(found, expected, atol=0, rtol=2e-3)
 
@@ -104,7 +104,7 @@ def test_a_kernel_that_ignores_an_argument_is_not_used(ignored, offer, tiny, row
     causal = CausalLM(tiny("mistral"))
     rows.clear()
     with torch.autocast("cpu", torch.float16):
-        causal.loss(*row())
+        causal.loss(row())
     assert "no variable-length kernel" in causal.fallback
     assert not rows
 
@@ -120,7 +120,7 @@ def test_float32_dropout_caps_and_sinks_bypass_a_kernel_that_lacks_them(
     causal = CausalLM(tiny(model_type, **changes))
     rows.clear()
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-        assert causal.loss(*row()).total.isfinite()
+        assert causal.loss(row()).total.isfinite()
     assert not rows
 
 
@@ -130,7 +130,7 @@ def test_float32_dropout_caps_and_sinks_bypass_a_kernel_that_lacks_them(
 def test_a_gpu_gives_the_models_own_gradients(model_type, dtype, tolerance, tiny, row, plain_loss):
     model, batch = tiny(model_type).cuda(), row(device="cuda")
     with torch.autocast("cuda", dtype, enabled=dtype is not None):
-        found = CausalLM(model).loss(*batch).total
+        found = CausalLM(model).loss(batch).total
     ours, theirs = (
         torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, list(model.parameters()))])
         for loss in (found, plain_loss(model, *batch))
@@ -164,7 +164,7 @@ def test_a_pass_never_waits_for_the_gpu(model_type, tiny, row):
         torch.cuda.set_sync_debug_mode(mode)
         try:
             with torch.autocast("cuda", torch.bfloat16):
-                total = causal.loss(*row([200, 31, 7])).total
+                total = causal.loss(row([200, 31, 7])).total
             total.backward()
         finally:
             torch.cuda.set_sync_debug_mode("default")

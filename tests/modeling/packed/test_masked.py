@@ -58,7 +58,7 @@ def gradients(model):
 def check_equals_own_forward(model, **options):
     reference, (inputs, labels) = copy.deepcopy(model), sequences()
     fast = MaskedLM(model, **options)
-    total, targets, _, correct, *_ = fast.loss(*row(inputs, labels), count_correct=True)
+    total, targets, _, correct, *_ = fast.loss(row(inputs, labels), count_correct=True)
     (total / targets).backward()
     outputs = [reference(input_ids=ids[None], labels=own[None]) for ids, own in zip(inputs, labels, strict=True)]
     counts = [(own != -100).sum() for own in labels]
@@ -95,7 +95,7 @@ def test_offset_positions_are_kept_where_rounding_would_hide_a_wrong_offset(kind
     fast = MaskedLM(model)
     model.base_model.embeddings.position_embeddings.register_forward_pre_hook(lambda _, args: read.append(args[0]))
     ids = torch.tensor([5, 6, 7])
-    fast.loss(*row([ids], [ids]))
+    fast.loss(row([ids], [ids]))
     assert read[0].tolist() == [[2, 3, 4]]
 
 
@@ -110,14 +110,14 @@ def test_the_head_never_makes_logits_for_a_whole_row():
     fast = MaskedLM(model)
     model.get_output_embeddings().register_forward_hook(lambda _, __, logits: seen.append(logits.numel()))
     model.cls.predictions.transform.register_forward_hook(lambda _, __, states: seen.append(states.shape[1]))
-    result = fast.loss(*row(*sequences()))
+    result = fast.loss(row(*sequences()))
     assert seen == [result.targets, 0]
 
 
 def test_a_batch_without_a_label_gives_zero_and_a_gradient_for_every_weight():
     model = new_model("bert")
     inputs, _ = sequences()
-    total = MaskedLM(model).loss(*row(inputs[2:3], [torch.full((17,), -100)])).total
+    total = MaskedLM(model).loss(row(inputs[2:3], [torch.full((17,), -100)])).total
     total.backward()
     assert total == 0
     assert all(weight.grad is not None and not weight.grad.any() for weight in model.parameters())
@@ -126,9 +126,9 @@ def test_a_batch_without_a_label_gives_zero_and_a_gradient_for_every_weight():
 @pytest.mark.cuda
 def test_the_gpu_kernel_gives_the_loss_of_the_cpu():
     model, packed = new_model("modernbert"), row(*sequences())
-    expected = MaskedLM(model).loss(*packed).total
+    expected = MaskedLM(model).loss(packed).total
     fast = MaskedLM(model.cuda())
     with torch.autocast("cuda", torch.bfloat16):
-        found = fast.loss(*(tensor.cuda() for tensor in packed[:3]), packed[3]).total
+        found = fast.loss((*(tensor.cuda() for tensor in packed[:3]), packed[3])).total
     assert fast.route.kernels
     torch.testing.assert_close(found.cpu(), expected, atol=0, rtol=0.02)

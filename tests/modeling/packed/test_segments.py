@@ -47,7 +47,7 @@ def test_a_padded_batch_has_the_loss_that_transformers_gives_it(tiny):
     ids = torch.randint(3, 96, (3, 10))
     mask = (torch.arange(10) < torch.tensor([[10], [4], [7]])).long()
     labels = ids.masked_fill(mask == 0, -100)
-    found = CausalLM(model).loss(*pack_padded(ids, mask, labels, None))
+    found = CausalLM(model).loss(pack_padded(ids, mask, labels, None))
     torch.testing.assert_close(found.total / found.targets, model(ids, attention_mask=mask, labels=labels).loss)
 
 

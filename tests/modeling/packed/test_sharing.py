@@ -6,7 +6,7 @@ import torch
 from lightning_llm.modeling.packed.model import CausalLM
 
 
-def plain_log_probs(model, ids, _positions, labels, lengths, _shared):
+def plain_log_probs(model, ids, _positions, labels, lengths):
     parts = []
     for sequence, wanted in zip(ids.split(lengths, 1), labels[0].split(lengths), strict=True):
         logits = model(input_ids=sequence, use_cache=False).logits[0, :-1].float()
@@ -38,20 +38,21 @@ def test_a_shared_prompt_is_computed_once_and_changes_nothing(model_type, shares
     with model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel())):
         found = causal.log_probs(*branching_row).of_tokens
     assert (sum(seen) == 48 - 16) == shares == (causal.fallback is None)
-    check_equal(model, found, plain_log_probs(model, *branching_row))
+    check_equal(model, found, plain_log_probs(model, *branching_row[0]))
 
 
 def test_a_frozen_head_gives_the_same_gradients(tiny, branching_row):
     model = tiny("gemma2", tie_word_embeddings=False)
     model.lm_head.requires_grad_(False)
     found = CausalLM(model, scoring=True).log_probs(*branching_row).of_tokens
-    check_equal(model, found, plain_log_probs(model, *branching_row))
+    check_equal(model, found, plain_log_probs(model, *branching_row[0]))
 
 
 def test_the_balancing_loss_counts_a_shared_prompt_for_each_answer(tiny, branching_row):
     model = tiny("mixtral")
     causal = CausalLM(model, scoring=True)
-    padded = torch.nn.utils.rnn.pad_sequence(branching_row[0][0].split(branching_row[3]), batch_first=True)
+    ids, _, _, lengths = branching_row[0]
+    padded = torch.nn.utils.rnn.pad_sequence(ids[0].split(lengths), batch_first=True)
     expected = model(padded, attention_mask=padded > 0, output_router_logits=True).aux_loss
     assert causal.fallback is None
     check_equal(model, causal.log_probs(*branching_row).aux[None], expected[None])
@@ -60,7 +61,7 @@ def test_the_balancing_loss_counts_a_shared_prompt_for_each_answer(tiny, branchi
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_scoring_has_no_dropout_in_either_pass(checkpointing, tiny, branching_row):
     model, calls = tiny("gpt2", attn_pdrop=0.5, embd_pdrop=0.5, resid_pdrop=0.5), []
-    expected = plain_log_probs(model.eval(), *branching_row)
+    expected = plain_log_probs(model.eval(), *branching_row[0])
     model.train()
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
