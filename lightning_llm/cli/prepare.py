@@ -23,7 +23,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     require_positive(parts=parts, processes=processes)
     if not 0 <= part < parts:
         raise UserError(f"part is {part}, but of {parts} parts it must be 0 to {parts - 1}.")
-    for split, corpus in config.data().pipeline.corpora():
+    for split, corpus in config.data().data_pipeline.corpora():
         warmed = warm_cache(corpus, part, parts, processes)
         drops = f"; left out: {describe(warmed.stats.dropped)}" if warmed.stats.dropped else ""
         print(

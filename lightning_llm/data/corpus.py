@@ -35,7 +35,7 @@ _WORTH_A_PROCESS = 8_000_000
 
 @dataclass(frozen=True)
 class CorpusOptions:
-    """The settings that all tasks share. `CorpusDataModule` explains each."""
+    """The settings that all tasks share. `TaskDataModule` explains each."""
 
     seed: int
     shuffle: bool

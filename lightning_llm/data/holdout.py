@@ -97,7 +97,8 @@ class HeldOut:
             if length < shard.lengths[row]:
                 columns = {key: values if key == "identity" else values[:length] for key, values in columns.items()}
                 divided.append(number)
-            builder.keep(Example(columns, length, shard.targets[row]), names.setdefault(name, len(names)), position)
+            file, known = names.setdefault(name, len(names)), shard.hashes[np.array([row])]
+            builder.keep(Example(columns, length, shard.targets[row]), file, position, known)
         counts = {label: len(records) for label, records in by_label.items()}
         return cls(PreparedShard(builder.table(), list(names)), counts, divided)
 

@@ -74,7 +74,9 @@ class MLMDataModule(TaskDataModule):
     def make_encoder(self, training: bool) -> Encoder:
         options = {"normalize": self.normalize, "use_tokie": self._use_tokie}
         encoder = ChunkEncoder(self.tokenizer, self._masking, self.max_length, **options)
-        return ChunksFirst(encoder, self.pipeline.options.dedup) if training and self.pipeline.version == 1 else encoder
+        if training and self.data_pipeline.version == 1:
+            return ChunksFirst(encoder, self.data_pipeline.options.dedup)
+        return encoder
 
     def measure(self, record: Columns) -> tuple[int, int] | Dropped:
         """`encode` gives whole documents. Their targets are counted once they have been joined into chunks."""

@@ -11,6 +11,7 @@ from lightning_llm.core.module.distillation import use_teacher
 from lightning_llm.core.module.metrics import Sums
 from lightning_llm.core.module.task import TaskModule
 from lightning_llm.core.options import Inputs, ModuleOptions, TextOptions
+from lightning_llm.data.dataset import IGNORE, Batch
 from lightning_llm.data.encoding import Columns, Dropped, Encoder
 from lightning_llm.data.planning.packing import Blocks, Packer
 from lightning_llm.data.stream import Unit
@@ -59,6 +60,11 @@ class PretrainDataModule(TaskDataModule):
         """No document is too long, since it is cut into blocks."""
         length = len(record["input_ids"])
         return (length, length - 1) if length else Dropped("empty")
+
+    def collate(self, records: list[Columns]) -> Batch:
+        """The plan takes every token for a target, so `labels` from an override are counted here."""
+        batch = super().collate(records)
+        return batch | ({"num_targets": int((batch["labels"] != IGNORE).sum())} if "labels" in records[0] else {})
 
     def make_packer(self) -> Packer:
         return self._blocks

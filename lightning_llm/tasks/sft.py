@@ -63,27 +63,27 @@ class SFTDataModule(ChatDataModule):
         self.mask_prompt = mask_prompt
         self.last_turn_only = last_turn_only
         options = ImageOptions(tokens_per_image, image_tags, image_path, max_image_pixels)
-        self._pictures = ImageSettings(processor, image_processor_kwargs or {}, options)
+        self._image_settings = ImageSettings(processor, image_processor_kwargs or {}, options)
 
     @property
     def images(self) -> Images | None:
         """The processor, with the data's tokenizer. None for text alone."""
-        return self._pictures.images(self.tokenizer)
+        return self._image_settings.images(self.tokenizer)
 
     def meet(self, model: ModelInfo) -> None:
-        if self._pictures.default_to(model.settings.get("processor")):
+        if self._image_settings.default_to(model.settings.get("processor")):
             self.forget()
-        if not self._pictures.has_processor:
+        if not self._image_settings.has_processor:
             super().meet(model)
 
     def make_tokenizer(self, given: TokenizerChoice) -> PreTrainedTokenizerBase:
-        return super().make_tokenizer(self._pictures.tokenizer(given))
+        return super().make_tokenizer(self._image_settings.tokenizer(given))
 
     def make_encoder(self, training: bool) -> Encoder:
         settings = self.chat_options(), self.mask_prompt, self.last_turn_only
         if (images := self.images) is None:
             return ConversationEncoder(self.tokenizer, *settings)
-        return ImageEncoder(images, self._pictures.options, *settings)
+        return ImageEncoder(images, self._image_settings.options, *settings)
 
     def expand(self, stored: Columns) -> Columns:
         others = {name: values for name, values in stored.items() if name != "trained"}
@@ -93,11 +93,11 @@ class SFTDataModule(ChatDataModule):
         if (images := self.images) is None:
             return super().collate(records)
         text: list[Columns] = [{name: each[name] for name in each if name not in IMAGE_COLUMNS} for each in records]
-        inputs = [model_inputs(record, images, self._pictures.options.max_image_pixels) for record in records]
+        inputs = [model_inputs(record, images, self._image_settings.options.max_image_pixels) for record in records]
         return super().collate(text) | {"images": inputs}
 
     def resume_settings(self) -> dict[str, Any]:
-        return super().resume_settings() | self._pictures.resume_settings(self.images)
+        return super().resume_settings() | self._image_settings.resume_settings(self.images)
 
 
 class SFTModule(TaskModule):
@@ -142,7 +142,7 @@ class SFTModule(TaskModule):
     def lora_settings(self, lora: bool | dict[str, Any] | None) -> dict[str, Any] | None:
         return self._freezing.limit_adapter(super().lora_settings(lora))
 
-    def prepare_model(self, model: PreTrainedModel) -> None:
+    def freeze_weights(self, model: PreTrainedModel) -> None:
         self._freezing.apply(model, has_lora=self.hparams["lora"] is not None)
 
     def resume_settings(self) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def folder(tmp_path, monkeypatch):
 def test_a_config_is_read_as_people_write_and_save_it(encoding):
     Path("config.yaml").write_bytes(CONFIG.replace("\n", "\r\n").encode(encoding))
     built = Config("fit", "", ["--config=config.yaml"]).build()
-    assert (built.data.max_length, built.data.pipeline.options.cache_limit) == (1000, 50 * 10**9)
+    assert (built.data.max_length, built.data.data_pipeline.options.cache_limit) == (1000, 50 * 10**9)
     assert (built.model.hparams.learning_rate, built.model.hparams.model_config["rms_norm_eps"]) == (2e-5, 1e-5)
 
 

@@ -2,11 +2,14 @@
 
 import inspect
 import json
+from string import ascii_lowercase
 from typing import get_type_hints
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.nn.functional import cross_entropy
 
 import lightning_llm
 from lightning_llm import (
@@ -24,11 +27,13 @@ from lightning_llm import (
 from lightning_llm.audio.task import SpeechTask
 from lightning_llm.core import options
 from lightning_llm.core.datamodule.chat import ChatDataModule
+from lightning_llm.core.datamodule.overrides import OverrideEncoder
 from lightning_llm.core.module.base import BaseModule
+from lightning_llm.data.encoding import Dropped
 from lightning_llm.text.chat.examples import ConversationEncoder
 from tests.audio.clips import write_clips
-from tests.harness.tiny import documents, sequences_of, write_jsonl
-from tests.tasks.chats import conversations, pairs
+from tests.harness.tiny import documents, ids_of, sequences_of, trainer, write_jsonl
+from tests.tasks.chats import conversations, new_model, pairs
 from tests.tasks.pictures import LLAVA_PROCESSOR
 
 TEXT = {"tokenizer": "bytes", "max_length": 128, "batch_tokens": 256}
@@ -233,3 +238,98 @@ def test_the_speech_dataset_has_the_options_and_defaults_of_the_datamodule(tmp_p
     assert len(next(iter(ASRDataset(manifest, **defaults)))["transcripts"]) == 6
     with pytest.raises(UserError, match=r"ASRDataset has no option time_mask\. Did you mean time_masks"):
         ASRDataset(manifest, time_mask=1)
+
+
+def trained_and_held_out(data):
+    def sequences(loader):
+        return {tuple(ids) for batch in loader for ids in sequences_of(batch)}
+
+    return sequences(data.train_dataloader()), sequences(data.val_dataloader())
+
+
+def test_a_held_out_record_does_not_train_when_a_number_is_whole_in_some_records(tmp_path):
+    class Weighted(SFTDataModule):
+        def encode(self, record):
+            encoded = super().encode(record)
+            return encoded | {"weight": 0.5 if len(encoded["input_ids"]) > 50 else 1}
+
+    path = write_jsonl(tmp_path / "c.jsonl", conversations(40))
+    trained, held_out = trained_and_held_out(Weighted(path, val_size=20, **TEXT))
+    assert (len(trained), len(held_out), trained & held_out) == (20, 20, set())
+
+
+def test_an_override_of_grpo_still_finds_copies_by_their_prompt(tmp_path):
+    records = [{"prompt": text, "answer": answer} for text in documents(10) for answer in "ab"]
+    data = one_by_one(GRPODataModule)(wrapped(tmp_path, records), val_size=3, **TEXT)
+    trained, held_out = trained_and_held_out(data)
+    assert (len(trained), len(held_out), trained & held_out) == (7, 3, set())
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_an_override_keeps_its_cache(name, tmp_path, monkeypatch):
+    base, make, settings = TASKS[name]
+    path = wrapped(tmp_path, make(tmp_path))
+    first = one_by_one(base)(path, **settings).report()
+    monkeypatch.setattr(OverrideEncoder, "encode", lambda *_: pytest.fail("the cache was not used"))
+    assert one_by_one(base)(path, **settings).report() == first
+
+
+def test_an_override_of_measure_alone_is_used(tmp_path):
+    class Short(SFTDataModule):
+        def measure(self, record):
+            return (len(record["input_ids"]), 1) if len(record["input_ids"]) < 50 else Dropped("long")
+
+    assert Short(write_jsonl(tmp_path / "c.jsonl", conversations(6)), **TEXT).report()["dropped"] == {"long": 3}
+
+
+def test_labels_that_pretraining_is_given_decide_the_mean(tmp_path):
+    class Halves(PretrainDataModule):
+        def encode(self, record):
+            ids = super().encode(record)["input_ids"]
+            return {"input_ids": ids, "labels": np.where(np.arange(len(ids)) % 2, ids, -100)}
+
+    class Plain(TaskModule):
+        def compute_loss(self, batch):
+            return {"loss": self.packed.loss(batch)}
+
+    model, rows = new_model(), [torch.tensor([ids_of(text)]) for text in documents(4)]
+    data = Halves(val=write_jsonl(tmp_path / "t.jsonl", documents(4)), **TEXT | {"max_length": 256})
+    losses = [cross_entropy(model(ids).logits[0, :-1], ids[0, 1:], reduction="none")[::2] for ids in rows]
+    (found,) = trainer(tmp_path).validate(Plain(model), data, verbose=False)
+    assert found["val/loss"] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)
+
+
+def test_an_encode_batch_may_change_its_records_and_pass_on_only_some(tmp_path):
+    class Prefixing(PretrainDataModule):
+        def encode_batch(self, records):
+            for record in records:
+                record["words"] = {"text": "Q: " + record["words"]} if record["words"] else {"unknown": 1}
+            encoded = iter(super().encode_batch([record["words"] for record in records if "skip" not in record]))
+            return [None if "skip" in record else next(encoded) for record in records]
+
+    records = [{"words": "a"}, {"words": ""}, {"words": "b", "skip": 1}, {"words": "c"}, {}, {"words": "d"}]
+    data = Prefixing(write_jsonl(tmp_path / "t.jsonl", records), max_bad_fraction=1, shuffle=False, **TEXT)
+    assert sequences_of(batches(data)[0]) == [ids_of(f"Q: {text}") for text in "acd"]
+    assert sorted(data.report()["dropped"].values()) == [1, 1, 1]
+
+
+def test_a_null_is_malformed_and_an_array_that_only_some_records_have_is_named(tmp_path):
+    class Extra(PretrainDataModule):
+        def encode(self, record):
+            return super().encode(record) | {name: record[name] for name in record.keys() - {"text"}}
+
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "weight": 1}, {"text": "b", "weight": None}])
+    assert Extra(path, max_bad_fraction=1, **TEXT).report()["dropped"] == {"cannot be encoded": 1}
+    with pytest.raises(UserError, match=r"b\.jsonl:2: encode gives \['input_ids'\], but gave"):
+        Extra(write_jsonl(tmp_path / "b.jsonl", [{"text": "a", "weight": 1}, {"text": "b"}]), **TEXT).report()
+
+
+def test_speech_whose_encode_needs_the_alphabet_is_told_to_set_it(tmp_path):
+    class Counting(ASRDataModule):
+        def encode(self, record):
+            return super().encode(record) | {"characters": len(self.tokenizer)}
+
+    path = write_jsonl(tmp_path / "a.jsonl", clips(tmp_path))
+    with pytest.raises(UserError, match="Set alphabet"):
+        batches(Counting(path))
+    assert len(batches(Counting(path, alphabet=ascii_lowercase + " "))[0]["characters"]) == 6

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_llm.core.datamodule.encoding import RecordEncoder
+from lightning_llm.core.datamodule.overrides import OverrideEncoder
 from tests.harness.tiny import write_jsonl
 
 TASK = """
@@ -80,7 +80,7 @@ def first_id(tmp_path, monkeypatch):
 @pytest.mark.parametrize("case", DEPENDENCIES.values(), ids=DEPENDENCIES)
 def test_a_change_to_what_encode_uses_is_noticed_and_a_comment_is_no_change(first_id, case, monkeypatch):
     assert [first_id(case, number) for number in (1, 2)] == [1, 2]
-    monkeypatch.setattr(RecordEncoder, "encode", lambda *_: pytest.fail("the cache was not used"))
+    monkeypatch.setattr(OverrideEncoder, "encode", lambda *_: pytest.fail("the cache was not used"))
     assert first_id(case, 1, "\n# A comment.") == 1
 
 

@@ -1,16 +1,18 @@
 """`self.packed` and `self.reference` give what a model gives for each sequence alone."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
-from lightning_llm import MLMModule, TaskModule, UserError
+from lightning_llm import MLMModule, PretrainDataModule, PretrainModule, SFTDataModule, TaskModule, UserError
 from lightning_llm.text.packed import pack_row
 from tests.harness.tasks import BERT, BLOOM, CONVOLVING
-from tests.harness.tiny import LLAMA, WITH_DROPOUT
-from tests.tasks.chats import BYTES, MIXTRAL, new_model, saved_model
+from tests.harness.tiny import LLAMA, WITH_DROPOUT, documents, trainer, write_jsonl
+from tests.tasks.chats import BYTES, MIXTRAL, conversations, new_model, saved_model
 
 LENGTHS = [7, 3, 12, 7]
 IDS = [torch.randint(256, (length,), generator=torch.Generator().manual_seed(n)) for n, length in enumerate(LENGTHS)]
@@ -163,3 +165,37 @@ def test_the_reference_is_the_model_before_training_and_has_no_gradient(config):
     assert not module.reference.hidden_states(packed_batch()).of_tokens.requires_grad
     assert not module.reference.loss(packed_batch()).requires_grad
     assert all(name.startswith("model.") for name in module.state_dict())
+
+
+def test_a_weight_that_an_adapter_would_be_saved_without_may_not_train(tmp_path):
+    class Norms(TaskModule):
+        def freeze_weights(self, model):
+            model.get_base_model().model.norm.requires_grad_(True)
+
+    with pytest.raises(UserError, match=r"saved without .*norm\.weight.*modules_to_save"):
+        _ = Norms(saved_model(tmp_path), lora=True).model
+
+
+def test_an_adapters_checkpoint_is_rebuilt_with_the_settings_of_its_config(tmp_path):
+    settings = {"model_kwargs": {"num_labels": 1, "rms_norm_eps": 0.5}, "lora": {"modules_to_save": ["score"]}}
+    module, run = Scorer(saved_model(tmp_path / "base"), **settings), trainer(tmp_path, max_steps=2)
+    run.fit(module, PretrainDataModule(write_jsonl(tmp_path / "t.jsonl", documents(4)), max_length=16, batch_tokens=32))
+    run.save_checkpoint(tmp_path / "a.ckpt")
+    loaded = Scorer.load_from_checkpoint(tmp_path / "a.ckpt")
+    assert loaded.compute_loss(packed_batch()) == module.compute_loss(packed_batch())
+
+
+class Scorer(TaskModule):
+    auto_class = AutoModelForSequenceClassification
+
+    def compute_loss(self, batch):
+        return {"loss": (self.model.score(self.packed.hidden_states(batch).pooled()) - 1).square().sum()}
+
+
+def test_only_training_on_conversations_makes_a_chat_model(tmp_path):
+    path = write_jsonl(tmp_path / "c.jsonl", conversations(2))
+    module, data = PretrainModule(new_model()), SFTDataModule(path, val=path, tokenizer="bytes")
+    for call, is_chat in (("validate", False), ("fit", True)):
+        getattr(trainer(tmp_path, max_steps=1), call)(module, data)
+        module.export(tmp_path / call)
+        assert json.loads((tmp_path / call / "lightning_llm.json").read_bytes())["chat"] == is_chat

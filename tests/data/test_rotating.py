@@ -114,7 +114,7 @@ def test_each_window_starts_the_next_also_across_an_epochs_end_but_not_past_the_
     size = write_jsonl(tmp_path / "in" / "a.jsonl", documents(90)).stat().st_size
     server.publish(tmp_path / "in")
     data = PretrainDataModule(server.urls(), tokenizer="bytes", window_size=size // 3 + 1)
-    data.pipeline.stream().last_epoch = last_epoch
+    data.data_pipeline.stream().last_epoch = last_epoch
     list(data.train_dataloader())
     assert [(start.epoch, start.window) for start in started] == ahead
 

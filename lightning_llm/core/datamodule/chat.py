@@ -63,7 +63,7 @@ class ChatDataModule(TaskDataModule):
         variables, has_clock = self.chat_template_kwargs, "strftime_now" in str(self.tokenizer.chat_template)
         # The date is left out where it changes nothing, so that the cache serves on any day.
         day = self._date if has_clock and ChatTemplate(self.tokenizer, variables).prints_date() else None
-        adds_eos = self.pipeline.version > 1
+        adds_eos = self.data_pipeline.version > 1
         return ChatOptions(self.max_length, self.truncation_mode, self.templated, variables, day, adds_eos)
 
     def make_tokenizer(self, given: TokenizerChoice) -> PreTrainedTokenizerBase:
@@ -100,5 +100,5 @@ class ChatDataModule(TaskDataModule):
 
 
 def labels_of(ids: NDArray[Any], trained: NDArray[Any]) -> NDArray[np.int32]:
-    """From the flag that a chat encoder stores for each token, in a quarter of the room."""
+    """Labels from ids and their `trained` flags, which a chat encoder stores because they take less room."""
     return np.where(trained, ids.astype(np.int32), np.int32(IGNORE))

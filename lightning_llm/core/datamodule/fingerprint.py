@@ -20,7 +20,7 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
 
-_LIBRARIES = (Path(__file__).parents[1], *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")))
+_LIBRARIES = (Path(__file__).parents[2], *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")))
 _READS_THE_WORLD = re.compile(r"(url)?open|(read|load)(_\w+|txt)?|from_(file|pretrained)|environ|getenv|eval|exec")
 _NAMES_ANYTHING = {"getattr", "vars", "globals", "__dict__", "attrgetter"}
 

@@ -29,15 +29,15 @@ if TYPE_CHECKING:
 
 
 class Pipeline:
-    """Lists and opens each split at its first use, with the encoder and the packer that `task` makes."""
+    """Lists and opens each split at its first use, with the encoder and the packer that `data` makes."""
 
-    def __init__(self, task: "TaskDataModule", splits: Splits, options: CorpusOptions, step_size: int | None) -> None:
+    def __init__(self, data: "TaskDataModule", splits: Splits, options: CorpusOptions, step_size: int | None) -> None:
         self.splits, self.options = splits, options
         self.position = Position(step_size)
-        self.version = task.state_version
+        self.version = data.state_version
         """The task's `state_version`, or that with which a resumed run began."""
         self.evaluations: dict[str, SourceWindows] = {}
-        self._task, self._chosen_step_size = task, step_size
+        self._data, self._chosen_step_size = data, step_size
         self._stream: Stream | None = None
         self._restored_folder = ""
 
@@ -47,10 +47,10 @@ class Pipeline:
     def stream(self) -> Stream:
         """The steps of training. Under a Trainer, what they must remember lies in the run's folder."""
         if self._stream is None:
-            trainer = self._task.trainer
+            trainer = self._data.trainer
             corpus = self._corpus("train", self.splits.listing("train", trainer))
-            self._stream = Stream(corpus, self._task.make_packer(), on_every_rank=self.on_every_rank)
-            self._stream.repeats = self._task.steps_per_batch()
+            self._stream = Stream(corpus, self._data.make_packer(), on_every_rank=self.on_every_rank)
+            self._stream.repeats = self._data.steps_per_batch()
             if trainer is not None and "://" not in str(trainer.default_root_dir):
                 # Of a copy, as a task's `setup` may not have ended, and the encoder would keep the key that it has now.
                 content = self._settings(), copy(corpus.preparer.encoder).key, corpus.version_digest()
@@ -59,28 +59,28 @@ class Pipeline:
         return self._stream
 
     def evaluation(self, split: str) -> Iterator[BatchInfo]:
-        windows, packer = self._windows_of(split), self._task.make_packer()
-        return evaluation_infos(windows, packer, self.options.seed, *place_in_job(self._task.trainer))
+        windows, packer = self._windows_of(split), self._data.make_packer()
+        return evaluation_infos(windows, packer, self.options.seed, *place_in_job(self._data.trainer))
 
     def corpora(self) -> Iterator[tuple[str, Corpus]]:
         """Each split that is set. The sources of an evaluation stay apart, as they do when it runs."""
         yield "train", self.stream().corpus
         for split in (split for split in ("val", "test") if split in self.splits):
-            listing = self.splits.listing(split, self._task.trainer)
+            listing = self.splits.listing(split, self._data.trainer)
             yield split, self._corpus(split, [e._replace(source=replace(e.source, name=e.label)) for e in listing])
 
     def on_every_rank(self, work: Any) -> Any:
-        return on_every_rank(self._task.trainer, work)
+        return on_every_rank(self._data.trainer, work)
 
     def begin_fit(self) -> None:
         """A checkpoint, if there is one, is loaded after this."""
-        trainer = self._task.trainer
+        trainer = self._data.trainer
         if trainer is not None and trainer.overfit_batches:  # type: ignore[attr-defined]
             self.options = replace(self.options, shuffle=False)
         if trainer is not None and trainer.global_step == 0:
             self.position, self._restored_folder = Position(self._chosen_step_size), ""
             self.position.set_accumulation(trainer)
-            self._follow(self._task.state_version, keeps_apart=True)
+            self._follow(self._data.state_version, keeps_apart=True)
             self.start_over({})
         # Remote sources wait for the checkpoint, which may have pinned them. Local mistakes show before a model loads.
         if self.splits.are_local:
@@ -91,7 +91,7 @@ class Pipeline:
         corpus = self.stream().corpus
         if "val" in self.splits and "val" not in self.evaluations:
             ((_, _, stats),) = deque(self._windows_of("val"), maxlen=1)
-            announce("val", total(stats), self._task.unit)
+            announce("val", total(stats), self._data.unit)
             corpus.room_for_others = self.evaluations["val"].room_needed()
 
     def state(self) -> dict[str, Any]:
@@ -100,20 +100,20 @@ class Pipeline:
         return {
             "version": self.version,
             "keeps_apart": self.splits.keeps_apart,
-            "cursor": self.position.cursor(self._task.trainer).to_plain(),
-            "settings": self._settings() | {"batches_per_step": self.position.step_size(self._task.trainer)},
+            "cursor": self.position.cursor(self._data.trainer).to_plain(),
+            "settings": self._settings() | {"batches_per_step": self.position.step_size(self._data.trainer)},
             "pins": self.splits.pins,
             "state_folder": self._stream.corpus.state_folder.name,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        require_readable_version("This checkpoint", state["version"], self._task.state_version)
-        if state["version"] < self._task.state_version:
+        require_readable_version("This checkpoint", state["version"], self._data.state_version)
+        if state["version"] < self._data.state_version:
             say("This run began with an earlier version of lightning_llm, and chooses its records as that did.")
         self._follow(state["version"], state.get("keeps_apart", False))
         if state["pins"]:
             self.start_over(state["pins"])
-        if (trainer := self._task.trainer) is not None and trainer.state.fn != "fit":
+        if (trainer := self._data.trainer) is not None and trainer.state.fn != "fit":
             return
         step_size = self._chosen_step_size or state["settings"]["batches_per_step"]
         position = Position(step_size, Cursor.from_plain(state["cursor"]))
@@ -135,29 +135,29 @@ class Pipeline:
 
     def _settings(self) -> dict[str, Any]:
         """All that decides the order and content of the steps. Stored runs are compared by these keys."""
-        corpus, trainer = self.stream().corpus, self._task.trainer
+        corpus, trainer = self.stream().corpus, self._data.trainer
         return {
             "train": corpus.listing_digest,
             **corpus.mix,
             **{name: getattr(self.options, name) for name in ("val_size", "seed", "shuffle", "dedup", "window_size")},
-            **self._task.resume_settings(),
+            **self._data.resume_settings(),
             "limit_train_batches, in steps,": trainer and loop.steps_an_epoch(trainer),
         }
 
     def _follow(self, version: int, keeps_apart: bool) -> None:
         if (version, keeps_apart) != (self.version, self.splits.keeps_apart):
             self.version, self.splits.keeps_apart = version, keeps_apart
-            self._task.forget()
+            self._data.forget()
 
     def _windows_of(self, split: str) -> Iterable[Labelled]:
         if split == "val" and split not in self.splits:
             return held_out_windows(self.stream().corpus, self.on_every_rank)
         if split not in self.evaluations:
-            corpora = {e.label: self._corpus(split, [e]) for e in self.splits.listing(split, self._task.trainer)}
+            corpora = {e.label: self._corpus(split, [e]) for e in self.splits.listing(split, self._data.trainer)}
             self.evaluations[split] = SourceWindows(corpora, self.options.window_size, self.on_every_rank)
         return self.evaluations[split]
 
     def _corpus(self, split: str, listing: Sequence[Listed]) -> Corpus:
-        encoder = self._task.encoder_for_cache(split == "train")
+        encoder = self._data.encoder_for_cache(split == "train")
         options = self.options if split == "train" else self.options.for_evaluation()
         return Corpus([without_tag_files(entry, encoder) for entry in listing], encoder, options, scratch_folder(self))

@@ -7,13 +7,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from lightning import LightningDataModule
 from lightning.pytorch.utilities.types import EVAL_DATALOADERS
 from transformers import PreTrainedTokenizerBase
 
-from lightning_llm.core.datamodule.encoding import Context, Encoded, RecordEncoder, Rejected, current_context
 from lightning_llm.core.datamodule.loader import BatchLoader
+from lightning_llm.core.datamodule.overrides import Arrays, Context, OverrideEncoder, Rejected, current_context
 from lightning_llm.core.datamodule.pipeline import Pipeline
 from lightning_llm.core.datamodule.splits import Splits
 from lightning_llm.core.datamodule.survey import Preview, Report, samples_of
@@ -72,7 +73,7 @@ class TaskDataModule(LightningDataModule):
     roles: ClassVar[tuple[str, ...]] = ("",)
     """What a preview calls each of a record's sequences."""
     state_version: ClassVar[int] = 1
-    """A task raises it when the same files give other records. A resumed run keeps its own: `pipeline.version`."""
+    """A task raises it when the same files give other records. A resumed run keeps its own: `data_pipeline.version`."""
 
     def __init__(
         self,
@@ -113,27 +114,28 @@ class TaskDataModule(LightningDataModule):
 
     # From a record to a batch.
 
-    def encode(self, record: Any) -> Encoded | None:
+    def encode(self, record: Any) -> Arrays | None:
         """One record of a file as flat arrays by name. They are cached until the code or a value that it uses changes.
 
         With `labels` (unshifted, -100 ignored) beside `input_ids`, each label is a target of the loss; without, the
         record is one. Return `None` to leave a record out, and raise `ValueError` or `KeyError` for a malformed one.
         In a built-in task, `super().encode(record)` gives the task's own arrays, or raises to leave the record out.
+        Unless it is overridden, such a task's records go straight to its encoder: see `encoder_for_cache`.
         """
         if (context := self._context()).encoder is None:
             raise NotImplementedError(f"{type(self).__name__} must override encode.")
         (outcome,) = context.run_encoder([record])
         if not isinstance(outcome, Example):
             raise Rejected(outcome)
-        return dict(self.expand(outcome.columns))
+        return self._for_override(outcome)
 
-    def encode_batch(self, records: list[Any]) -> Sequence[Encoded | None]:
+    def encode_batch(self, records: list[Any]) -> Sequence[Arrays | None]:
         """What `encode` gives for each of many records. A built-in task tokenises them in bulk."""
         context = self._context()
-        if self._overrides("encode") or context.encoder is None:
-            return [context.run_hook(self.encode, record) for record in records]
+        if getattr(self.encode, "__func__", None) is not TaskDataModule.encode or context.encoder is None:
+            return [context.run_override(self.encode, record) for record in records]
         outcomes = context.run_encoder(records)
-        return [dict(self.expand(each.columns)) if isinstance(each, Example) else None for each in outcomes]
+        return [self._for_override(each) if isinstance(each, Example) else None for each in outcomes]
 
     def measure(self, record: Columns) -> tuple[int, int] | Dropped:
         """What an encoded record takes of `batch_tokens`, and its number of targets; or why it is left out."""
@@ -198,7 +200,7 @@ class TaskDataModule(LightningDataModule):
         return self._tokenizer
 
     @property
-    def pipeline(self) -> Pipeline:
+    def data_pipeline(self) -> Pipeline:
         self._meet_module()
         return self._pipeline
 
@@ -211,18 +213,18 @@ class TaskDataModule(LightningDataModule):
 
     def encoder_for_cache(self, training: bool) -> Encoder:
         encoder = self._encoder(training)
-        return RecordEncoder(self, encoder) if encoder is None or self._overrides("encode", "encode_batch") else encoder
+        return OverrideEncoder(self, encoder) if encoder is None or self._overrides_encoding() else encoder
 
     def report(self) -> dict[str, Any]:
         """Read all the data, and count what is kept and what is dropped, by reason and by source.
 
         A notebook, and `print`, show the dict as tables.
         """
-        return Report(self.pipeline.corpora(), self.unit)
+        return Report(self.data_pipeline.corpora(), self.unit)
 
     def preview(self, count: int = 3) -> list[Sample]:
         """The first sequences of training, each a list of `(text, trained)`. A notebook, and `print`, show a table."""
-        steps = Stream(self.pipeline.stream().corpus, self.make_packer(), prefetch=False).steps(Cursor(), 1, 0, 1)
+        steps = Stream(self.data_pipeline.stream().corpus, self.make_packer(), prefetch=False).steps(Cursor(), 1, 0, 1)
         batches = (self._collate(True, each.read(), each.seed) for _, (each,) in steps)
         samples = (sample for batch in batches for sample in self.preview_of(batch))
         return Preview(islice(samples, max(count, 0)), self.roles)
@@ -232,25 +234,25 @@ class TaskDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         self._meet_module()
         if stage == "fit":
-            self.pipeline.begin_fit()
+            self.data_pipeline.begin_fit()
 
     def train_dataloader(self) -> BatchLoader:
-        pipeline = self.pipeline
+        pipeline = self.data_pipeline
         if self.trainer is not None and self.trainer.training:
             pipeline.position.align(self.trainer, type(self).__name__)
             pipeline.check()
         return self._loader(lambda: pipeline.position.rest_of_epoch(pipeline.stream(), self.trainer, self.unit), True)
 
     def val_dataloader(self) -> EVAL_DATALOADERS:
-        if "val" in self.pipeline.splits or self.pipeline.options.val_size is not None:
-            return self._loader(partial(self.pipeline.evaluation, "val"), False)
+        if "val" in self.data_pipeline.splits or self.data_pipeline.options.val_size is not None:
+            return self._loader(partial(self.data_pipeline.evaluation, "val"), False)
         if self.trainer is not None and self.trainer.state.fn != "fit":
             raise UserError("There is nothing to validate on. Set val or val_size.")
         warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
         return []
 
     def test_dataloader(self) -> BatchLoader:
-        return self._loader(partial(self.pipeline.evaluation, "test"), False)
+        return self._loader(partial(self.data_pipeline.evaluation, "test"), False)
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """Lightning reads a batch ahead, so this is the first moment at which a batch is known to be trained on."""
@@ -264,7 +266,7 @@ class TaskDataModule(LightningDataModule):
         return self._pipeline.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.pipeline.restore(state_dict)
+        self.data_pipeline.restore(state_dict)
 
     def teardown(self, stage: str) -> None:
         self._pipeline.close()
@@ -291,9 +293,16 @@ class TaskDataModule(LightningDataModule):
             self._met = module
             self.meet(ModelInfo.of(module))
 
-    def _overrides(self, *methods: str) -> bool:
-        own = (getattr(getattr(self, name), "__func__", None) is not getattr(TaskDataModule, name) for name in methods)
-        return any(own)
+    def _overrides_encoding(self) -> bool:
+        """Whether a subclass has changed what the class with the encoder does. Records are then cached expanded."""
+        owner = next(kind for kind in type(self).__mro__ if "make_encoder" in vars(kind))
+        methods = {"encode": TaskDataModule, "encode_batch": TaskDataModule, "measure": owner}.items()
+        return any(getattr(getattr(self, name), "__func__", 0) is not getattr(kind, name) for name, kind in methods)
+
+    def _for_override(self, example: Example) -> dict[str, Any]:
+        """Ids are stored in as few bits as they need, in which an override's -100 would wrap around."""
+        arrays = self.expand(example.columns).items()
+        return {name: values.astype(np.int32) if name.endswith("input_ids") else values for name, values in arrays}
 
     def _encoder(self, training: bool) -> Encoder | None:
         self._meet_module()
@@ -307,7 +316,7 @@ class TaskDataModule(LightningDataModule):
     def _collate(self, training: bool, units: list[Unit], seed: int) -> Batch:
         self.collating = Collating(seed, training)
         records = [record for unit in units for record in self.records_of(unit)]
-        return self.collate(records if self._overrides("encode", "encode_batch") else list(map(self.expand, records)))
+        return self.collate(records if self._overrides_encoding() else list(map(self.expand, records)))
 
     def _loader(self, infos: Callable[[], Iterator[BatchInfo]], training: bool) -> BatchLoader:
         # The tokenizer is settled before the workers start, or each would read an alphabet for itself.

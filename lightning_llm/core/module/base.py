@@ -146,7 +146,7 @@ class BaseModule(LightningModule):
             # Lightning drops the last step's gradients only after this forward pass, at the peak of memory.
             self.zero_grad()
         with counting() as count:
-            sums = self._sums_of(batch)
+            sums = self._run_compute_loss(batch)
         return self._stepper.add(sums, info_of(batch), count.flops)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
@@ -161,7 +161,7 @@ class BaseModule(LightningModule):
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         info = info_of(batch)
-        self._evaluation[info.source if info else str(dataloader_idx)].add(self._sums_of(batch))
+        self._evaluation[info.source if info else str(dataloader_idx)].add(self._run_compute_loss(batch))
 
     test_step = validation_step
 
@@ -217,14 +217,14 @@ class BaseModule(LightningModule):
     def _default_learning_rate(self) -> float:
         return DEFAULT_LEARNING_RATE
 
-    def _sums_of(self, batch: Any) -> Sums:
+    def _run_compute_loss(self, batch: Any) -> Sums:
         """`compute_loss`, with the plan's counts. A filler, which only keeps its rank in step, adds zero."""
         sums, info = dict(self.compute_loss(batch)), info_of(batch)
         if info is None:
             if "targets" not in sums:
                 raise UserError("With your own DataLoader, compute_loss must also return the number of targets.")
             return sums
-        sums = {"targets": info.micro_batch.targets, "tokens": info.micro_batch.tokens} | sums
+        sums = {"targets": batch.get("num_targets", info.micro_batch.targets), "tokens": info.micro_batch.tokens} | sums
         return {name: value * 0 for name, value in sums.items()} if info.micro_batch.is_filler else sums
 
     def _end_fit(self) -> None:

@@ -28,7 +28,7 @@ class Requirements(NamedTuple):
     config_defaults: Mapping[str, Any]
     template_variables: dict[str, Any] | None
     """None if the model does not learn to chat."""
-    prepare: Callable[[PreTrainedModel], None]
+    freeze: Callable[[PreTrainedModel], None]
     reference: ReferenceSource | None
 
 
@@ -111,7 +111,10 @@ class ModelBuilder:
 
     def _finish(self, model: PreTrainedModel, needs: Requirements) -> PreTrainedModel:
         """The model has the weights that training starts from, and no checkpoint's have replaced them yet."""
-        needs.prepare(model)
+        was_frozen = frozen_weights(model).keys()
+        needs.freeze(model)
+        if has_adapter(model) and (thawed := was_frozen - frozen_weights(model).keys()):
+            raise UserError(f"An adapter would be saved without {min(thawed)}. Name it in lora's modules_to_save.")
         self.frozen_fingerprint = frozen_fingerprint(model)
         if needs.template_variables is not None and needs.tokenizer.chat_template:
             ends = ChatTemplate(needs.tokenizer, needs.template_variables).end_ids()

@@ -98,7 +98,7 @@ class Packed:
         return self._noted(path, found)
 
     def path(self, states: bool = False) -> PackedModel:
-        """The probed `PackedModel` behind these methods. It is built once the model is on its device."""
+        """The `PackedModel` behind these methods, whose `route` is what a probe found safe on this model."""
         if states not in self._paths:
             self._paths[states] = self._probe(self._kind_of_path(states), states)
         return self._paths[states]
@@ -129,12 +129,13 @@ class Packed:
         row, path = row_of(batch), self.path()
         # The teacher goes first, so that its buffers never add to the student's activations.
         teaching = Teaching(teacher.predictions(batch), distillation_weight, temperature) if teacher else None
-        options: dict[str, Any] = {"weights": weights_of(batch, weights, row[3]), "smoothing": label_smoothing}
+        options: dict[str, Any] = {"weights": weights_of(batch, weights, lengths=row[3]), "smoothing": label_smoothing}
         with self._running(path, batch):
             found = path.loss(row, count_correct, token_types_of(batch), teaching=teaching, **options)
         return self._noted(path, found)
 
     def _kind_of_path(self, states: bool) -> type[PackedModel]:
+        """`ImageTextLM` is the path of every causal model: without images, it packs text as its base class does."""
         if states:
             return ImageTextLM if is_causal(self.model) else MaskedLM
         if self._module.auto_class is AutoModelForMaskedLM:

@@ -106,6 +106,7 @@ class TaskModule(BaseModule):
         self.save_hyperparameters(ignore=["model", "tokenizer"] + [k for k, v in kwargs.items() if not is_plain(v)])
         set_hyperparameter(self, "model_kwargs", model_kwargs and without_secrets(model_kwargs))
         set_hyperparameter(self, "lora", self._builder.source.lora)
+        # The base keeps a hold of its own on both, since a task may use the public names for something else.
         self.packed, self.reference = self._runners = Packed(self), Reference(self)
         self.torch_compile = torch_compile
         self._tokenizer = tokenizer
@@ -136,8 +137,8 @@ class TaskModule(BaseModule):
         """The option `lora` as plain settings of peft's `LoraConfig`."""
         return lora_settings(lora)
 
-    def prepare_model(self, model: PreTrainedModel) -> None:
-        """Change a newly built model before training and before a reference copies it, such as to freeze a part."""
+    def freeze_weights(self, model: PreTrainedModel) -> None:
+        """Turn off `requires_grad` for what should not train. Each call of a Trainer repeats it, so change no value."""
 
     def settings_for_data(self) -> dict[str, Any]:
         """Plain values that the DataModule's `meet` is given."""
@@ -279,6 +280,8 @@ class TaskModule(BaseModule):
             )
         if data.images and self._reference_source and self._reference_source.is_teacher:
             raise UserError("A teacher cannot be shown images. Set teacher to null.")
+        if self.trainer.state.fn != "fit" and not self._extras.chat:
+            data = data._replace(template_variables=None)  # Only training on conversations makes a chat model.
         self.data_info, self._tokenizer = data, self._tokenizer if data.tokenizer is None else data.tokenizer
         if data.template_variables is not None:
             plain = {name: value for name, value in data.template_variables.items() if is_plain(value)}
@@ -297,7 +300,7 @@ class TaskModule(BaseModule):
             self.tokenizer,
             config_for(self._builder.source, images),
             self.template_variables,
-            self.prepare_model,
+            self.freeze_weights,
             self._reference_source,
         )
 
@@ -327,12 +330,12 @@ class TaskModule(BaseModule):
         if not self.trainer.is_global_zero:
             self.model, self._builder = built
 
-    def _sums_of(self, batch: Any) -> Sums:
+    def _run_compute_loss(self, batch: Any) -> Sums:
         if self._extras.chat and not self._extras.has_adapted and (step := step_of(batch)) is not None:
             has_adapted = any(REASON in note for counts in step.stats.values() for note in counts.changed)
             self._extras = self._extras._replace(has_adapted=has_adapted)
         with self._isolation.required(self.model, batch), self._runners[0].collecting_balancing_losses() as passes:
-            sums = super()._sums_of(batch)
+            sums = super()._run_compute_loss(batch)
         # The balancing loss depends on how the tokens fall into batches, so validation leaves it out.
         if not passes or not self.training:
             return sums

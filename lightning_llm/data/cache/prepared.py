@@ -38,14 +38,15 @@ class ShardBuilder:
         self._counts: dict[str, Counter[str]] = {kind: Counter() for kind in _COUNTS}
         self._examples: list[tuple[str, int, int, str]] = []
 
-    def keep(self, example: Example, file: int, position: int) -> None:
+    def keep(self, example: Example, file: int, position: int, known: Hashes | None = None) -> None:
+        """A copy brings its `known` hash, since a table may have widened the type that its numbers were hashed in."""
         for name, values in example.columns.items():
             self._columns.setdefault(name, []).append(values)
         content = 0
         for values in [example.columns["identity"]] if "identity" in example.columns else example.columns.values():
             hashed = xxhash.xxh3_128_digest(values.data, seed=content)
             content = int.from_bytes(hashed[:8])
-        self._hashes += hashed
+        self._hashes += hashed if known is None else np.array((known.high[0], known.low[0], 0), _HASH).tobytes()
         self._index.append((example.length, example.targets, file, position))
         for note in example.notes:
             self._count("changed", note, "", file, position)

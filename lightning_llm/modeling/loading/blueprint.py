@@ -1,5 +1,6 @@
 """All of a model but its weights, as plain values, so that a checkpoint alone is enough to rebuild it."""
 
+import inspect
 import json
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -41,27 +42,24 @@ def rebuild(
     with unpacked(blueprint["files"]) as folder, quiet():
         # Given the model's config, transformers may choose another class than the tokenizer was saved with.
         tokenizer = load_tokenizer(folder, trust_remote_code=trust_remote_code, config=transformers.PreTrainedConfig())
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        except ValueError as error:
+            raise UserError(f"The model of this checkpoint cannot be built: {one_line(error)}") from error
         if source is None:
-            model = _from_files(auto_class, folder, trust_remote_code)
+            # transformers never saves these settings, and would download and import a kernel that one names.
+            defaults = {"attn_implementation": None, "experts_implementation": None}
+            model = auto_class.from_config(config, trust_remote_code=trust_remote_code, **defaults)
         else:
             # Only the caller can allow code to run, never the checkpoint.
-            options = {key: source.model_kwargs[key] for key in source.model_kwargs.keys() & _WEIGHT_OPTIONS}
+            settings = {name for name in inspect.signature(type(config)).parameters if "implementation" not in name}
+            harmless = _WEIGHT_OPTIONS | settings | {"num_labels"}
+            options = {key: value for key, value in source.model_kwargs.items() if key in harmless}
             trusted = replace(source, model_kwargs=options | {"trust_remote_code": trust_remote_code})
             model = trusted.build(auto_class, tokenizer)
     if blueprint["generation_config"]:
         base_of(model).generation_config = GenerationConfig.from_dict(blueprint["generation_config"])
     return model, tokenizer
-
-
-def _from_files(auto_class: Any, folder: Path, trust_remote_code: bool) -> PreTrainedModel:
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except ValueError as error:
-        raise UserError(f"The model of this checkpoint cannot be built: {one_line(error)}") from error
-    # transformers never saves these settings, and would download and import a kernel that one names.
-    defaults = {"attn_implementation": None, "experts_implementation": None}
-    model: PreTrainedModel = auto_class.from_config(config, trust_remote_code=trust_remote_code, **defaults)
-    return model
 
 
 def pack_files(*writers: Callable[[Path], object]) -> dict[str, str]:

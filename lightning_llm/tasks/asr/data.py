@@ -21,6 +21,7 @@ from lightning_llm.core.options import Inputs, SharedDataOptions, TokenizerChoic
 from lightning_llm.data.dataset import Batch
 from lightning_llm.data.encoding import Columns, Encoder
 from lightning_llm.data.planning.packing import Packer
+from lightning_llm.errors import UserError
 from lightning_llm.tasks.migrations import FirstPartReader
 from lightning_llm.text.packed import join_arrays
 from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
@@ -90,7 +91,7 @@ class ASRDataModule(TaskDataModule):
         super().__init__(train, max_length=batch_frames, batch_tokens=batch_frames, dedup=dedup, **kwargs)
         self._given = self._task = task
         self._follows_model = tokenizer is None and alphabet is None
-        self._has_met = False
+        self._has_met = self._is_reading_alphabet = False
         self._models_characters: set[str] = set()
         self._alphabet: PreTrainedTokenizerBase | None = None
 
@@ -100,7 +101,7 @@ class ASRDataModule(TaskDataModule):
 
     def has_tokenizer(self) -> bool:
         """Without training data, an alphabet has to come from the model."""
-        return "train" in self.pipeline.splits or self._given.known_tokenizer is not None
+        return "train" in self.data_pipeline.splits or self._given.known_tokenizer is not None
 
     def keep_alphabet(self, tokenizer: PreTrainedTokenizerBase) -> None:
         """Take that of a model that resumes or is evaluated, in place of one that is read from the data."""
@@ -114,7 +115,7 @@ class ASRDataModule(TaskDataModule):
         if self._has_met:
             return
         theirs, self._has_met = model.tokenizer(), True
-        if "train" in self.pipeline.splits and model.settings.get("learns_characters"):
+        if "train" in self.data_pipeline.splits and model.settings.get("learns_characters"):
             self._models_characters = characters_of(theirs)
         follows = self._follows_model and not self._models_characters and theirs is not None
         tokenizer = theirs if follows and theirs else self._given.tokenizer
@@ -125,8 +126,14 @@ class ASRDataModule(TaskDataModule):
     def make_tokenizer(self, given: TokenizerChoice) -> PreTrainedTokenizerBase:
         """`chars` without an `alphabet` reads the transcripts of `train`, to find their characters."""
         if (tokenizer := self._task.known_tokenizer or self._alphabet) is None:
-            read = partial(self._task.tokenizer_from, self.pipeline.stream().corpus, self._models_characters)
-            tokenizer = self._alphabet = self.pipeline.on_every_rank(read)
+            if self._is_reading_alphabet:
+                raise UserError("encode uses the tokenizer, whose characters are read from its results. Set alphabet.")
+            self._is_reading_alphabet = True
+            read = partial(self._task.tokenizer_from, self.data_pipeline.stream().corpus, self._models_characters)
+            try:
+                tokenizer = self._alphabet = self.data_pipeline.on_every_rank(read)
+            finally:
+                self._is_reading_alphabet = False
         return tokenizer
 
     def make_encoder(self, training: bool) -> Encoder:
@@ -153,10 +160,10 @@ class ASRDataModule(TaskDataModule):
         return public_settings(self) | self._task.settings() | {"tokenizer": given and tokenizer_digest(given)}
 
     def _task_for(self, training: bool) -> SpeechTask:
-        task = replace(self._task, reader=FirstPartReader if self.pipeline.version == 1 else AudioReader)
+        task = replace(self._task, reader=FirstPartReader if self.data_pipeline.version == 1 else AudioReader)
         return task if training else task.for_evaluation()
 
     @cached_property
     def _collators(self) -> dict[bool, Collator]:
-        tokenizer, cache = self.tokenizer, self.pipeline.options.cache()
+        tokenizer, cache = self.tokenizer, self.data_pipeline.options.cache()
         return {training: self._task_for(training).collator(tokenizer, cache) for training in (True, False)}

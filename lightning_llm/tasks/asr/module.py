@@ -197,7 +197,7 @@ class ASRModule(BaseModule):
             if str(number) == source and isinstance(dataset := getattr(loader, "dataset", loader), ASRDataset):
                 return dataset.stats
         # Clips that are held out of `train` have passed its filters, so none of them is left out.
-        windows = data.pipeline.evaluations.get(split) if isinstance(data := self._data(), ASRDataModule) else None
+        windows = data.data_pipeline.evaluations.get(split) if isinstance(data := self._data(), ASRDataModule) else None
         return windows.stats.get(source, DataStats()) if windows else DataStats()
 
     def _keep_samples(self, batch: Any, heard: list[str]) -> None:

@@ -68,7 +68,8 @@ class GRPODataModule(ChatDataModule):
         return PromptEncoder(self.tokenizer, self.chat_options(), self.system_prompt)
 
     def expand(self, stored: Columns) -> Columns:
-        return {"input_ids": stored["identity"], "record": stored["record"]}
+        """The prompt alone is the `identity` by which copies and held-out records are found."""
+        return {"input_ids": stored["identity"], **stored}
 
     def make_packer(self) -> Packer:
         return _WholeGroups(self.batch_tokens, self._size)
@@ -76,7 +77,7 @@ class GRPODataModule(ChatDataModule):
     def collate(self, records: list[Columns]) -> Batch:
         prompts = [record["input_ids"] for record in records]
         batch = pack_row(prompts, [np.full(len(ids), IGNORE) for ids in prompts])
-        batch |= join_arrays(records, besides=("input_ids", "record"))
+        batch |= join_arrays(records, besides=("input_ids", "identity", "record"))
         return batch | {"records": [record["record"].tobytes() for record in records]}
 
     def resume_settings(self) -> dict[str, Any]:

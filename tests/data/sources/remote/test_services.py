@@ -74,8 +74,8 @@ def test_a_machine_that_is_given_the_listing_fetches_whole_files_with_no_call_to
     tables = {f"{n}.csv": "\n".join(["id~text", *(f"1~{t}" for t in TEXTS[30 * n :][:30])]).encode() for n in (0, 1)}
     server.commit({"README.md": CSV_CARD, "a.jsonl": jsonl(TEXTS), **tables})
     first, second = (PretrainDataModule(source, tokenizer="bytes", cache_dir=tmp_path / name) for name in "12")
-    first.pipeline.splits.listing("train", None)
-    second.pipeline.start_over(first.pipeline.splits.pins)
+    first.data_pipeline.splits.listing("train", None)
+    second.data_pipeline.start_over(first.data_pipeline.splits.pins)
     HfFileSystem.clear_instance_cache()
     server.requests.clear()
     assert second.report()["tokens"] == len(line(TEXTS))

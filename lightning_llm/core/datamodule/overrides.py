@@ -1,19 +1,20 @@
 """How a DataModule's `encode` and `encode_batch` meet the cache, which knows only encoders."""
 
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lightning_llm.console import say
 from lightning_llm.core.datamodule.fingerprint import Unknowable, fingerprint
-from lightning_llm.data.encoding import Columns, Dropped, Example, Fatal, Outcome, RefersToFiles
+from lightning_llm.data.encoding import Dropped, Example, Fatal, Outcome, RefersToFiles
 from lightning_llm.data.formats import Malformed
 from lightning_llm.data.formats.tags import Tagged
 from lightning_llm.data.hashing import digest
@@ -23,7 +24,7 @@ from lightning_llm.errors import UserError
 if TYPE_CHECKING:
     from lightning_llm.core.datamodule.task import TaskDataModule
 
-Encoded = Mapping[str, Any]
+Arrays = Mapping[str, Any]
 _Rejection = Dropped | Malformed | Fatal
 
 
@@ -37,7 +38,7 @@ class Rejected(UserError):
 
 @dataclass
 class Context:
-    """What a task's encoder needs beside the records that an override hands it, and what it reports back."""
+    """What a task's own encoder needs beside the records that an override hands it, and what it reports back."""
 
     encoder: Any
     source: Source = field(default_factory=partial(Source, "records"))
@@ -45,7 +46,7 @@ class Context:
     tag: tuple[str | None, str] | None = None
     files: list[str] = field(default_factory=list)
     outcomes: list[Outcome | None] = field(default_factory=list)
-    """One for each record so far. None where a user's own `encode` has kept it, and no encoder saw it."""
+    """What the encoder made of each record, which holds the reason for a None and notes such as `truncated`."""
 
     def run_encoder(self, records: Sequence[Any]) -> Sequence[Outcome]:
         if isinstance(self.encoder, RefersToFiles):
@@ -57,19 +58,35 @@ class Context:
         self.outcomes += found
         return found
 
-    def run_hook(self, encode: Callable[[Any], Encoded | None], record: Any) -> Encoded | None:
-        """A user's `encode` on one record. It leaves one entry in `outcomes`, which keeps the reason for a None."""
-        before = len(self.outcomes)
+    def run_override(self, encode: Callable[[Any], Arrays | None], record: Any) -> Arrays | None:
+        """A user's `encode` on one record. It leaves one outcome, however often it has called the encoder."""
+        own = replace(self, outcomes=[None])
         try:
-            encoded = encode(record)
+            with using(own):
+                encoded = encode(record)
         except (KeyError, ValueError, TypeError) as error:
-            self.outcomes[before:] = [_rejection(error, record)]
-            return None
-        self.outcomes[before:] = self.outcomes[before:][-1:] or [None]
+            encoded, own.outcomes[-1] = None, _rejection(error, record)
+        self.outcomes.append(own.outcomes[-1])
         return encoded
+
+    def outcomes_of(self, encoded: Sequence[Arrays | None]) -> list[Outcome | None]:
+        """One for each result. If only some records reached the encoder, its rejections go to the Nones in turn."""
+        if len(self.outcomes) == len(encoded):
+            return self.outcomes
+        rejections = (outcome for outcome in self.outcomes if not isinstance(outcome, Example))
+        return [next(rejections, None) if arrays is None else None for arrays in encoded]
 
 
 current_context: ContextVar[Context | None] = ContextVar("current_context", default=None)
+
+
+@contextmanager
+def using(context: Context) -> Iterator[None]:
+    token = current_context.set(context)
+    try:
+        yield
+    finally:
+        current_context.reset(token)
 
 
 class _Placed(NamedTuple):
@@ -78,8 +95,8 @@ class _Placed(NamedTuple):
     tag: tuple[str | None, str] | None = None
 
 
-class RecordEncoder:
-    """The encoder of a DataModule that overrides `encode` or `encode_batch`. `inner` is its task's own, if it has one.
+class OverrideEncoder:
+    """The encoder of a DataModule that overrides a method of encoding. `inner` is its task's own, if it has one.
 
     It takes on whatever else `inner` can do, such as finding the files that a record names.
     """
@@ -89,6 +106,7 @@ class RecordEncoder:
         self._this_run = uuid.uuid4().hex
         self._causes: list[str] = []
         self._files: list[str] = []
+        self._names: list[str] = []
         self.separator = inner and inner.separator
         vars(self).update({name: getattr(inner, name) for name in ("room", "join", "tags_of") if hasattr(inner, name)})
         if isinstance(inner, RefersToFiles):
@@ -99,7 +117,7 @@ class RecordEncoder:
         """Found at the first use, when the task's own `setup` has run."""
         data = self._data
         try:
-            code = [fingerprint(method) for method in (data.encode, data.encode_batch, data.measure)]
+            code = [fingerprint(method) for method in (data.encode, data.encode_batch, data.measure, data.expand)]
         except Unknowable as cause:
             if not self._causes:
                 say(f"encode {cause}, which may change unnoticed, so each run prepares its data anew.")
@@ -124,31 +142,35 @@ class RecordEncoder:
 
     def _outcomes(self, records: list[Any], context: Context) -> list[Outcome]:
         context.outcomes = []
-        token = current_context.set(context)
         try:
-            encoded = list(self._data.encode_batch(records))
+            with using(context):
+                # An override may change its records, and they are needed again if it fails.
+                encoded = list(self._data.encode_batch(deepcopy(records)))
         except (KeyError, ValueError, TypeError) as error:
             if len(records) == 1:
                 return [_rejection(error, records[0])]
             # Halving finds the records at fault, and still encodes the others in bulk.
             half = len(records) // 2
             return self._outcomes(records[:half], context) + self._outcomes(records[half:], context)
-        finally:
-            current_context.reset(token)
         if len(encoded) != len(records):
             raise UserError(f"encode_batch got {len(records)} records and gave {len(encoded)}. Give None to drop one.")
-        earlier = context.outcomes if len(context.outcomes) == len(records) else [None] * len(records)
-        return [self._outcome(*pair) for pair in zip(encoded, earlier, strict=True)]
+        return list(map(self._outcome, encoded, context.outcomes_of(encoded)))
 
-    def _outcome(self, encoded: Encoded | None, earlier: Outcome | None) -> Outcome:
-        if isinstance(earlier, Fatal):
-            return earlier
+    def _outcome(self, encoded: Arrays | None, of_encoder: Outcome | None) -> Outcome:
+        if isinstance(of_encoder, Fatal):
+            return of_encoder
         if encoded is None:
-            return earlier if isinstance(earlier, Dropped | Malformed) else Dropped("left out by the task")
-        columns: Columns = {name: _numbers(name, values) for name, values in encoded.items()}
+            return of_encoder if isinstance(of_encoder, Dropped | Malformed) else Dropped("left out by the task")
+        columns = {name: np.asarray(values).flatten() for name, values in encoded.items()}
+        for name in (name for name in columns if columns[name].dtype.kind not in "biuf"):
+            return Malformed("cannot be encoded", f"encode must give numbers, but {name} is {encoded[name]!r:.60}")
+        self._names = self._names or sorted(columns)
+        if sorted(columns) != self._names:
+            return Fatal(f"encode gives {sorted(columns)}, but gave {self._names} before. All records need the same.")
+        columns |= {name: flags.astype(np.uint8) for name, flags in columns.items() if flags.dtype.kind == "b"}
         if isinstance(size := self._data.measure(columns), Dropped):
             return size
-        return Example(columns, *size, earlier.notes if isinstance(earlier, Example) else ())
+        return Example(columns, *size, of_encoder.notes if isinstance(of_encoder, Example) else ())
 
 
 def _place(value: Any, folder: str) -> tuple[_Placed, Iterable[str]]:
@@ -163,10 +185,3 @@ def _rejection(error: Exception, record: Any) -> _Rejection:
         found = f", and found {', '.join(map(str, record))}" if isinstance(record, dict) else ""
         return Malformed("missing field", f"looked for {error.args[0]}{found}")
     return Malformed("cannot be encoded", str(error))
-
-
-def _numbers(name: str, values: Any) -> NDArray[Any]:
-    array = np.asarray(values).flatten()
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"encode must return numbers, but {name} holds {array.dtype}.")
-    return array.astype(np.uint8) if array.dtype.kind == "b" else array
