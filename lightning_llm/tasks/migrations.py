@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from lightning_llm.audio.reading import AudioReader, Clip, Hasher, Samples
 from lightning_llm.data.cache.prepared import PreparedShard, ShardBuilder
 from lightning_llm.data.encoding import Dropped, Example, Outcome
 from lightning_llm.data.hashing import digest
@@ -47,10 +46,3 @@ class ChunksFirst:
             if "word_starts" in columns:
                 columns["identity"] = np.frombuffer(xxhash.xxh3_128_digest(columns["input_ids"].data), np.uint8)
             yield chunks.origin(row)[1], Example(columns, length, targets) if targets else Dropped("no token to mask")
-
-
-class FirstPartReader(AudioReader):
-    """Speech took a cut file as far as it went, and of files that were joined only the first."""
-
-    def blocks(self, clip: Clip, max_seconds: float, hasher: Hasher) -> list[Samples]:
-        return self.decode(clip, max_seconds, hasher).blocks

@@ -25,13 +25,13 @@ LANGUAGE_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "distilbert/distilgpt2",
-    "my-model",
 )
 
 
 def write_stand_ins(folder):
     for name in LANGUAGE_MODELS:
         saved_model(folder / name)
+    SFTModule(str(folder / LANGUAGE_MODELS[0])).export(folder / "my-model")
     _image_text_model(folder / SMOLVLM)
     for name in ("corpus/a.jsonl", "corpus/web/a.jsonl", "corpus/code/a.jsonl", "corpus/poems/a.jsonl"):
         write_jsonl(folder / name, documents(RECORDS, seed=name))
