@@ -12,9 +12,9 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from lightning_llm.console import say
+from lightning_llm.data.hashing import tokenizer_digest
 from lightning_llm.errors import UserError
 from lightning_llm.text.tokenization.bulk import BulkTokenizer
-from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
 
 Labels = NDArray[np.int32]
 

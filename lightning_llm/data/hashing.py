@@ -2,11 +2,15 @@
 
 import json
 from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import orjson
 import xxhash
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Ints = NDArray[np.int64]
 
@@ -19,6 +23,26 @@ def digest(*parts: object) -> str:
         # orjson refuses the surrogates in which Python keeps the bytes of a file name that is not in UTF-8.
         content = json.dumps(parts, sort_keys=True, default=asdict).encode()
     return xxhash.xxh3_128_hexdigest(content)
+
+
+def tokenizer_digest(tokenizer: "PreTrainedTokenizerBase") -> str:
+    """A hash of all that decides ids. The name, the chat template, truncation and padding have no part in it."""
+    content: dict[str, Any] = {
+        "roles": {role: getattr(tokenizer, f"{role}_id") for role in tokenizer.SPECIAL_TOKENS_ATTRIBUTES},
+        # A post-processor has several spellings, which loading exchanges, so its effect stands for it.
+        "frame": [tokenizer.encode("a"), tokenizer.encode("a", "b")],
+    }
+    if tokenizer.is_fast:
+        spec = orjson.loads(tokenizer.backend_tokenizer.to_str())
+        content |= {part: spec[part] for part in ("added_tokens", "normalizer", "pre_tokenizer", "model")}
+    else:
+        content |= {
+            "class": type(tokenizer).__name__,
+            "vocabulary": tokenizer.get_vocab(),
+            "merges": list(getattr(tokenizer, "bpe_ranks", ())),
+            "probe": tokenizer.encode(" Déjà VU,  it's 2048\t年\n", add_special_tokens=False),
+        }
+    return xxhash.xxh3_128_hexdigest(orjson.dumps(content, option=orjson.OPT_SORT_KEYS))
 
 
 def derive_seed(*parts: object) -> int:

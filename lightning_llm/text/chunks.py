@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from lightning_llm.data.cache.prepared import PreparedShard
 from lightning_llm.data.encoding import Columns, Dropped, Example, Outcome
-from lightning_llm.data.hashing import Ints, digest
+from lightning_llm.data.hashing import Ints, digest, tokenizer_digest
 from lightning_llm.data.planning.packing import Concatenation
 from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError
@@ -46,9 +46,6 @@ class ChunkEncoder:
         normalize: bool,
         use_tokie: bool,
     ) -> None:
-        # Imported here so that the process that prepares the next window starts without transformers.
-        from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
-
         self._type = np.uint16 if max(tokenizer.get_vocab().values()) < 2**16 else np.uint32
         self._frame = [np.array(ids, self._type) for ids in frame_of(tokenizer)]
         self.room = max_length - sum(map(len, self._frame))

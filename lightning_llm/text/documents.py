@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lightning_llm.data.encoding import Dropped, Example, Outcome
 from lightning_llm.data.formats import Malformed
-from lightning_llm.data.hashing import digest
+from lightning_llm.data.hashing import digest, tokenizer_digest
 from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError
 from lightning_llm.text.fields import as_ids, find_text, folded, foreign_id, starts_as_ids, text_fields
@@ -23,9 +23,6 @@ class DocumentEncoder:
     """Text gets the tokenizer's own BOS, if it adds one, and an EOS. Ids are taken as they are."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", use_tokie: bool, normalize: bool = False) -> None:
-        # Imported here so that the process that prepares the next window starts without transformers.
-        from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
-
         end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         if end is None:
             raise UserError("The tokenizer has no EOS token to end documents with. Set its eos_token.")

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from lightning_llm.console import say
-from lightning_llm.core.datamodule.fingerprint import Unknowable, fingerprint
 from lightning_llm.data.encoding import Dropped, Example, Fatal, Outcome, RefersToFiles
+from lightning_llm.data.fingerprint import Unknowable, fingerprint
 from lightning_llm.data.formats import Malformed
 from lightning_llm.data.formats.tags import Tagged
 from lightning_llm.data.hashing import digest

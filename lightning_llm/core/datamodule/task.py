@@ -24,6 +24,7 @@ from lightning_llm.core.options import Inputs, TokenizerChoice, refuse_unknown
 from lightning_llm.data.corpus import CorpusOptions
 from lightning_llm.data.dataset import IGNORE, Batch
 from lightning_llm.data.encoding import Columns, Dropped, Encoder, Example
+from lightning_llm.data.hashing import tokenizer_digest
 from lightning_llm.data.planning.cursor import Cursor
 from lightning_llm.data.planning.packing import Packer, WholeRecords, default_budget, require_room
 from lightning_llm.data.stream import Stream, Unit
@@ -31,7 +32,7 @@ from lightning_llm.errors import UserError, require_not_negative, require_positi
 from lightning_llm.runtime.batch_info import BatchInfo, info_of
 from lightning_llm.runtime.checkpoint_state import is_plain
 from lightning_llm.text.packed import pack_records
-from lightning_llm.text.tokenization.tokenizer import load_tokenizer, tokenizer_digest
+from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 
 
 class Collating(NamedTuple):

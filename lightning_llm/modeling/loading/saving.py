@@ -15,13 +15,14 @@ from transformers.utils.hub import cached_file
 
 from lightning_llm.compat.transformers import saving_as_is
 from lightning_llm.data.atomic import published_name, remove
+from lightning_llm.data.hashing import tokenizer_digest
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.blueprint import unpacked
 from lightning_llm.modeling.loading.exports import NOTES, add_notes, exporting
 from lightning_llm.modeling.loading.lora import base_of, has_adapter, merged, snapshot, trained_rows
 from lightning_llm.modeling.state import quiet
 from lightning_llm.text.chat.preamble import as_trained
-from lightning_llm.text.tokenization.tokenizer import load_tokenizer, save_tokenizer, tokenizer_digest
+from lightning_llm.text.tokenization.tokenizer import load_tokenizer, save_tokenizer
 
 _INDEX = "model.safetensors.index.json"
 # transformers reads a model's files in the order of their names, and the last copy of a tensor wins.

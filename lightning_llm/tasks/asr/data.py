@@ -20,11 +20,11 @@ from lightning_llm.core.descriptions import ModelInfo
 from lightning_llm.core.options import Inputs, SharedDataOptions, TokenizerChoice
 from lightning_llm.data.dataset import Batch
 from lightning_llm.data.encoding import Columns, Encoder
+from lightning_llm.data.hashing import tokenizer_digest
 from lightning_llm.data.planning.packing import Packer
 from lightning_llm.errors import UserError
 from lightning_llm.tasks.asr.migrations import FirstPartReader
 from lightning_llm.text.packed import join_arrays
-from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
 
 
 class ASRDataModule(TaskDataModule):

@@ -18,6 +18,7 @@ from lightning_llm.compat.jsonargparse import Unpack
 from lightning_llm.compat.lightning import attached_trainer, given_datasets
 from lightning_llm.core.module.base import BaseModule
 from lightning_llm.core.options import OptimizerOptions
+from lightning_llm.data.hashing import tokenizer_digest
 from lightning_llm.data.sources.local import expand_home
 from lightning_llm.data.stats import DataStats
 from lightning_llm.errors import UserError
@@ -29,7 +30,6 @@ from lightning_llm.runtime.batch_info import info_of
 from lightning_llm.runtime.checkpoint_state import STATE_KEY, is_plain, module_state, require_same_settings
 from lightning_llm.runtime.strategies import with_whole_weights
 from lightning_llm.tasks.asr.data import ASRDataModule
-from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
 
 _RATES = {"wer": ("word_errors", "words"), "cer": ("character_errors", "characters")}
 

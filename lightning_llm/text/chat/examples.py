@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.data.encoding import Dropped, Example, Fatal, Outcome
 from lightning_llm.data.formats import Malformed
-from lightning_llm.data.hashing import digest
+from lightning_llm.data.hashing import digest, tokenizer_digest
 from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError
 from lightning_llm.text.chat.conversations import FIELDS, Conversation, Dialogue, Templated, read_dialogue, read_pair
@@ -23,7 +23,6 @@ from lightning_llm.text.chat.rendering import Renderer
 from lightning_llm.text.chat.template import ChatTemplate
 from lightning_llm.text.fields import folded, foreign_id
 from lightning_llm.text.tokenization.spans import Encoded, Rendered, Span, SpanTokenizer
-from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
 
 TruncationMode = Literal["keep_start", "keep_end", "drop"]
 _PICTURE = re.compile(r"data:image/|(?!https?://).*\.(jpe?g|png|webp|gif|bmp|tiff?)\Z", re.IGNORECASE)

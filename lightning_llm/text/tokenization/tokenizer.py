@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import orjson
-import xxhash
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import (
@@ -104,26 +103,6 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, model_type:
         (folder / f"{_PIN}.py").write_text(f"import transformers\n\n\nclass {name}(transformers.{name}):\n    pass\n")
         config["auto_map"] = {"AutoTokenizer": [None, f"{_PIN}.{name}"]}
         path.write_bytes(orjson.dumps(config, option=orjson.OPT_INDENT_2))
-
-
-def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
-    """A hash of all that decides ids. The name, the chat template, truncation and padding have no part in it."""
-    content: dict[str, Any] = {
-        "roles": {role: getattr(tokenizer, f"{role}_id") for role in tokenizer.SPECIAL_TOKENS_ATTRIBUTES},
-        # A post-processor has several spellings, which loading exchanges, so its effect stands for it.
-        "frame": [tokenizer.encode("a"), tokenizer.encode("a", "b")],
-    }
-    if tokenizer.is_fast:
-        spec = orjson.loads(tokenizer.backend_tokenizer.to_str())
-        content |= {part: spec[part] for part in ("added_tokens", "normalizer", "pre_tokenizer", "model")}
-    else:
-        content |= {
-            "class": type(tokenizer).__name__,
-            "vocabulary": tokenizer.get_vocab(),
-            "merges": list(getattr(tokenizer, "bpe_ranks", ())),
-            "probe": tokenizer.encode(" Déjà VU,  it's 2048\t年\n", add_special_tokens=False),
-        }
-    return xxhash.xxh3_128_hexdigest(orjson.dumps(content, option=orjson.OPT_SORT_KEYS))
 
 
 def _bytes_tokenizer() -> PreTrainedTokenizerBase:

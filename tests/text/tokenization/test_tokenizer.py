@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, ByT5Tokenizer
 
+from lightning_llm.data.hashing import tokenizer_digest
 from lightning_llm.errors import UserError
-from lightning_llm.text.tokenization.tokenizer import CORTEX_TOKENS, load_tokenizer, tokenizer_digest
+from lightning_llm.text.tokenization.tokenizer import CORTEX_TOKENS, load_tokenizer
 
 BYTES = load_tokenizer("bytes")
 CHAT = [

@@ -1,38 +1,39 @@
-"""A digest of all that a user's `encode` can depend on: its code, and the code and values that this code names."""
+"""A digest of all that a user's function can depend on: its code, and the code and values that this code names."""
 
 import copyreg
 import dis
+import random
 import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, cached_property, partialmethod
+from functools import cache, cached_property, partial, partialmethod
 from importlib import import_module
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
-from lightning import Trainer
-from transformers import PreTrainedTokenizerBase
 
-from lightning_llm.text.tokenization.tokenizer import tokenizer_digest
+from lightning_llm.data.hashing import tokenizer_digest
 
-_LIBRARIES = (Path(__file__).parents[2], *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")))
+_LIBRARIES = (Path(__file__).parents[1], *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")))
 _READS_THE_WORLD = re.compile(r"(url)?open|(read|load)(_\w+|txt)?|from_(file|pretrained)|environ|getenv|eval|exec")
 _NAMES_ANYTHING = {"getattr", "vars", "globals", "__dict__", "attrgetter"}
+
+# `from random import choice` binds one of these. Their state is that of the process, and no part of the function.
+_GLOBAL_GENERATORS = [getattr(module.random, "__self__", None) for module in (random, np.random)]
 
 
 class Unknowable(Exception):
     """Says what the function does that no digest can stand for."""
 
 
-def fingerprint(method: Callable[..., Any]) -> str:
+def fingerprint(function: Callable[..., Any]) -> str:
     """The user's own code counts by its bytecode, so a comment changes nothing. A library counts by its version."""
     try:
-        return _Walk(getattr(method, "__self__", None)).digest_of(method)
+        return _Walk(getattr(function, "__self__", None), function).digest_of(function)
     except RecursionError:
         raise Unknowable("uses a value that is nested too deeply") from None
 
@@ -40,8 +41,10 @@ def fingerprint(method: Callable[..., Any]) -> str:
 class _Walk:
     """Of the method's object and of the user's modules, only the attributes that some code names are followed."""
 
-    def __init__(self, owner: object) -> None:
+    def __init__(self, owner: object, function: object) -> None:
         self._owner = owner
+        named = type(owner) if owner is not None else function.func if isinstance(function, partial) else function
+        self._package = str(getattr(named, "__module__", "")).partition(".")[0]
         self._hash = xxhash.xxh3_128()
         self._seen: dict[int, tuple[int, object]] = {}
         self._names: set[str] = set()
@@ -97,10 +100,13 @@ class _Walk:
             return self._parts_of_code(value)
         if isinstance(value, property | staticmethod | classmethod | cached_property | partialmethod):
             return [getattr(value, name, None) for name in ("fget", "__func__", "func", "args", "keywords")]
-        if isinstance(value, PreTrainedTokenizerBase):
+        if _is_a(value, "transformers", "PreTrainedTokenizerBase"):
             return tokenizer_digest(value), value.chat_template, value.truncation_side, value.model_max_length
-        if isinstance(value, torch.Tensor):
-            return str(value.dtype), tuple(value.shape), value.detach().cpu().flatten().view(torch.uint8).numpy()
+        if _is_a(value, "torch", "Tensor"):
+            content = value.detach().cpu().flatten().view(import_module("torch").uint8)
+            return str(value.dtype), tuple(value.shape), content.numpy()
+        if any(value is each for each in _GLOBAL_GENERATORS):
+            return ()
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return str(value.dtype), value.shape, xxhash.xxh3_128_digest(value.tobytes())
         return [value.__wrapped__] if "__wrapped__" in getattr(value, "__dict__", ()) else _reduced(value)
@@ -127,13 +133,18 @@ class _Walk:
         return value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), _used_by(value)
 
     def _is_own(self, module: str) -> bool:
-        """The package of the method's class is the user's, also when it has been installed."""
+        """The package of the function, or of the method's class, is the user's, also when it has been installed."""
         package = module.partition(".")[0]
-        if package == type(self._owner).__module__.partition(".")[0] != "lightning_llm":
+        if package == self._package and package not in ("lightning_llm", *sys.stdlib_module_names):
             return True
         file = getattr(sys.modules.get(module), "__file__", None)
         is_library = file and ("site-packages" in file or any(map(Path(file).is_relative_to, _LIBRARIES)))
         return not (is_library or package in sys.stdlib_module_names)
+
+
+def _is_a(value: object, package: str, name: str) -> bool:
+    """Without importing the package, since no value can be of a class that has not been loaded."""
+    return package in sys.modules and isinstance(value, getattr(sys.modules[package], name))
 
 
 def _attribute(space: object, name: str) -> Any:
@@ -178,7 +189,7 @@ def _imported(name: str, scope: Mapping[str, Any]) -> ModuleType | None:
 def _reduced(value: Any) -> list[Any]:
     """What pickle would store of it."""
     try:
-        if isinstance(value, Trainer):
+        if _is_a(value, "lightning", "Trainer"):
             raise TypeError
         reduced = copyreg.dispatch_table.get(type(value), lambda each: each.__reduce_ex__(4))(value)
     except Exception as error:  # Each class refuses in a way of its own.
