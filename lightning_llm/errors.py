@@ -2,8 +2,11 @@
 
 import difflib
 import math
-from collections.abc import Iterable
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable
 from importlib import import_module
+from pathlib import Path
 from typing import Any, get_args
 
 
@@ -56,6 +59,27 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
         raise UserError(
             f'{purpose} needs {package}{cause}. Install the extra: pip install "lightning-llm[{extra}]"'
         ) from error
+
+
+def import_function(option: str, given: str | Callable[..., Any]) -> Callable[..., Any]:
+    """A user's function, given as itself or by its import path."""
+    found: Any = given
+    if isinstance(given, str):
+        # An installed command, unlike `python`, does not look in the working folder.
+        if (here := str(Path.cwd())) not in sys.path:
+            sys.path.append(here)
+        try:
+            found = pkgutil.resolve_name(given)
+        except Exception as error:  # Importing runs the user's code.
+            raise UserError(
+                f'{option}: "{given}" cannot be imported ({type(error).__name__}: {error}). '
+                "Give an import path, such as my_code.my_function for a function in my_code.py."
+            ) from error
+    if not callable(found) or isinstance(found, type):
+        name = given if isinstance(given, str) else getattr(given, "__name__", type(given).__name__)
+        raise UserError(f"{option}: {name} is not a function.")
+    function: Callable[..., Any] = found
+    return function
 
 
 def require_readable_version(what: object, found: object, newest: int) -> None:

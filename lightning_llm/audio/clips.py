@@ -102,7 +102,7 @@ class ClipEncoder:
     def fields(self, source: Source) -> tuple[str, ...]:
         return manifests.wanted_fields(source)
 
-    def locate(self, value: Any, folder: str) -> tuple[Located, Iterable[str]]:
+    def locate(self, value: Any, folder: str, source: Source) -> tuple[Located, Iterable[str]]:
         return manifests.locate(value, folder)
 
     def encode(self, values: Sequence[Located], source: Source) -> list[Outcome]:

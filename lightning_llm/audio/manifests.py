@@ -2,16 +2,21 @@
 
 # os.path is several times as fast as pathlib, which tells over a million lines.
 # ruff: noqa: PTH110, PTH111, PTH117, PTH118
+import io
 import math
 import os.path
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+import soundfile
+
 from lightning_llm.audio.reading import Clip
 from lightning_llm.data.encoding import Dropped, Fatal
 from lightning_llm.data.formats import Malformed
-from lightning_llm.data.sources.source import Source
-from lightning_llm.text.fields import find_text, folded, names_of, other_task
+from lightning_llm.data.sources.source import Source, preferred
+from lightning_llm.text.fields import find_text, folded, names_of, other_task, text_fields
+from lightning_llm.text.guessing import columns_hint
 
 _AUDIO = ("audio", "audio_path", "audio_filepath", "wav", "flac", "mp3", "ogg", "opus", "path", "file", "file_name")
 _TEXT = ("transcription", "text", "txt", "transcript", "sentence")
@@ -64,8 +69,8 @@ def transcript_of(entry: Entry, source: Source) -> str | Dropped | Malformed:
     field = next((field for field in wanted if field in entry.fields), None)
     if field is None:
         detail = f"looked for {', '.join(wanted)}, and found {names_of(entry.fields)}. Set the source's text_field"
-        return Malformed("no transcript field", detail)
-    text = find_text({source.text_field or "text": entry.fields[field]}, source)
+        return Malformed("no transcript field", detail + columns_hint(_without_audio(entry.fields), "text"))
+    text = find_text({text_fields(source)[0]: entry.fields[field]}, source)
     return Dropped("empty transcript", entry.name) if isinstance(text, Dropped) else text
 
 
@@ -103,7 +108,7 @@ def _also_with_spaces(*names: str) -> tuple[str, ...]:
 
 
 def _text_fields(source: Source) -> tuple[str, ...]:
-    return (source.text_field.strip().lower().replace(" ", "_"),) if source.text_field else _TEXT
+    return (source.text_field.strip().lower().replace(" ", "_"),) if source.text_field else preferred(source, _TEXT)
 
 
 def _audio_in(fields: dict[str, Any]) -> tuple[Any, str]:
@@ -112,18 +117,37 @@ def _audio_in(fields: dict[str, Any]) -> tuple[Any, str]:
     # The `datasets` library stores audio as a dict of `bytes` and `path`.
     columns = [value if isinstance(value, dict) else {"bytes": value, "path": value} for value in given]
     paths = [column["path"] for column in columns if isinstance(column.get("path"), str)]
+    columns = [column | {"bytes": _as_file(column)} if "array" in column else column for column in columns]
     content = next((column["bytes"] for column in columns if isinstance(column.get("bytes"), bytes)), None)
     if content is not None:
         return content, str(fields.get("__key__") or next(iter(paths), ""))
     return next(iter(paths), None), ""
 
 
+def _without_audio(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in _AUDIO}
+
+
+def _as_file(sound: dict[str, Any]) -> bytes | None:
+    """Samples as the `datasets` library decodes them, with any channels first, as the bytes of a WAV file."""
+    try:
+        samples = np.asarray(sound["array"])
+        samples = samples if samples.dtype == np.int16 else samples.astype(np.float32)
+        by_frame = samples.T if samples.ndim == 2 and samples.shape[0] < samples.shape[1] else samples
+        kind = "PCM_16" if samples.dtype == np.int16 else "FLOAT"
+        soundfile.write(file := io.BytesIO(), by_frame, int(sound["sampling_rate"]), kind, format="WAV")
+    except (KeyError, ValueError, TypeError, IndexError, soundfile.SoundFileError):
+        return None
+    return file.getvalue()
+
+
 def _no_audio(fields: dict[str, Any]) -> Malformed:
     if fields.keys().isdisjoint(_AUDIO):
-        return Malformed(
-            "no audio field", f"looked for {', '.join(_AUDIO)}, and found {names_of(fields)}{other_task(fields)}"
-        )
-    return Malformed("no audio path", "the audio field holds neither a path nor a file's bytes")
+        hint = other_task(fields) + columns_hint(fields, "audio", "text")
+        return Malformed("no audio field", f"looked for {', '.join(_AUDIO)}, and found {names_of(fields)}{hint}")
+    return Malformed(
+        "no audio path", "the audio field holds no path, no file's bytes, and no array with its sampling_rate"
+    )
 
 
 def _stretch_in(fields: dict[str, Any]) -> tuple[float, float | None]:

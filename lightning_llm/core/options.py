@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.core.module.schedules import ScheduleName
+from lightning_llm.data.sources.memory import InMemory
 from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError, suggestion
 
 # Path comes last, because jsonargparse saves whatever reaches it as a string.
-Inputs = str | list[str | Source | Path] | Source | Path
+Inputs = str | list[str | Source | Path] | Source | Path | InMemory
 TokenizerChoice = str | Path | PreTrainedTokenizerBase | None
 
 
@@ -49,6 +50,8 @@ class SharedDataOptions(TypedDict, total=False):
     val: Inputs | None
     test: Inputs | None
     val_size: int | None
+    columns: dict[str, str | None] | None
+    transform: str | Callable[[Any], Any] | None
     batches_per_step: int | None
     seed: int
     shuffle: bool

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_llm.console import say
@@ -24,6 +24,7 @@ from lightning_llm.data.planning.shards import SHARDS_IN_A_WINDOW, cut_into_shar
 from lightning_llm.data.planning.window import Window
 from lightning_llm.data.selection import Selector
 from lightning_llm.data.sizes import format_size, parse_size
+from lightning_llm.data.sources.files import name_in_run
 from lightning_llm.data.sources.listing import Listed, join_single_files, list_sources
 from lightning_llm.data.sources.source import Sources, as_sources, is_mixed, is_remote, reading_of
 from lightning_llm.data.stats import DataStats, add_up, describe, total
@@ -110,9 +111,7 @@ class Corpus:
     @cached_property
     def listing_digest(self) -> str:
         """A digest of what the order of the data depends on. Moving the files does not change it."""
-        return digest(
-            [(reading_of(s), [(PurePath(f.name).name, f.size) for f in files]) for s, _, files in self._listing]
-        )
+        return digest([(reading_of(s), [(name_in_run(f), f.size) for f in files]) for s, _, files in self._listing])
 
     @property
     def mix(self) -> dict[str, list[float | None]]:

@@ -39,6 +39,12 @@ class Dropped(NamedTuple):
     """What it would have added to a metric, such as its words, where leaving it out would flatter that."""
 
 
+class Changed(NamedTuple):
+    """From a reader, ahead of a record: a note on it for the report."""
+
+    note: str
+
+
 class Fatal(NamedTuple):
     """A record that shows its whole file to be wrong for this run."""
 
@@ -107,7 +113,7 @@ class JoinsRecords(Protocol):
 class RefersToFiles(Protocol):
     """An encoder whose records name other files, such as audio. A change to one of those outdates the cache too."""
 
-    def locate(self, value: Any, folder: str) -> tuple[Any, Iterable[str]]:
+    def locate(self, value: Any, folder: str, source: Source) -> tuple[Any, Iterable[str]]:
         """What `encode` gets in place of a record of a file in `folder` (empty if remote), and the paths it names."""
 
 

@@ -13,9 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_llm.data.encoding import Dropped, Example
+from lightning_llm.data.encoding import Dropped, Example, Outcome
 from lightning_llm.data.formats import file_kind
+from lightning_llm.data.formats.tags import Tagged
 from lightning_llm.data.hashing import digest
+from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError, one_line
 from lightning_llm.images.processing import Images
 from lightning_llm.images.reading import Picture, Unreadable, content_digest, read_image
@@ -52,14 +54,24 @@ class ImageEncoder(ConversationEncoder):
         stem = file.name[: len(file.name) - len(file_kind(file.name))]
         return file.parent / os.path.expanduser(self._own.image_tags).replace("{stem}", stem)  # noqa: PTH111
 
-    def locate(self, value: Any, folder: str) -> tuple[Illustrated, list[str]]:
+    def locate(self, value: Any, folder: str, source: Source) -> tuple[Illustrated, list[str]]:
+        try:
+            record = self._standard(value.record if isinstance(value, Tagged) else value, source)
+        except UnusableConversation as fault:
+            return Illustrated(value, [], fault=fault), []
+        except RecursionError:
+            return Illustrated(value, [], fault=malformed("nested too deeply")), []
+        value = value._replace(record=record) if isinstance(value, Tagged) else record
         return illustrated(value, folder, self._own.image_path)
+
+    def _with_hint(self, outcome: Outcome, record: Illustrated) -> Outcome:
+        return super()._with_hint(outcome, record.record)
 
     @cached_property
     def _renderer(self) -> Renderer:
         return self._options.renderer(self._tokenizer, self._images.token)
 
-    def _drafts(self, record: Illustrated) -> list[Rendered | Encoded]:
+    def _drafts(self, record: Illustrated, source: Source) -> list[Rendered | Encoded]:
         if record.fault:
             raise record.fault
         (dialogue,) = self._read(record.record)

@@ -50,6 +50,13 @@ def read_image(picture: Picture, max_pixels: int) -> Any:
     raise Unreadable("image too large", f"{name} has more than max_image_pixels, which is {max_pixels:,}")
 
 
+def as_file(image: Any) -> bytes:
+    """A Pillow image as a PNG file, which loses nothing that `read_image` would keep."""
+    upright = _on_white(_in_bytes(pillow().ImageOps.exif_transpose(image)))
+    upright.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
+
+
 def content_digest(picture: Picture) -> bytes:
     """A digest of an image file's bytes: the same wherever it lies, on disk or inside a record."""
     with io.BytesIO(picture) if isinstance(picture, bytes) else Path(picture).open("rb") as file:

@@ -11,7 +11,7 @@ import numpy as np
 import orjson
 
 from lightning_llm.data.formats.tags import Tagged
-from lightning_llm.images.reading import Picture
+from lightning_llm.images.reading import Picture, as_file, pillow
 from lightning_llm.text.chat.messages import IMAGE, UnusableConversation, first_of, malformed
 from lightning_llm.text.fields import folded
 
@@ -81,8 +81,10 @@ def _picture(given: Any, folder: str, path_form: str) -> Picture:
         given = first_of(folded(given), "bytes", "path", "url")
     if isinstance(given, bytes):
         return given
+    if isinstance(given, pillow().Image.Image):
+        return as_file(given)
     if type(given) not in (str, int) or _NOT_IN_A_PATH.search(name := str(given).strip()):
-        raise malformed("not an image", "an image is a path, a file's bytes, or a data: URL")
+        raise malformed("not an image", "an image is a path, a file's bytes, a data: URL or a Pillow image")
     if name.startswith("data:"):
         try:
             return base64.b64decode(name.partition(",")[2])

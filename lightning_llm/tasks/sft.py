@@ -27,7 +27,7 @@ class SFTDataModule(ChatDataModule):
     """Conversations in any common shape, with the loss on the assistant's turns and their end tokens.
 
     Args:
-        train: A file, folder, glob, URL or `Source`, or a list of them.
+        train: A file, folder, glob, URL, `Source`, `Dataset` or `DataFrame`, or a list of them or of records.
         truncation_mode: What becomes of a conversation above `max_length`: `keep_start`, `keep_end` or `drop`.
         mask_prompt: Train only on the assistant's turns. Off, train on every token.
         last_turn_only: Train only on the last of the assistant's turns.

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from lightning_llm.data.encoding import Dropped, Fatal
 from lightning_llm.data.formats import Malformed
-from lightning_llm.data.sources.source import Source
+from lightning_llm.data.sources.source import Source, preferred
+from lightning_llm.text.guessing import columns_hint
 
 # From here on, a JSON parser gives an integer as a float, without its last digits.
 _INEXACT = 2.0**63
@@ -21,7 +22,7 @@ _SHAPES = {
 
 
 def text_fields(source: Source) -> tuple[str, ...]:
-    return (source.text_field.strip().lower(),) if source.text_field else ("text", "content")
+    return (source.text_field.strip().lower(),) if source.text_field else preferred(source, ("text", "content"))
 
 
 def folded(record: Mapping[Any, Any]) -> dict[str, Any]:
@@ -89,11 +90,12 @@ def find_text(record: Any, source: Source) -> str | Dropped | Malformed:
 
 def _text_field(record: dict[Any, Any], source: Source) -> Any:
     wanted = text_fields(source)
-    if (value := record.get(source.text_field or "text")) is not None:
+    if (value := record.get(source.text_field or wanted[0])) is not None:
         return value
     by_name = folded(record)
     present = [by_name[field] for field in wanted if field in by_name]
     if not present:
-        way_out = f"Set the source's text_field{'' if source.text_field else other_task(record)}"
+        hint = "" if source.text_field else other_task(record) or columns_hint(record, "text")
+        way_out = f"Set the source's text_field{hint}"
         return Malformed("no text field", f"looked for {' or '.join(wanted)}, and found {names_of(record)}. {way_out}")
     return next((value for value in present if value is not None), None)

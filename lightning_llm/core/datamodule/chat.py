@@ -23,7 +23,7 @@ class ChatDataModule(TaskDataModule):
     """Whole conversations, rendered by a chat template and packed into the budget.
 
     Args:
-        train: A file, folder, glob, URL or `Source`, or a list of them.
+        train: A file, folder, glob, URL, `Source`, `Dataset` or `DataFrame`, or a list of them or of records.
         chat_template: `cortex`, a Jinja file, or the name of a chat model whose template to take. Special tokens that
             it needs are added, and exports keep it. Default: the tokenizer's own.
         chat_template_kwargs: Variables for the template, such as Cortex's `answer_tags: false`.
@@ -33,7 +33,7 @@ class ChatDataModule(TaskDataModule):
     """
 
     state_version = 2
-    """Version 1 added no EOS where a template has no end token."""
+    """Version 1 added no EOS where a template has no end token, and rewrote none of `text.chat.shapes`."""
 
     def __init__(
         self,
@@ -63,8 +63,8 @@ class ChatDataModule(TaskDataModule):
         variables, has_clock = self.chat_template_kwargs, "strftime_now" in str(self.tokenizer.chat_template)
         # The date is left out where it changes nothing, so that the cache serves on any day.
         day = self._date if has_clock and ChatTemplate(self.tokenizer, variables).prints_date() else None
-        adds_eos = self.data_pipeline.version > 1
-        return ChatOptions(self.max_length, self.truncation_mode, self.templated, variables, day, adds_eos)
+        is_new = self.data_pipeline.version > 1
+        return ChatOptions(self.max_length, self.truncation_mode, self.templated, variables, day, is_new, is_new)
 
     def make_tokenizer(self, given: TokenizerChoice) -> PreTrainedTokenizerBase:
         tokenizer, choice = super().make_tokenizer(given), self._template_choice

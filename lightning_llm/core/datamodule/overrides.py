@@ -51,7 +51,7 @@ class Context:
     def run_encoder(self, records: Sequence[Any]) -> Sequence[Outcome]:
         if isinstance(self.encoder, RefersToFiles):
             tagged = [Tagged(record, *self.tag) if self.tag else record for record in records]
-            located = [self.encoder.locate(record, self.folder) for record in tagged]
+            located = [self.encoder.locate(record, self.folder, self.source) for record in tagged]
             records = [value for value, _ in located]
             self.files += [path for _, paths in located for path in paths]
         found: Sequence[Outcome] = self.encoder.encode(records, self.source)
@@ -173,7 +173,7 @@ class OverrideEncoder:
         return Example(columns, *size, of_encoder.notes if isinstance(of_encoder, Example) else ())
 
 
-def _place(value: Any, folder: str) -> tuple[_Placed, Iterable[str]]:
+def _place(value: Any, folder: str, source: Source) -> tuple[_Placed, Iterable[str]]:
     """An override gets a record as its file has it. What it names is looked up when the task's encoder gets it."""
     return (_Placed(value.record, folder, value[1:]) if isinstance(value, Tagged) else _Placed(value, folder)), ()
 

@@ -1,9 +1,12 @@
 """The sources of `train`, `val` and `test`, listed once and alike on every rank."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lightning import Trainer
 
@@ -11,9 +14,10 @@ from lightning_llm.console import say
 from lightning_llm.data.cache.folder import Cache
 from lightning_llm.data.encoding import Encoder, TakesTags
 from lightning_llm.data.hashing import digest
-from lightning_llm.data.sources.files import DataFile, LocalFile
+from lightning_llm.data.reshaping import Transform
+from lightning_llm.data.sources.files import DataFile, LocalFile, MemoryFile
 from lightning_llm.data.sources.listing import Listed, Pins, list_sources, pin
-from lightning_llm.data.sources.source import Sources, as_sources, is_remote, scheme_of
+from lightning_llm.data.sources.source import Source, Sources, as_sources, is_remote, scheme_of
 from lightning_llm.errors import UserError
 from lightning_llm.runtime.distributed import on_every_rank
 
@@ -21,9 +25,14 @@ from lightning_llm.runtime.distributed import on_every_rank
 class Splits:
     """Only the first rank asks a remote source what it holds. Its answer is pinned for the rest of the run."""
 
-    def __init__(self, cache: Cache, **inputs: Sources | None) -> None:
+    def __init__(self, cache: Cache, defaults: Mapping[str, Any], **inputs: Sources | None) -> None:
+        """`defaults` are options for each source that does not set them itself."""
         self._cache = cache
-        self._sources = {split: as_sources(given) for split, given in inputs.items() if given is not None}
+        self._sources = {
+            split: [_with_defaults(source, defaults) for source in as_sources(given)]
+            for split, given in inputs.items()
+            if given is not None
+        }
         self.keeps_apart = True
         """Whether `train` goes without the files of `val` and `test`. A run that began otherwise goes on so."""
         self.start_over({})
@@ -34,6 +43,11 @@ class Splits:
     @property
     def are_local(self) -> bool:
         return not any(is_remote(source) for sources in self._sources.values() for source in sources)
+
+    def is_outdated(self) -> bool:
+        """Whether a transform has been edited since its source was listed, as happens in a notebook."""
+        transforms = {entry.source.transform for listing in self._listings.values() for entry in listing}
+        return any(isinstance(each, Transform) and each.is_outdated() for each in transforms)
 
     def start_over(self, pins: Pins) -> None:
         self.pins = pins
@@ -72,7 +86,7 @@ class Splits:
         new = on_every_rank(trainer, partial(pin, sources if trainer.is_global_zero else [], self._cache, self.pins))
         self.pins = self.pins | trainer.strategy.broadcast(new)
         listing = on_every_rank(trainer, partial(list_sources, sources, self._cache, self.pins))
-        sizes = digest([[file.size for file in entry.files] for entry in listing])
+        sizes = digest([[f.path if isinstance(f, MemoryFile) else f.size for f in entry.files] for entry in listing])
         on_every_rank(trainer, partial(_require_same_files, split, sizes, trainer.strategy.broadcast(sizes)))
         return listing
 
@@ -87,10 +101,17 @@ def without_tag_files(entry: Listed, encoder: Encoder) -> Listed:
     return entry._replace(files=data)
 
 
+def _with_defaults(source: Source, defaults: Mapping[str, Any]) -> Source:
+    return replace(source, **{name: value for name, value in defaults.items() if getattr(source, name) is None})
+
+
 def _place_of(file: DataFile) -> str:
     return file.path if isinstance(file, LocalFile) else file.name
 
 
 def _require_same_files(split: str, own: str, first: str) -> None:
     if own != first:
-        raise UserError(f"The files of {split} are not the same on every machine. Give each a full copy, or share one.")
+        raise UserError(
+            f"The files of {split} are not the same on every machine. Give each a full copy, or share one. "
+            "Data in memory must be the same in every process, so give any shuffle or split a seed."
+        )

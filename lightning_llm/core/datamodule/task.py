@@ -48,10 +48,12 @@ class TaskDataModule(LightningDataModule):
     A new task overrides `encode`, and `collate` if its batches are not packed rows of ids and labels.
 
     Args:
-        train: A file, folder, glob, URL or `Source`, or a list of them.
+        train: A file, folder, glob, URL, `Source`, `Dataset` or `DataFrame`, or a list of them or of records.
         val: The same, for validation.
         test: The same, for testing.
         val_size: Instead of `val`: hold this many records out of `train`. No copy of one stays in training.
+        columns: From the data's names for its fields to ours, such as `{body: text}`. Dots lead into nested ones.
+        transform: A function, or its import path, from a record to one, a list of them or None. It follows `columns`.
         tokenizer: A Hub name, a folder, or `bytes`. Default: the model's, or `bytes` for a model from a config.
         max_length: The longest sequence, in tokens.
         batch_tokens: The budget of one micro-batch. Default: 4096, or `max_length` if that is more.
@@ -83,6 +85,8 @@ class TaskDataModule(LightningDataModule):
         val: Inputs | None = None,
         test: Inputs | None = None,
         val_size: int | None = None,
+        columns: dict[str, str | None] | None = None,
+        transform: str | Callable[[Any], Any] | None = None,
         tokenizer: TokenizerChoice = None,
         max_length: int = 1024,
         batch_tokens: int | None = None,
@@ -107,7 +111,7 @@ class TaskDataModule(LightningDataModule):
         require_room(self.max_length, self.batch_tokens)
         self.collating = Collating()
         options = CorpusOptions.of(locals())
-        splits = Splits(options.cache(), train=train, val=val, test=test)
+        splits = Splits(options.cache(), {"columns": columns, "transform": transform}, train=train, val=val, test=test)
         self._pipeline = Pipeline(self, splits, options, batches_per_step)
         self._given_tokenizer, self._workers = tokenizer, num_workers
         self._encoders: dict[bool, Encoder | None] = {}
@@ -221,10 +225,12 @@ class TaskDataModule(LightningDataModule):
 
         A notebook, and `print`, show the dict as tables.
         """
+        self._notice_edits()
         return Report(self.data_pipeline.corpora(), self.unit)
 
     def preview(self, count: int = 3) -> list[Sample]:
         """The first sequences of training, each a list of `(text, trained)`. A notebook, and `print`, show a table."""
+        self._notice_edits()
         steps = Stream(self.data_pipeline.stream().corpus, self.make_packer(), prefetch=False).steps(Cursor(), 1, 0, 1)
         batches = (self._collate(True, each.read(), each.seed) for _, (each,) in steps)
         samples = (sample for batch in batches for sample in self.preview_of(batch))
@@ -234,10 +240,13 @@ class TaskDataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         self._meet_module()
+        self._notice_edits()
         if stage == "fit":
             self.data_pipeline.begin_fit()
 
     def train_dataloader(self) -> BatchLoader:
+        if self.trainer is None:
+            self._notice_edits()
         pipeline = self.data_pipeline
         if self.trainer is not None and self.trainer.training:
             pipeline.position.align(self.trainer, type(self).__name__)
@@ -293,6 +302,10 @@ class TaskDataModule(LightningDataModule):
         if (module := self.trainer and self.trainer.lightning_module) is not None and module is not self._met:
             self._met = module
             self.meet(ModelInfo.of(module))
+
+    def _notice_edits(self) -> None:
+        if self._pipeline.splits.is_outdated():
+            self.forget()
 
     def _overrides_encoding(self) -> bool:
         """Whether a subclass has changed what the class with the encoder does. Records are then cached expanded."""

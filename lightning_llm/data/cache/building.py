@@ -11,11 +11,13 @@ import pyarrow as pa
 from lightning_llm.data import encoding
 from lightning_llm.data.cache.prepared import ShardBuilder
 from lightning_llm.data.cache.references import References
-from lightning_llm.data.encoding import Encoder, Example, Fatal, Outcome
+from lightning_llm.data.columns import roots_of
+from lightning_llm.data.encoding import Changed, Dropped, Encoder, Example, Fatal, Outcome
 from lightning_llm.data.formats import Malformed, Reader, ReadOptions, Record, open_reader, place
 from lightning_llm.data.formats.tags import TaggedReader
 from lightning_llm.data.planning.shards import Shard
-from lightning_llm.data.sources.files import DataFile, LocalFile
+from lightning_llm.data.reshaping import ReshapedReader
+from lightning_llm.data.sources.files import DataFile, LocalFile, MemoryFile
 from lightning_llm.data.sources.source import Source, limits_of
 from lightning_llm.errors import UserError
 
@@ -35,13 +37,28 @@ class Built(NamedTuple):
 
 def reader_of(shard: Shard, encoder: Encoder, path: Path, file: DataFile) -> Reader:
     source = shard.source
-    options = ReadOptions(
-        source.encoding, source.sample_by, encoder.separator, encoder.fields(source), **limits_of(source)
-    )
-    reader = open_reader(path, file.name, options)
+    reader = _with_tags(_stored_records(source, encoder, path, file), source, encoder, path, file)
+    if not source.columns and source.transform is None:
+        return reader
+    assert not isinstance(source.transform, str), "listing a source resolves its transform"
+    return ReshapedReader(reader, file.name, source.columns, source.transform)
+
+
+def _stored_records(source: Source, encoder: Encoder, path: Path, file: DataFile) -> Reader:
+    if isinstance(file, MemoryFile):
+        return file.records
+    wanted = None if source.transform else encoder.fields(source)
+    columns = wanted and (*wanted, *roots_of(source.columns or {}))
+    options = ReadOptions(source.encoding, source.sample_by, encoder.separator, columns, **limits_of(source))
+    return open_reader(path, file.name, options)
+
+
+def _with_tags(reader: Reader, source: Source, encoder: Encoder, path: Path, file: DataFile) -> Reader:
     listed_at = Path(file.listed_at) if isinstance(file, LocalFile) else path
     if not isinstance(encoder, encoding.TakesTags) or (tags := encoder.tags_of(listed_at)) is None:
         return reader
+    if isinstance(file, MemoryFile):
+        raise UserError(f"{file.name} is in memory, but image_tags belongs to files. Give each record an image field.")
     if not isinstance(file, LocalFile):
         raise UserError(f"{file.name} is remote, but image_tags needs the data and its CSV file on this machine.")
     return TaggedReader(reader, file.name, tags, source.encoding)
@@ -77,12 +94,15 @@ def _encode(
 
     def values() -> Iterator[Any]:
         for file, (_, position, value) in records:
+            if isinstance(value, Changed):
+                builder.note(value.note, file, position)
+                continue
             builder.records_before_joining += joins
-            if isinstance(value, Malformed):
+            if isinstance(value, Malformed | Dropped):
                 builder.reject(value, file, position)
                 continue
             if folders:
-                value, paths = cast(encoding.RefersToFiles, encoder).locate(value, folders[file])
+                value, paths = cast(encoding.RefersToFiles, encoder).locate(value, folders[file], shard.source)
                 seen.add(paths)
             places.append((file, position))
             yield value

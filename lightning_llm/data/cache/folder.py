@@ -13,7 +13,7 @@ from lightning_llm.data.cache.eviction import Evictor
 from lightning_llm.data.cache.leases import advisory_lock
 from lightning_llm.data.cache.prepared import read_table, serialise
 from lightning_llm.data.hashing import digest
-from lightning_llm.data.sources.files import DataFile, LocalFile
+from lightning_llm.data.sources.files import DataFile, LocalFile, MemoryFile
 from lightning_llm.data.sources.local import expand_home
 from lightning_llm.errors import UserError
 
@@ -96,7 +96,7 @@ class Cache:
 
 def _file_digest(file: LocalFile) -> str:
     file.require_unchanged()
-    if file.size > _LARGEST_HASHED_FILE:
+    if isinstance(file, MemoryFile) or file.size > _LARGEST_HASHED_FILE:
         return digest(file.stamp)
     hasher = xxhash.xxh3_128()
     try:

@@ -18,7 +18,7 @@ from lightning_llm.data.hashing import digest
 from lightning_llm.data.planning.shards import Shard
 from lightning_llm.data.sources.files import DataFile, LocalFile, RemoteFile
 from lightning_llm.data.sources.remote.transfer import download
-from lightning_llm.data.sources.source import is_mixed, limits_of, reading_of
+from lightning_llm.data.sources.source import is_mixed, limits_of, reading_of, transform_of
 from lightning_llm.data.threads import map_in_threads
 
 _DOWNLOADS_AT_ONCE = 8
@@ -109,7 +109,7 @@ class Preparer:
         if first not in self._file_keys:
             content, kinds = self.cache.content_digest(shard.files), [file_kind(file.name) for file in shard.files]
             folders = list(map(folder_of, shard.files)) if isinstance(self.encoder, RefersToFiles) else None
-            how = reading_of(shard.source), limits_of(shard.source)
+            how = reading_of(shard.source), limits_of(shard.source), transform_of(shard.source)
             self._file_keys[first] = digest(content, kinds, folders, shard.count, *how, self.encoder.key)
         return f"{self._file_keys[first]}-{part}"
 

@@ -49,7 +49,10 @@ class ShardBuilder:
         self._hashes += hashed if known is None else np.array((known.high[0], known.low[0], 0), _HASH).tobytes()
         self._index.append((example.length, example.targets, file, position))
         for note in example.notes:
-            self._count("changed", note, "", file, position)
+            self.note(note, file, position)
+
+    def note(self, note: str, file: int, position: int) -> None:
+        self._count("changed", note, "", file, position)
 
     def reject(self, outcome: Dropped | Malformed, file: int, position: int) -> None:
         self._count("dropped", outcome.reason, outcome.detail, file, position)

@@ -118,10 +118,15 @@ def _find_header(lines: list[bytes], delimiter: str, wanted: tuple[str, ...]) ->
 
 
 def _first_full_row(rows: list[list[str]], usual: int) -> int:
-    full = [number for number, row in enumerate(rows) if _filled(row) >= usual] or [0]
+    full = [number for number, row in enumerate(rows) if _filled(row) + _is_pandas_header(row) >= usual] or [0]
     # Above one column a title is as full as any row, and only the gap below it tells.
     is_title = usual == 1 and len(full) > 2 and full[1] - full[0] > 1 == full[2] - full[1]
     return full[is_title]
+
+
+def _is_pandas_header(row: list[str]) -> bool:
+    """pandas gives the column of its index no name."""
+    return len(row) > 1 and not row[0] and all(row[1:])
 
 
 def _filled(row: list[str]) -> int:

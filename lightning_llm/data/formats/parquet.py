@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning_llm.data.formats.records import Malformed, Record, Shards
+from lightning_llm.data.formats.records import Malformed, Record, Row, Shards
 from lightning_llm.data.formats.stored import CHUNK, StoredFile
 
 _BATCH_BYTES = 8 * CHUNK
@@ -24,6 +24,8 @@ class ParquetReader:
             self._length: int = file.metadata.num_rows
             wanted = stored.options.columns or ()
             self._columns = [name for name in file.schema_arrow.names if name.strip().lower() in wanted] or None
+            texts = (field.name for field in file.schema_arrow if str(field.type).endswith("string"))
+            self._unread = tuple(name for name in texts if self._columns and name not in self._columns)
         if self._length != sum(rows for rows, _ in self._groups):
             raise stored.damaged("Parquet", "its counts of rows disagree")
         stored.check_expansion(sum(size for _, size in self._groups), self._size)
@@ -37,7 +39,7 @@ class ParquetReader:
             expanded += batch.nbytes
             self._stored.check_expansion(expanded, self._size)
             for index, row in enumerate(_rows(batch), first):
-                yield Record(shards.of(index), index + 1, row)
+                yield Record(shards.of(index), index + 1, row if isinstance(row, Malformed) else Row(row, self._unread))
 
     def _batches(self, shards: Shards) -> Iterator[tuple[int, Any]]:
         """The wanted rows in batches, each with the index of its first row."""

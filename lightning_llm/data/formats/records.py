@@ -1,7 +1,7 @@
 """What every reader is given, what it yields, and which shard a record belongs to."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -33,6 +33,15 @@ class Malformed(NamedTuple):
     reason: str
     """A short, fixed label to count by, such as `broken JSON`."""
     detail: str = ""
+
+
+class Row(dict[str, Any]):
+    """A row of an Arrow table, where a struct has a null for each key that only others of its column have."""
+
+    def __init__(self, fields: Mapping[str, Any], unread: tuple[str, ...] = ()) -> None:
+        super().__init__(fields)
+        self.unread = unread
+        """The columns of text that were passed over, as the task has no use for their names."""
 
 
 class Record(NamedTuple):

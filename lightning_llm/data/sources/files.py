@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
+from lightning_llm.data.sources.memory import Records
 from lightning_llm.data.sources.source import Source, identity_of
 from lightning_llm.errors import UserError
 
@@ -43,6 +44,20 @@ class LocalFile:
 
 
 @dataclass(frozen=True)
+class MemoryFile(LocalFile):
+    """Records in memory. `path` is the digest of their content, and paths in them start from the working folder."""
+
+    records: Records = field(kw_only=True, repr=False, compare=False)
+
+    @property
+    def stamp(self) -> tuple[object, ...]:
+        return self.path, self.records.fills_nulls
+
+    def require_unchanged(self) -> None:
+        """They are a copy, or a table that cannot be written to."""
+
+
+@dataclass(frozen=True)
 class RemoteFile:
     """A listed remote file. Only `source` can hold credentials, so all the rest may be shown and stored."""
 
@@ -68,6 +83,11 @@ class RemoteFile:
 
 
 DataFile = LocalFile | RemoteFile
+
+
+def name_in_run(file: DataFile) -> str:
+    """What a resume knows a file by, wherever it has moved."""
+    return file.path if isinstance(file, MemoryFile) else PurePath(file.name).name
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from importlib import import_module
 from itertools import groupby
@@ -13,11 +14,14 @@ from lightning_llm.data.atomic import atomic
 from lightning_llm.data.cache.folder import Cache
 from lightning_llm.data.formats import is_data_file
 from lightning_llm.data.hashing import digest
-from lightning_llm.data.sources.files import DataFile, LocalFile, RemoteFile
+from lightning_llm.data.reshaping import Transform
+from lightning_llm.data.sources.files import DataFile, LocalFile, MemoryFile, RemoteFile
 from lightning_llm.data.sources.local import Accept, list_local
+from lightning_llm.data.sources.memory import Content, Records
 from lightning_llm.data.sources.remote.retry import Unreachable
 from lightning_llm.data.sources.remote.transfer import list_remote
 from lightning_llm.data.sources.source import (
+    MemoryPath,
     Source,
     distinct,
     identity_of,
@@ -27,6 +31,7 @@ from lightning_llm.data.sources.source import (
     reading_of,
     scheme_of,
     short_name,
+    transform_of,
 )
 from lightning_llm.data.threads import map_in_threads
 
@@ -53,7 +58,12 @@ def pin(sources: Sequence[Source], cache: Cache, pins: Pins, accept: Accept = is
 def list_sources(sources: Sequence[Source], cache: Cache, pins: Pins, accept: Accept = is_data_file) -> list[Listed]:
     pins = pins | pin(sources, cache, pins, accept)
     labels = distinct([short_name(source) for source in sources])
-    return [Listed(s, label, _files(s, cache, pins, accept)) for s, label in zip(sources, labels, strict=True)]
+    given = {id(source.transform): source.transform for source in sources}
+    transforms = {key: Transform(function) for key, function in given.items() if function is not None}
+    return [
+        Listed(replace(s, transform=transforms.get(id(s.transform))), label, _files(s, label, cache, pins, accept))
+        for s, label in zip(sources, labels, strict=True)
+    ]
 
 
 def join_single_files(listing: Sequence[Listed]) -> list[Listed]:
@@ -61,7 +71,7 @@ def join_single_files(listing: Sequence[Listed]) -> list[Listed]:
 
     def kind(entry: Listed) -> object:
         alone = len(entry.files) > 1 or entry.source.name or is_mixed(entry.source)
-        return entry.label if alone else (reading_of(entry.source), limits_of(entry.source))
+        return entry.label if alone else [how(entry.source) for how in (reading_of, limits_of, transform_of)]
 
     joined = []
     for _, run in groupby(listing, key=kind):
@@ -71,7 +81,11 @@ def join_single_files(listing: Sequence[Listed]) -> list[Listed]:
     return joined
 
 
-def _files(source: Source, cache: Cache, pins: Pins, accept: Accept) -> Sequence[DataFile]:
+def _files(source: Source, label: str, cache: Cache, pins: Pins, accept: Accept) -> Sequence[DataFile]:
+    if isinstance(source.path, MemoryPath):
+        records, name = source.path.records, f"<{label}>"
+        content, size = _content(records, cache)
+        return [MemoryFile(name, size, content, 0, 0, str(Path.cwd() / "records"), records=records)]
     if is_remote(source):
         return [RemoteFile(source, **file) for file in pins[identity_of(source)]]
     if scheme_of(source) == "demo":
@@ -79,6 +93,18 @@ def _files(source: Source, cache: Cache, pins: Pins, accept: Accept) -> Sequence
             path = demo_file(source.path.partition("://")[2], cache.folder / "demo")
         return [replace(LocalFile.at(path, f"{source.path}{path.suffix}"), is_generated=True)]
     return list_local(source.path, accept)
+
+
+def _content(records: Records, cache: Cache) -> Content:
+    """Finding it takes a pass over the records, which a dataset that lies in files needs only once."""
+    if (stamp := records.stamp()) is None:
+        return records.content
+    note = cache.folder / "digests" / stamp
+    with suppress(OSError, ValueError, TypeError):
+        return Content(*json.loads(note.read_bytes()))
+    with suppress(OSError), atomic(note) as partial:
+        partial.write_text(json.dumps(records.content))
+    return records.content
 
 
 def _listing(source: Source, cache: Cache, accept: Accept) -> list[dict[str, Any]]:

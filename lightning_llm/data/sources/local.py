@@ -45,6 +45,8 @@ def _paths(pattern: str, accept: Accept) -> list[Path]:
         return files
     if any(path.exists() for path in spellings):
         raise UserError(f"{pattern} is a pipe or a device, but data is read more than once. Save it as a file.")
+    if "/" not in pattern and len(pattern.split()) > 2:
+        raise UserError(f"{pattern[:80]!r} does not exist. To train on a list of texts, give Source(texts).")
     if not {"*", "?"} & set(pattern):
         raise UserError(f"{pattern!r} does not exist. Relative paths start from {Path.cwd()}.")
     raise UserError(f"{pattern} matches no data file. Relative paths start from {Path.cwd()}.")

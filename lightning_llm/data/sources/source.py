@@ -4,18 +4,39 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from lightning_llm.data.columns import require_columns
 from lightning_llm.data.formats import SampleBy
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.secrets import redact, unsigned
 from lightning_llm.data.sizes import parse_size
+from lightning_llm.data.sources.memory import InMemory, Records, hold, is_table
 from lightning_llm.errors import UserError, require_choice, require_positive
 
 # Deeper values would overflow Python's stack in a chat template, and orjson cannot write them.
 _DEEPEST = 250
+
+if TYPE_CHECKING:
+    # It is given as a path or as data, and is text from then on.
+    _Place = Any
+else:
+    _Place = str
+
+
+class MemoryPath(str):
+    """The `path` of data in memory. It reads as the name of the data's type."""
+
+    records: Records
+
+    @classmethod
+    def of(cls, data: Any) -> "MemoryPath":
+        name, records = hold(data)
+        (path := cls(name)).records = records
+        return path
 
 
 @dataclass(frozen=True)
@@ -25,10 +46,13 @@ class Source:
     Args:
         path: A file, a folder (searched at any depth) or a glob: local, or under `ms://owner/dataset/`,
             `hf://datasets/owner/name/`, `s3://` or another fsspec URL. Or an `http(s)://` file, a `demo://` name, or,
-            with `config` or `split`, the name of a Hub dataset.
+            with `config` or `split`, the name of a Hub dataset. Or the data itself: a list of records, a `Dataset` or a
+            `DataFrame`.
         name: What reports and metrics call this source. Default: the end of its path.
         weight: Its share of the tokens, relative to the other weights. A source that runs out is repeated.
         quota: Instead of a weight: exactly this many of its records an epoch, sampled or repeated.
+        columns: From its names for fields to ours, such as `{body: text}`. Default: the DataModule's.
+        transform: A function, or its import path, from a record to none, one or several. Default: the DataModule's.
         text_field: The field that holds the text. Default: `text`, else `content`.
         encoding: Of text and JSON files that are not in UTF-8, such as `gb18030`.
         sample_by: What one record of a plain text file is: the whole `document`, a `paragraph` or a `line`.
@@ -41,11 +65,13 @@ class Source:
         max_nesting: The most levels of lists and objects in a record, up to 250. Deeper JSON is skipped as malformed.
     """
 
-    path: str
+    path: _Place
     _: KW_ONLY
     name: str | None = None
     weight: float | None = None
     quota: int | None = None
+    columns: dict[str, str | None] | None = None
+    transform: str | Callable[[Any], Any] | None = None
     text_field: str | None = None
     encoding: str | None = None
     sample_by: SampleBy = "document"
@@ -58,7 +84,8 @@ class Source:
     max_nesting: int = 100
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "path", os.fspath(self.path))
+        object.__setattr__(self, "path", os.fspath(self.path) if _is_path(self.path) else MemoryPath.of(self.path))
+        require_columns(self.columns)
         require_positive(weight=self.weight, quota=self.quota, max_records=self.max_records)
         require_positive(**limits_of(self))
         if self.max_nesting > _DEEPEST:
@@ -75,21 +102,43 @@ class Source:
             raise UserError(f"{self}: only an hf:// or ms:// source has a revision.")
 
     def __str__(self) -> str:
-        return redact(self.path)
+        return str(redact(self.path))
 
     def __repr__(self) -> str:
         options = {name: value for name, value in vars(self).items() if value != getattr(Source, name, self.path)}
         return f"Source({', '.join([repr(str(self)), *(f'{name}={value!r}' for name, value in options.items())])})"
 
 
-Sources = str | Source | Path | Sequence[str | Source | Path]
+Sources = str | Source | Path | Sequence[str | Source | Path] | InMemory
 
 
-def as_sources(sources: Sources) -> list[Source]:
-    items = [sources] if isinstance(sources, str | Source | os.PathLike) else sources
+def as_sources(given: Sources) -> list[Source]:
+    """A list is one of sources if it holds any, and else one of records."""
+    items: Sequence[Any] = [given]
+    if isinstance(given, list | tuple) and (not given or any(map(_is_source, given))):
+        items = given
     if not items:
-        raise UserError("The list of sources is empty. Give a file, a folder, a glob or a URL.")
-    return [item if isinstance(item, Source) else Source(os.fspath(item)) for item in items]
+        raise UserError("The list of sources is empty. Give a file, a folder, a glob, a URL or some records.")
+    if any(isinstance(item, Mapping) and not _is_source(item) for item in items) and items is given:
+        raise UserError("A list holds both sources and records. Put the records in a Source of their own.")
+    return list(map(_as_source, items))
+
+
+def _as_source(item: Any) -> Source:
+    return item if isinstance(item, Source) else Source(**item) if _is_options(item) else Source(item)
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _is_options(value: Any) -> bool:
+    """A source as a config writes it."""
+    return isinstance(value, Mapping) and "path" in value and value.keys() <= Source.__dataclass_fields__.keys()
+
+
+def _is_source(value: object) -> bool:
+    return _is_path(value) or isinstance(value, Source) or is_table(value) or _is_options(value)
 
 
 def distinct(names: Sequence[str]) -> list[str]:
@@ -122,7 +171,18 @@ def identity_of(source: Source) -> str:
 
 def reading_of(source: Source) -> tuple[object, ...]:
     """The options that decide which records a file gives."""
-    return source.text_field, source.encoding, source.sample_by
+    return source.text_field, source.encoding, source.sample_by, *filter(None, [source.columns])
+
+
+def transform_of(source: Source) -> str | None:
+    """The key of a listed source's transform. A resume judges an edited one by the records that it gives."""
+    return getattr(source.transform, "key", None)
+
+
+def preferred(source: Source, names: Sequence[str]) -> tuple[str, ...]:
+    """Of several names for one thing, those that `columns` has chosen, or else all."""
+    chosen = {name.strip().lower() for name in (source.columns or {}).values() if name}
+    return tuple(name for name in names if name in chosen) or tuple(names)
 
 
 def limits_of(source: Source) -> dict[str, int]:

@@ -35,7 +35,7 @@ class GRPODataModule(ChatDataModule):
     row of prompts, with the JSON of each under `records`. `encode` gives `input_ids`, and that JSON as `record`.
 
     Args:
-        train: A file, folder, glob, URL or `Source`, or a list of them.
+        train: A file, folder, glob, URL, `Source`, `Dataset` or `DataFrame`, or a list of them or of records.
         system_prompt: For the records that have none of their own and are not already templated.
         truncation_mode: What becomes of a prompt above `max_length`: `drop` or `keep_end`.
     """

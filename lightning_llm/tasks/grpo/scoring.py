@@ -4,12 +4,9 @@ import asyncio
 import inspect
 import math
 import os
-import pkgutil
-import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +14,7 @@ from torch import Tensor
 
 from lightning_llm.data.sources.source import distinct
 from lightning_llm.data.threads import in_thread
-from lightning_llm.errors import UserError
+from lightning_llm.errors import UserError, import_function
 from lightning_llm.text.fields import folded
 
 RewardFunction = Callable[..., Any]
@@ -60,19 +57,7 @@ class _Fault(Exception):
 
 
 def _function(given: str | RewardFunction) -> RewardFunction:
-    found = given
-    if isinstance(given, str):
-        # An installed command, unlike `python`, does not look in the working folder.
-        if (here := str(Path.cwd())) not in sys.path:
-            sys.path.append(here)
-        try:
-            found = pkgutil.resolve_name(given)
-        except Exception as error:  # Importing runs the user's code.
-            raise UserError(
-                f'reward_funcs: "{given}" cannot be imported ({type(error).__name__}: {error}). '
-                "Give an import path, such as my_rewards.accuracy for a function in my_rewards.py."
-            ) from error
-    if not callable(found) or isinstance(found, type | torch.nn.Module):
+    if isinstance(found := import_function("reward_funcs", given), torch.nn.Module):
         raise UserError(f"reward_funcs: {given if isinstance(given, str) else _name(given)} is not a function.")
     return found
 

@@ -19,12 +19,12 @@ from lightning_llm.text.chat.messages import (
 from lightning_llm.text.fields import as_ids, folded, names_of, other_task, starts_as_ids
 
 DIALOGUES = ("messages", "conversations", "conversation")
-_QUESTIONS = ("instruction", "prompt", "question", "query", "input")
-_ANSWERS = ("output", "completion", "response", "answer")
+QUESTIONS = ("instruction", "prompt", "question", "query", "input")
+ANSWERS = ("output", "completion", "response", "answer")
 _SYSTEMS = ("system", "system_prompt")
 _MASKS = ("completion_mask", "assistant_masks")
 FIELDS = (
-    *(*DIALOGUES, *_QUESTIONS, *_ANSWERS, *_MASKS),
+    *(*DIALOGUES, *QUESTIONS, *ANSWERS, *_MASKS),
     *(*_SYSTEMS, "context", "history", "tools", "functions", "chosen", "rejected", "text", "input_ids", "labels"),
     *("images", "image"),
 )
@@ -62,7 +62,7 @@ def read_dialogue(record: Any, templated: bool) -> Dialogue:
     fields = folded(record) if isinstance(record, dict) else {"text": record}
     if fields.get("input_ids") is not None:
         return _tokenised(fields)
-    answer = first_of(fields, *_ANSWERS)
+    answer = first_of(fields, *ANSWERS)
     if templated and isinstance(prompt := fields.get("prompt"), str) and not isinstance(answer, list | dict):
         return Templated(prompt + as_text(answer, "the completion"), len(prompt))
     if (dialogue := first_of(fields, *DIALOGUES)) is not None:
@@ -70,7 +70,7 @@ def read_dialogue(record: Any, templated: bool) -> Dialogue:
         if answer is not None and messages and messages[-1]["role"] != "assistant":
             messages += read_messages(answer, "assistant", "the answer")
         return _conversation(fields, messages)
-    if fields.keys() & _QUESTIONS and fields.keys() & _ANSWERS:
+    if fields.keys() & QUESTIONS and fields.keys() & ANSWERS:
         return _conversation(fields, _prompt(fields) + read_messages(answer, "assistant", "the answer"))
     if templated and "text" in fields:
         return Templated(as_text(fields["text"], "the record"))
@@ -92,7 +92,7 @@ def read_pair(record: Any, templated: bool) -> tuple[Dialogue, Dialogue]:
     if templated and isinstance(chosen, str) and isinstance(rejected, str):
         if isinstance(prompt := fields.get("prompt"), str):
             return Templated(prompt + chosen, len(prompt)), Templated(prompt + rejected, len(prompt))
-        if not fields.keys() & {*DIALOGUES, *_QUESTIONS}:
+        if not fields.keys() & {*DIALOGUES, *QUESTIONS}:
             start = next((i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), 0)
             return Templated(chosen, start), Templated(rejected, start)
     return _side(fields, "chosen"), _side(fields, "rejected")
@@ -106,14 +106,14 @@ def _side(fields: dict[str, Any], name: str) -> Conversation:
         return _conversation(fields, messages)
     if (dialogue := first_of(fields, *DIALOGUES)) is not None:
         return _conversation(fields, _as_context(read_messages(dialogue, "user", "the conversation")) + messages)
-    if not fields.keys() & _QUESTIONS:
+    if not fields.keys() & QUESTIONS:
         raise malformed("no prompt", f"found {names_of(fields)}. {_TEMPLATED}")
     return _conversation(fields, _prompt(fields) + messages)
 
 
 def _prompt(fields: dict[str, Any]) -> list[Message]:
     """Alpaca's `history` is trained on, as LLaMA-Factory does. TRL's `prompt` is only context."""
-    main = [name for name in _QUESTIONS if name in fields and name != "input"]
+    main = [name for name in QUESTIONS if name in fields and name != "input"]
     question = first_of(fields, *main or ["input"])
     if isinstance(question, list | dict):
         return _as_context(read_messages(question, "user", "the prompt"))

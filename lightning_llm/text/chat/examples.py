@@ -17,15 +17,18 @@ from lightning_llm.data.formats import Malformed
 from lightning_llm.data.hashing import digest, tokenizer_digest
 from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError
+from lightning_llm.text.chat import shapes
 from lightning_llm.text.chat.conversations import FIELDS, Conversation, Dialogue, Templated, read_dialogue, read_pair
 from lightning_llm.text.chat.messages import IMAGE, NO_IMAGES, UnusableConversation
 from lightning_llm.text.chat.rendering import Renderer
 from lightning_llm.text.chat.template import ChatTemplate
 from lightning_llm.text.fields import folded, foreign_id
+from lightning_llm.text.guessing import columns_hint
 from lightning_llm.text.tokenization.spans import Encoded, Rendered, Span, SpanTokenizer
 
 TruncationMode = Literal["keep_start", "keep_end", "drop"]
 _PICTURE = re.compile(r"data:image/|(?!https?://).*\.(jpe?g|png|webp|gif|bmp|tiff?)\Z", re.IGNORECASE)
+_UNKNOWN_SHAPE = ("no conversation", "no pair", "no prompt", "not a message")
 _T = TypeVar("_T")
 
 
@@ -38,6 +41,7 @@ class ChatOptions:
     today: str | None = None
     """The date that the template prints, in ISO format."""
     adds_eos: bool = True
+    rewrites_shapes: bool = True
 
     def renderer(self, tokenizer: PreTrainedTokenizerBase, image_token: str | None = None) -> Renderer:
         today = date.fromisoformat(self.today) if self.today else None
@@ -50,6 +54,8 @@ class ChatEncoder(ABC):
     """Reads each record as one or more dialogues, renders and tokenises them, and lets a task make its example."""
 
     separator = None
+    _wanted: tuple[str, ...] = ("prompt", "completion")
+    """The names to offer `columns` for."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, options: ChatOptions, *settings: object) -> None:
         self.key = digest(type(self).__name__, tokenizer_digest(tokenizer), tokenizer.chat_template, options, settings)
@@ -58,14 +64,14 @@ class ChatEncoder(ABC):
         self._type = np.uint16 if self._vocabulary <= 2**16 else np.uint32
 
     def fields(self, source: Source) -> tuple[str, ...]:
-        return FIELDS
+        return shapes.FIELDS if self._options.rewrites_shapes else FIELDS
 
     def encode(self, values: Sequence[Any], source: Source) -> list[Outcome]:
         drafts: list[list[Rendered | Encoded] | Outcome] = []
         for value in values:
             # A fatal record ends the run, so no time goes into those behind it.
             is_over = bool(drafts) and isinstance(drafts[-1], Fatal)
-            drafts.append(drafts[-1] if is_over else _attempt(partial(self._drafts, value)))
+            drafts.append(drafts[-1] if is_over else _attempt(partial(self._drafts, value, source)))
         texts = [side for sides in drafts if isinstance(sides, list) for side in sides if isinstance(side, Rendered)]
         tokenised = iter(self._spans.encode(texts) if texts else ())
         outcomes: list[Outcome] = []
@@ -74,7 +80,7 @@ class ChatEncoder(ABC):
                 encoded = [next(tokenised) if isinstance(side, Rendered) else side for side in sides]
                 outcomes.append(_attempt(partial(self._example_of, value, encoded)))
             else:
-                outcomes.append(sides)
+                outcomes.append(self._with_hint(sides, value))
         return outcomes
 
     @abstractmethod
@@ -95,9 +101,17 @@ class ChatEncoder(ABC):
     def _spans(self) -> SpanTokenizer:
         return self._renderer.tokenizer if self._tokenizer.chat_template else SpanTokenizer(self._tokenizer, ())
 
-    def _drafts(self, record: Any) -> list[Rendered | Encoded]:
+    def _drafts(self, record: Any, source: Source) -> list[Rendered | Encoded]:
         refuse_images(record)
-        return [self._draft(dialogue) for dialogue in self._read(record)]
+        return [self._draft(dialogue) for dialogue in self._read(self._standard(record, source))]
+
+    def _standard(self, record: Any, source: Source) -> Any:
+        return shapes.standard(record, source, self._options.templated) if self._options.rewrites_shapes else record
+
+    def _with_hint(self, outcome: Outcome, record: Any) -> Outcome:
+        if not isinstance(outcome, Malformed) or outcome.reason not in _UNKNOWN_SHAPE:
+            return outcome
+        return outcome._replace(detail=outcome.detail + columns_hint(record, *self._wanted))
 
     def _draft(self, dialogue: Dialogue) -> Rendered | Encoded:
         if isinstance(dialogue, Conversation):
@@ -188,6 +202,8 @@ class PairEncoder(ChatEncoder):
 
     A pair is one target, and its prompt counts once towards its length.
     """
+
+    _wanted = ("prompt", "chosen", "rejected")
 
     def _read(self, record: Any) -> Sequence[Dialogue]:
         return read_pair(record, self._options.templated)

@@ -16,6 +16,7 @@ from lightning_llm.data.sources.source import Source
 from lightning_llm.text.chat.conversations import DIALOGUES, Conversation, Dialogue, Tokenised, read_dialogue
 from lightning_llm.text.chat.examples import ChatEncoder, ChatOptions, refuse_images
 from lightning_llm.text.chat.messages import UnusableConversation, first_of, malformed
+from lightning_llm.text.chat.shapes.problems import known_answer
 from lightning_llm.text.chat.template import ANSWER_TAGS
 from lightning_llm.text.fields import as_ids, folded, foreign_id, names_of, other_task, starts_as_ids
 from lightning_llm.text.tokenization.spans import Encoded, Rendered
@@ -51,6 +52,8 @@ class PromptEncoder(ChatEncoder):
     That holds the `prompt` for reward functions, and the record's `fields`.
     """
 
+    _wanted = ("prompt",)
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, options: ChatOptions, system_prompt: str | None) -> None:
         super().__init__(tokenizer, options, system_prompt)
         self._system_prompt = system_prompt
@@ -76,18 +79,21 @@ class PromptEncoder(ChatEncoder):
         asked = {"question": prompt} if prompt is fields.get("problem") else {}
         return [read_dialogue(fields | asked | {"output": _NO_ANSWER, "input_ids": None}, False)]
 
-    def _drafts(self, record: Any) -> list[Rendered | Encoded]:
+    def _drafts(self, record: Any, source: Source) -> list[Rendered | Encoded]:
         """The prompt, and as a second side the bytes of its JSON."""
         refuse_images(record)
         if isinstance(record, str):
             record = {"prompt": record}
-        (dialogue,) = self._read(record)
         fields = dict(record) if isinstance(record, dict) else {}
-        given = first_of(folded(fields), *_PROMPTS, "input_ids") if fields else record
+        standard = self._standard(record, source) if fields else record
+        (dialogue,) = self._read(standard)
+        given = first_of(folded(standard), *_PROMPTS, "input_ids") if fields else record
+        if self._options.rewrites_shapes and fields and not any(map(_is_answer, fields)):
+            fields |= {} if (answer := known_answer(standard)) is None else {"answer": answer}
         if isinstance(dialogue, Tokenised):
             prompt = self._from_ids(dialogue)
             fields = {k: self._decoded(v) if _is_answer(k) else v for k, v in fields.items() if v is not given}
-        elif self._options.templated and isinstance(text := folded(fields).get("prompt"), str):
+        elif self._options.templated and fields and isinstance(text := folded(standard).get("prompt"), str):
             prompt = self._from_text(text)
         else:
             assert isinstance(dialogue, Conversation)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from lightning_llm.data.encoding import Dropped, Example, Fatal
 from lightning_llm.data.formats import Malformed
+from lightning_llm.data.sources.source import Source
 from lightning_llm.text.chat.conversations import FIELDS, read_dialogue
 from lightning_llm.text.chat.examples import ChatOptions, ConversationEncoder, PairEncoder
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
@@ -20,11 +21,11 @@ PROMPT = "<system>S</s><user>Q\nI</s><assistant>"
 
 
 def sft(record):
-    return ConversationEncoder(BYTES, ChatOptions(99), True, False).encode([record], None)[0]
+    return ConversationEncoder(BYTES, ChatOptions(99), True, False).encode([record], Source("records"))[0]
 
 
 def pair(record, max_length=99, **options):
-    return PairEncoder(BYTES, ChatOptions(max_length, **options)).encode([record], None)[0]
+    return PairEncoder(BYTES, ChatOptions(max_length, **options)).encode([record], Source("records"))[0]
 
 
 def marked(example, ids, trained):

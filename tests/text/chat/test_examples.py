@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from lightning_llm.data.encoding import Dropped, Example, Fatal
 from lightning_llm.data.formats import Malformed
+from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError
 from lightning_llm.text.chat.examples import ChatOptions, ConversationEncoder
 from lightning_llm.text.chat.template import with_template
@@ -62,7 +63,7 @@ def tokenizer_for(family):
 
 def encode(tokenizer, record, mask_prompt=True, last_turn_only=False, **options):
     encoder = ConversationEncoder(tokenizer, ChatOptions(**{"max_length": 9999} | options), mask_prompt, last_turn_only)
-    return encoder.encode([record], None)[0]
+    return encoder.encode([record], Source("records"))[0]
 
 
 def ids_of(example):
@@ -287,7 +288,7 @@ def test_text_that_is_no_unicode_is_malformed(cortex):
 def test_smollm2s_own_tokenizer_agrees_on_real_conversations(real_data):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     records = json.loads((real_data / "chat" / "messages_en.json").read_bytes())
-    examples = ConversationEncoder(tokenizer, ChatOptions(99999), True, False).encode(records, None)
+    examples = ConversationEncoder(tokenizer, ChatOptions(99999), True, False).encode(records, Source("records"))
     for record, example in zip(records, examples, strict=True):
         assert ids_of(example) == tokenizer.apply_chat_template(record["messages"])["input_ids"]
         assert trained(tokenizer, example) == [f"{m['content']}<|im_end|>" for m in record["messages"][1::2]]
