@@ -1,5 +1,7 @@
 """The private names of torch that this package uses."""
 
+from typing import Any
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -24,6 +26,17 @@ CHECKPOINT_INDEX_NAMES = {
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
     **{module: {"PosixPath"} for module in ("pathlib", "pathlib._local")},
 }
+
+
+def is_checkpointing() -> bool:
+    """Whether something, such as gradient checkpointing, decides what becomes of the tensors that autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def as_parameter_of(kind: Any, tensor: torch.Tensor, **attributes: Any) -> torch.nn.Parameter:
+    """A frozen parameter of a subclass whose constructor takes `attributes`."""
+    parameter: torch.nn.Parameter = kind(tensor, requires_grad=False, **attributes)
+    return parameter
 
 
 def times_changed(tensor: torch.Tensor) -> int:

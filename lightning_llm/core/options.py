@@ -6,7 +6,7 @@ The base class's own signature has their defaults, and its docstring explains th
 import inspect
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from torch.optim import Optimizer
 from transformers import PreTrainedTokenizerBase
@@ -36,6 +36,7 @@ class ModuleOptions(OptimizerOptions, total=False):
     model_kwargs: dict[str, Any] | None
     tokenizer: TokenizerChoice
     lora: bool | dict[str, Any] | None
+    quantize: Literal["4bit", "8bit"] | None
     gradient_checkpointing: bool
     torch_compile: bool
     aux_loss_coef: float | None

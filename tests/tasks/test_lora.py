@@ -105,6 +105,14 @@ def test_other_kinds_of_adapter_reach_transformers_whole(tmp_path, lora):
     torch.testing.assert_close(logits(SFTModule(folder).model), logits(module.model), atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("targets", [["lm_head"], ["embed_tokens"], ["lm_head", "embed_tokens"]])
+def test_an_adapter_on_one_side_of_a_tie_is_merged_into_that_side_alone(tmp_path, targets):
+    base = saved_model(tmp_path / "base", LLAMA | {"tie_word_embeddings": True})
+    (module := fit(tmp_path, base, lora={"target_modules": targets})).export(tmp_path / "merged")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(logits(merged), logits(module.model), atol=1e-5, rtol=0)
+
+
 def test_a_new_token_is_trained_where_it_takes_a_spare_row_of_the_model(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(base := saved_model(tmp_path / "base"))
     model.resize_token_embeddings(280, mean_resizing=False)

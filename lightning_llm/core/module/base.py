@@ -41,7 +41,8 @@ class BaseModule(LightningModule):
     Args:
         learning_rate: The peak rate. Default: the task's own, or else 3e-4.
         weight_decay: Of matrices; norms and biases have none. Default: 0.
-        optimizer: A torch optimiser, as `class_path` and `init_args`. Default: fused AdamW.
+        optimizer: `adamw`, `adamw_8bit` or `muon`, or any torch optimiser as `class_path` and `init_args`. A name may
+            stand as the `class_path` too. Default: `adamw`.
         schedule: How the rate falls. It runs over `max_steps` if set, else over the share of the data consumed.
         warmup_steps: Steps of linear warm-up. A number below 1 is a share of the run.
         min_lr_ratio: The floor of the schedule, as a share of `learning_rate`.

@@ -14,6 +14,7 @@ from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.blueprint import describe
 from lightning_llm.modeling.loading.chat_rows import rows_to_add
 from lightning_llm.modeling.loading.lora import base_of, has_adapter, snapshot, trained_rows, with_trained_rows
+from lightning_llm.modeling.loading.quantization import copy_weights, narrow, quantization_of, scale_names
 from lightning_llm.modeling.loading.source import ModelSource, anchored
 from lightning_llm.modeling.loading.vocabulary import add_stop_tokens
 from lightning_llm.runtime.checkpoint_state import is_plain, require_same_settings
@@ -62,7 +63,7 @@ class ModelBuilder:
     def must_rebuild(self, saved: ModelSource) -> bool:
         """Whether the run of a checkpoint began with another draw than this one. Other settings are refused."""
         self._is_restored = True
-        require_same_settings({"lora": saved.lora}, {"lora": self.source.lora})
+        require_same_settings(vars(saved), {"lora": self.source.lora, "quantize": self.source.quantize})
         if self._has_named_source(saved):
             now = {"model": self.source.model, "model_config": self.source.model_config}
             require_same_settings(vars(saved), now, opaque=("model_config",))
@@ -78,10 +79,19 @@ class ModelBuilder:
         model = self._train_rows(model, saved.token_rows)
         if redraws:
             self.source = replace(self.source, seed=saved.seed)
-            model.load_state_dict(self.source.build(needs.auto_class, needs.tokenizer).state_dict())
+            copy_weights(model, self.source.build(needs.auto_class, needs.tokenizer))
         if copies_policy:
             self.reference = None
         return self._finish(model, needs)
+
+    def fit_to_precision(self, model: PreTrainedModel, needs: Requirements, precision: str) -> None:
+        """Under `bf16-mixed`, what is frozen beside quantised weights is kept in bfloat16, unless a dtype is set."""
+        if precision != "bf16-mixed" or self.source.model_kwargs.keys() & {"dtype", "torch_dtype"}:
+            return
+        # A reference that is a copy of the policy shares its frozen weights.
+        loaded = [self.reference.model] if self.reference and needs.reference and needs.reference.name else []
+        for each in filter(quantization_of, [model, *loaded]):
+            narrow(each)
 
     def state(self, model: PreTrainedModel, needs: Requirements, weights: dict[str, Any]) -> dict[str, Any]:
         """For a checkpoint. An adapter's frozen base is removed from `weights`, and `base` says where to find it."""
@@ -125,17 +135,26 @@ class ModelBuilder:
         return model
 
     def _leave_out_base(self, model: PreTrainedModel, weights: dict[str, Any]) -> dict[str, Any]:
-        for name in frozen_weights(model):
+        for name in [*frozen_weights(model), *scale_names(model, weights, "model")]:
             weights.pop(name, None)
         options = {name: value for name, value in self.source.model_kwargs.items() if is_plain(value)}
+        # A quantised base is built again as it was first, and is then narrowed as it was.
+        is_quantized = quantization_of(model) is not None
+        dtype = options.get("dtype", torch.float32 if is_quantized else model.dtype)
         return {
+            "is_narrowed": is_quantized and model.dtype == torch.bfloat16,
             "model": anchored(self.source.model or model.name_or_path or "") or None,
-            "model_kwargs": without_secrets(options | {"dtype": str(options.get("dtype", model.dtype))}),
+            "model_kwargs": without_secrets(options | {"dtype": str(dtype)}),
             "fingerprint": self.frozen_fingerprint,
         }
 
 
-def enable_gradient_checkpointing(model: PreTrainedModel) -> None:
+def ready_to_train(model: PreTrainedModel, gradient_checkpointing: bool) -> None:
+    if quantization_of(model) and not has_adapter(model):
+        raise UserError("The model is quantised, so only an adapter can train. Set lora to true.")
+    model.train()
+    if not gradient_checkpointing:
+        return
     if not model.supports_gradient_checkpointing:
         raise UserError(f"{type(base_of(model)).__name__} does not support gradient_checkpointing. Turn it off.")
     # transformers renames the method in 5.27.

@@ -9,10 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
 from lightning_llm.errors import UserError, require_not_negative, require_positive, suggestion
+from lightning_llm.modeling.loading.quantization import library, shape_of
+from lightning_llm.modeling.muon import Muon
+from lightning_llm.modeling.precision import holds_experts
 
 _KEYS = {"class_path", "init_args"}
+_NAMES = {
+    "adamw": "torch.optim.AdamW",
+    "adamw_8bit": "lightning_llm.compat.bitsandbytes.AdamW8bit",
+    "muon": "lightning_llm.modeling.muon.Muon",
+}
 DEFAULT_LEARNING_RATE = 3e-4
 
 
@@ -22,9 +31,10 @@ class OptimizerRecipe:
     def __init__(
         self, optimizer: object, learning_rate: float | None, weight_decay: float | None, rate_for_adamw: float
     ) -> None:
-        """`rate_for_adamw` is the task's default, which would not suit an optimiser of the user's."""
+        """`rate_for_adamw` is the task's default, which suits the optimisers that have a name, and no other."""
         self._factory, self._arguments = _resolve(optimizer)
-        rate = rate_for_adamw if optimizer is None else DEFAULT_LEARNING_RATE
+        self._name = optimizer.get("class_path") if isinstance(optimizer, Mapping) else optimizer
+        rate = rate_for_adamw if self._name in (None, *_NAMES) else DEFAULT_LEARNING_RATE
         self.learning_rate = self._one_value("learning_rate", learning_rate, "lr", rate)
         self.weight_decay = self._one_value("weight_decay", weight_decay, "weight_decay", 0.0)
         require_positive(learning_rate=self.learning_rate)
@@ -35,17 +45,31 @@ class OptimizerRecipe:
         trained = [weight for weight in module.parameters() if weight.requires_grad]
         if not trained:
             raise UserError("Every parameter of the model is frozen, so there is nothing to train.")
-        groups = [
-            {"params": [w for w in trained if _is_matrix(w) == decays], "lr": self.learning_rate, "weight_decay": decay}
-            for decays, decay in ((True, self.weight_decay), (False, 0.0))
+        apart, own = self._set_apart(module)
+        matrices, decaying = [weight for weight in trained if _is_matrix(weight)], {"weight_decay": self.weight_decay}
+        groups: list[dict[str, Any]] = [
+            {"params": [weight for weight in matrices if weight in apart], **decaying, **own},
+            {"params": [weight for weight in matrices if weight not in apart], **decaying},
+            {"params": [weight for weight in trained if not _is_matrix(weight)], "weight_decay": 0.0},
         ]
         arguments = self._arguments
         if self._factory is torch.optim.AdamW and fused and not arguments.keys() & {"fused", "foreach"}:
             arguments = arguments | {"fused": True}
         try:
-            return self._factory([group for group in groups if group["params"]], **arguments)
+            return self._factory(
+                [group | {"lr": self.learning_rate} for group in groups if group["params"]], **arguments
+            )
         except (TypeError, ValueError) as error:
             raise UserError(f"optimizer cannot be built: {error}") from error
+
+    def _set_apart(self, module: nn.Module) -> tuple[set[nn.Parameter], dict[str, Any]]:
+        """The matrices that the optimiser treats in another way than the rest, and the settings of their group."""
+        if self._factory is Muon:
+            return _hidden_matrices(module), {"use_muon": True}
+        if self._name == "adamw_8bit":
+            # The gradients of rare tokens are far smaller than their neighbours', and 8 bits would lose them.
+            return _embeddings(module), {"optim_bits": 32}
+        return set(), {}
 
     def _one_value(self, setting: str, value: float | None, argument: str, default: float) -> float:
         theirs = self._arguments.get(argument)
@@ -62,9 +86,27 @@ def place_counters(optimizer: Optimizer) -> None:
                 state["step"] = state["step"].to(weight.device)
 
 
+def _embeddings(module: nn.Module) -> set[nn.Parameter]:
+    """The tables that are looked up, with any adapter or trained rows of theirs."""
+    tables = (part for part in module.modules() if isinstance(getattr(part, "base_layer", part), nn.Embedding))
+    return {weight for table in tables for weight in table.parameters()}
+
+
+def _hidden_matrices(module: nn.Module) -> set[nn.Parameter]:
+    """Those between the embeddings and the head, experts' too. The last linear layer is taken for a head."""
+    heads: list[Any] = [part.get_output_embeddings() for part in module.modules() if isinstance(part, PreTrainedModel)]
+    heads += [part for part in module.modules() if isinstance(part, nn.Linear)][-1:]
+    matrices = {
+        weight
+        for part in module.modules()
+        for name, weight in part.named_parameters(recurse=False)
+        if "bias" not in name and (weight.ndim == 2 or (weight.ndim == 3 and holds_experts(part)))
+    }
+    return matrices - _embeddings(module) - {weight for head in filter(None, heads) for weight in head.parameters()}
+
+
 def _is_matrix(weight: nn.Parameter) -> bool:
-    """ZeRO-3 leaves an empty tensor in a weight's place."""
-    return len(getattr(weight, "ds_shape", weight.shape)) > 1
+    return len(shape_of(weight)) > 1
 
 
 def _resolve(optimizer: Any) -> tuple[Callable[..., Optimizer], dict[str, Any]]:
@@ -78,7 +120,8 @@ def _resolve(optimizer: Any) -> tuple[Callable[..., Optimizer], dict[str, Any]]:
     if not isinstance(spec, Mapping) or "class_path" not in spec or spec.keys() - _KEYS:
         hints = (suggestion(str(key), _KEYS) for key in spec.keys() - _KEYS) if isinstance(spec, Mapping) else ()
         raise UserError(
-            f"optimizer takes a class_path, such as torch.optim.SGD, and optionally its init_args.{''.join(hints)}"
+            "optimizer takes a class_path, such as torch.optim.SGD or muon, and optionally its init_args."
+            + "".join(hints)
         )
     factory, arguments = _import(spec["class_path"]), dict(spec.get("init_args") or {})
     known = inspect.signature(factory).parameters
@@ -89,11 +132,15 @@ def _resolve(optimizer: Any) -> tuple[Callable[..., Optimizer], dict[str, Any]]:
 
 
 def _import(class_path: str) -> type[Optimizer]:
+    if class_path == "adamw_8bit":
+        library()
     try:
-        found = resolve_name(class_path if "." in class_path else f"torch.optim.{class_path}")
+        found = resolve_name(
+            _NAMES.get(class_path) or (class_path if "." in class_path else f"torch.optim.{class_path}")
+        )
     except (ImportError, AttributeError, ValueError):
         found = None
     if not (isinstance(found, type) and issubclass(found, Optimizer)):
-        hint = suggestion(class_path.rpartition(".")[2], torch.optim.__all__)
+        hint = suggestion(class_path.rpartition(".")[2], [*_NAMES, *torch.optim.__all__])
         raise UserError(f"optimizer: {class_path} is not a torch optimiser that can be imported.{hint}")
     return found

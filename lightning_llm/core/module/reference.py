@@ -35,7 +35,7 @@ class ReferenceSource:
         if options is None:
             options = {k: v for k, v in policy.model_kwargs.items() if k not in ("revision", "subfolder")}
         # Its seed is fixed, so that a resumed run draws the same for any weight that its files lack.
-        source = ModelSource(with_demo_model(self.name), model_kwargs=options)
+        source = ModelSource(with_demo_model(self.name), model_kwargs=options, quantize=policy.quantize)
         try:
             theirs = source.tokenizer(str(source.model)).get_vocab()
         except UserError as error:

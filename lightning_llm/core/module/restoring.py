@@ -8,6 +8,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.blueprint import rebuild
+from lightning_llm.modeling.loading.quantization import narrow
 from lightning_llm.modeling.loading.source import ModelSource, fingerprint
 from lightning_llm.runtime.checkpoint_state import module_state
 
@@ -41,6 +42,8 @@ def restore(checkpoint: dict[str, Any], trust_remote_code: bool) -> tuple[PreTra
     state = module_state(checkpoint)
     model, tokenizer = rebuild(state["blueprint"], trust_remote_code, _source_of_base(state))
     add_frozen_weights(checkpoint, model, frozen_fingerprint(model))
+    if (state.get("base") or {}).get("is_narrowed"):
+        narrow(model)
     weights = checkpoint["state_dict"].items()
     model.load_state_dict({name.removeprefix(_PREFIX): value for name, value in weights if name.startswith(_PREFIX)})
     return model, tokenizer

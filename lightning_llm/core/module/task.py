@@ -14,7 +14,7 @@ from lightning_llm.compat.jsonargparse import Unpack
 from lightning_llm.compat.lightning import attached_trainer, set_hyperparameter
 from lightning_llm.core.descriptions import DataInfo
 from lightning_llm.core.module.base import BaseModule
-from lightning_llm.core.module.builder import ModelBuilder, Requirements, enable_gradient_checkpointing
+from lightning_llm.core.module.builder import ModelBuilder, Requirements, ready_to_train
 from lightning_llm.core.module.metrics import Sums
 from lightning_llm.core.module.optimizers import DEFAULT_LEARNING_RATE
 from lightning_llm.core.module.packed import Packed, Reference
@@ -28,8 +28,9 @@ from lightning_llm.demos.models import with_demo_folder, with_demo_model
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.modeling.generation.replies import complete, reply
 from lightning_llm.modeling.loading.configs import require_known_kwargs, require_known_settings
-from lightning_llm.modeling.loading.lora import base_of, has_adapter, lora_settings, merged
+from lightning_llm.modeling.loading.lora import base_of, has_adapter, lora_for, lora_settings
 from lightning_llm.modeling.loading.pretrained import position_limit
+from lightning_llm.modeling.loading.quantization import Quantization
 from lightning_llm.modeling.loading.saving import Extras, save_model
 from lightning_llm.modeling.loading.sharding import skeleton
 from lightning_llm.modeling.loading.source import ModelSource, export_in
@@ -37,6 +38,7 @@ from lightning_llm.modeling.packed.isolation import Isolation
 from lightning_llm.runtime.batch_info import step_of
 from lightning_llm.runtime.checkpoint_state import STATE_KEY, is_plain, module_state, require_same_settings
 from lightning_llm.runtime.strategies import sharding_weights, with_whole_weights
+from lightning_llm.runtime.strategies.base import require_whole_base
 from lightning_llm.text.chat.adapting import REASON
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 
@@ -54,6 +56,7 @@ class TaskModule(BaseModule):
             model's, else `bytes`.
         lora: Train only a LoRA adapter: `true`, or settings of peft's `LoraConfig`. Defaults: `r` 16, `lora_alpha`
             twice `r`, on all linear layers but the head. If `model` is an adapter, that adapter trains on.
+        quantize: Keep the frozen base, and a reference or teacher, in `4bit` (NF4) or `8bit`. It turns `lora` on.
         gradient_checkpointing: Recompute activations in the backward pass: less memory, more arithmetic.
         torch_compile: Compile the model's layers.
         aux_loss_coef: The weight of a mixture-of-experts model's balancing loss. Default: the model's own.
@@ -85,6 +88,7 @@ class TaskModule(BaseModule):
         model_kwargs: dict[str, Any] | None = None,
         tokenizer: TokenizerChoice = None,
         lora: bool | dict[str, Any] | None = None,
+        quantize: Quantization | None = None,
         gradient_checkpointing: bool = False,
         torch_compile: bool = False,
         aux_loss_coef: float | None = None,
@@ -95,7 +99,8 @@ class TaskModule(BaseModule):
     ) -> None:
         self._given_name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         name = self._given_name and export_in(with_demo_folder(self._given_name))
-        self._builder = ModelBuilder(ModelSource(name, model_config, model_kwargs or {}, self.lora_settings(lora)))
+        adapter = self.lora_settings(lora_for(quantize, lora))
+        self._builder = ModelBuilder(ModelSource(name, model_config, model_kwargs or {}, adapter, quantize=quantize))
         super().__init__(**kwargs)
         if model is not None and model_config is not None:
             raise UserError("Both model and model_config are set. Keep one: set the other to null.")
@@ -203,7 +208,7 @@ class TaskModule(BaseModule):
 
     def export_merged(self, adapter: Path, folder: Path) -> None:
         """What `export` would have written when `export_lightly` wrote `adapter`. The model must be whole."""
-        save_model(merged(self.model, adapter), self.tokenizer, folder, self._extras, adapter=False)
+        save_model(self.model, self.tokenizer, folder, self._extras, adapter=False, earlier=adapter)
 
     def model_owners(self) -> list[Any]:
         if self._reference_source is not None and self._builder.reference is None:
@@ -229,6 +234,7 @@ class TaskModule(BaseModule):
         self.forget_paths()
         if attached_trainer(self) is None:
             return
+        require_whole_base(self.trainer.strategy, self._builder.source.quantize)
         self._meet(DataInfo.of(self.trainer.datamodule))  # type: ignore[attr-defined]
         # Frozen weights and references are not copied between ranks, so every rank must draw the same.
         self._build_once(partial(self._build_for_trainer, self.trainer.strategy.broadcast(torch.initial_seed())))
@@ -315,10 +321,9 @@ class TaskModule(BaseModule):
         # Lightning makes the GPU the default device here, and its generator would draw other weights.
         with torch.device("cpu"):
             self._build(seed)
+        self._builder.fit_to_precision(self.model, self._requirements(), self.trainer.precision)
         if self.trainer.state.fn == "fit":
-            self.model.train()
-            if self._gradient_checkpointing:
-                enable_gradient_checkpointing(self.model)
+            ready_to_train(self.model, self._gradient_checkpointing)
 
     def _build_once(self, build: Callable[[], None]) -> None:
         """Where weights will be sharded, only the first rank loads any. The others get the models without them."""

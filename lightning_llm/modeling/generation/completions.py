@@ -127,7 +127,7 @@ class Sampler:
             results.append(torch.cat(logits).float())
         errors = (results[0] - results[1]).norm(dim=1) / results[1].norm(dim=1).clamp_min(1e-20)
         # Rounding can send a token to another expert, so the worst is excused.
-        if not errors.sort().values[-2] <= max(map(tolerance_of, self._model.parameters())):
+        if not errors.sort().values[-2] <= tolerance_of(self._model):
             raise Unsupported("its cache changes its output")
 
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, BitsAndBytesConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_llm.errors import UserError, one_line
 from lightning_llm.modeling.loading.lora import base_of
+from lightning_llm.modeling.loading.quantization import saved_quantization
 from lightning_llm.modeling.loading.source import ModelSource
 from lightning_llm.modeling.state import quiet
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
@@ -55,6 +56,9 @@ def rebuild(
             settings = {name for name in inspect.signature(type(config)).parameters if "implementation" not in name}
             harmless = _WEIGHT_OPTIONS | settings | {"num_labels"}
             options = {key: value for key, value in source.model_kwargs.items() if key in harmless}
+            if saved_quantization(config):
+                # The run may have had transformers quantise its base.
+                options["quantization_config"] = BitsAndBytesConfig.from_dict(config.quantization_config)
             trusted = replace(source, model_kwargs=options | {"trust_remote_code": trust_remote_code})
             model = trusted.build(auto_class, tokenizer)
     if blueprint["generation_config"]:

@@ -1,4 +1,4 @@
-"""LoRA through peft: adding an adapter, reading one, and merging it without touching the model that trains."""
+"""LoRA through peft: adding an adapter, reading one, and merging it."""
 
 import copy
 import dataclasses
@@ -18,9 +18,10 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from lightning_llm.data.sources.local import expand_home
 from lightning_llm.data.sources.remote.once import asking_hub_once
-from lightning_llm.errors import UserError, import_extra, one_line, suggestion
+from lightning_llm.errors import UserError, import_extra, one_line, require_choice, suggestion
 from lightning_llm.modeling.loading.exports import notes_of
 from lightning_llm.modeling.loading.pretrained import HUB_OPTIONS
+from lightning_llm.modeling.loading.quantization import Quantization
 from lightning_llm.modeling.loading.vocabulary import separate_head_bias
 from lightning_llm.modeling.state import seeded
 
@@ -58,6 +59,16 @@ def lora_settings(lora: Any) -> dict[str, Any] | None:
         raise UserError("lora: init_lora_weights must be true, false, gaussian or orthogonal.")
     plain: dict[str, Any] = json.loads(json.dumps(settings, default=sorted))
     return plain
+
+
+def lora_for(quantize: Quantization | None, lora: Any) -> Any:
+    """The `lora` option, which is on by default for a quantised base."""
+    if quantize is None:
+        return lora
+    require_choice(Quantization, quantize=quantize)
+    if lora is False:
+        raise UserError("quantize is set and lora is off, but quantised weights cannot train. Change one.")
+    return True if lora is None else lora
 
 
 def has_adapter(model: nn.Module) -> bool:
@@ -164,21 +175,12 @@ def load_adapter(model: Any, adapter: SavedAdapter, settings: Mapping[str, Any] 
         raise UserError(
             f"The adapter in {adapter.folder} cannot be put on {adapter.base}: {one_line(error)}"
         ) from error
-    return adapted if settings is not None else _merge_in_place(adapted).requires_grad_()
+    return adapted if settings is not None else merge_in_place(adapted).requires_grad_()
 
 
-def merged(model: Any, adapter: Path | None = None) -> PreTrainedModel:
-    """A plain model with the effect of its adapter, or of an earlier export of that.
-
-    The result is a copy on the host, since unmerging would round the weights.
-    """
-    if not has_adapter(model):
-        return base_of(model)
-    on_host = {id(weight): nn.Parameter(weight.detach().to("cpu", copy=True), False) for weight in model.parameters()}
-    copied = copy.deepcopy(model, on_host)
-    if adapter is not None:
-        _peft().set_peft_model_state_dict(copied, _peft().load_peft_weights(str(adapter), device="cpu"))
-    return _merge_in_place(copied)
+def load_earlier(model: Any, adapter: Path) -> None:
+    """Put the weights of an earlier export of the model's adapter in place of its own."""
+    _peft().set_peft_model_state_dict(model, _peft().load_peft_weights(str(adapter), device="cpu"))
 
 
 def snapshot(model: PreTrainedModel) -> PreTrainedModel:
@@ -193,7 +195,12 @@ def _in_each_table(model: Any, rows: Iterable[int]) -> dict[str, list[int]]:
     return {name: list(rows) for name, module in model.named_modules() if module in tables}
 
 
-def _merge_in_place(model: Any) -> PreTrainedModel:
+def merge_in_place(model: Any) -> PreTrainedModel:
+    tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
+    if any(hasattr(table, "lora_A") for table in tables) and tables[0].weight is tables[-1].weight:
+        # What is merged into one side of a tie would reach the other too.
+        head = getattr(tables[-1], "base_layer", tables[-1])
+        head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
     # peft warns of adapters on tied embeddings, though both sides of the tie get the same rows here.
     with warnings.catch_warnings(action="ignore"):
         plain: PreTrainedModel = model.merge_and_unload()

@@ -1,6 +1,7 @@
 """Get a transformers model from a name, a folder, an object or a config."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from lightning_llm.compat.transformers import has_class_for
 from lightning_llm.data.sources.remote.models import model_folder
 from lightning_llm.data.sources.remote.once import asking_hub_once
 from lightning_llm.errors import UserError, one_line
+from lightning_llm.modeling.loading import quantization
 from lightning_llm.modeling.loading.configs import config_from, require_known_settings
 from lightning_llm.modeling.loading.vocabulary import fit_to_tokenizer
 
@@ -27,10 +29,12 @@ def load_model(
     config: dict[str, Any] | None,
     tokenizer: PreTrainedTokenizerBase | None,
     kwargs: dict[str, Any],
+    quantize: Callable[[PreTrainedModel], None] | None = None,
 ) -> PreTrainedModel:
     """The model that `model` names, or a new one from `config`, in float32 unless `kwargs` has a dtype.
 
-    A model object is used in place, and keeps its dtype unless one is given.
+    A model object is used in place, and keeps its dtype unless one is given. `quantize` meets the weights as they are
+    saved, which are still mapped from their files, so the whole model is never in memory.
     """
     if (model is None) == (config is None):
         raise UserError("Set exactly one of model (to start from weights) and model_config (to start from scratch).")
@@ -41,9 +45,16 @@ def load_model(
     elif isinstance(model, str | os.PathLike):
         if str(model).startswith("ms://"):
             model = model_folder(str(model), options.pop("revision", None))
-        loaded = _from_pretrained(auto_class, model, options | {"dtype": dtype or torch.float32})
+        dtype = dtype or torch.float32
+        loaded = _from_pretrained(auto_class, model, options | {"dtype": "auto" if quantize else dtype})
     else:
         loaded = _from_object(auto_class, model, options, dtype)
+    if quantization.quantization_of(loaded):
+        quantization.adopt(loaded)
+    elif quantize:
+        quantize(loaded)
+    if quantize and isinstance(dtype, torch.dtype):
+        quantization.cast_floats(loaded, dtype, loaded.parameters())
     if tokenizer is not None:
         fit_to_tokenizer(loaded, tokenizer)
     return loaded
@@ -113,10 +124,7 @@ def _from_object(auto_class: Any, model: Any, options: dict[str, Any], dtype: ob
     if auto_class is modeling_auto.AutoModelForMaskedLM and _has_no_masked_head(given):
         raise UserError(f"model is a {type(model).__name__}, not a masked language model with an output head.")
     if isinstance(dtype, torch.dtype):
-        # model.to would also round the rotary frequencies, which from_pretrained keeps in float32.
-        for weight in model.parameters():
-            weight.data = weight.data.to(dtype) if weight.is_floating_point() else weight.data
-        given.config.dtype = dtype
+        quantization.cast_floats(model, dtype, model.parameters())
     if "attn_implementation" in options:
         try:
             given.set_attn_implementation(options["attn_implementation"])
@@ -145,6 +153,10 @@ def _from_pretrained(auto_class: Any, model: str | os.PathLike[str], options: di
     try:
         config = AutoConfig.from_pretrained(name, **{key: options[key] for key in HUB_OPTIONS if key in options})
         _require_kind(auto_class, config, place)
+        if quantization.saved_quantization(options.get("quantization_config", config)):
+            quantization.library()
+            # It would go to the first GPU.
+            options = {"device_map": "cpu"} | options
         loaded: PreTrainedModel = auto_class.from_pretrained(name, **options)
     except (UserError, MemoryError):
         raise

@@ -19,12 +19,13 @@ from lightning_llm.data.hashing import tokenizer_digest
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.blueprint import unpacked
 from lightning_llm.modeling.loading.exports import NOTES, add_notes, exporting
-from lightning_llm.modeling.loading.lora import base_of, has_adapter, merged, snapshot, trained_rows
+from lightning_llm.modeling.loading.lora import base_of, has_adapter, trained_rows
+from lightning_llm.modeling.loading.merging import INDEX, save_base, save_merged, shard_name
+from lightning_llm.modeling.loading.quantization import quantization_of
 from lightning_llm.modeling.state import quiet
 from lightning_llm.text.chat.preamble import as_trained
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer, save_tokenizer
 
-_INDEX = "model.safetensors.index.json"
 # transformers reads a model's files in the order of their names, and the last copy of a tensor wins.
 _CHANGED = "with-new-tokens.safetensors"
 
@@ -47,15 +48,26 @@ class Extras(NamedTuple):
         return cls(state["chat"], variables, files, state.get("has_adapted", True))
 
 
-def save_model(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, extras: Extras, *, adapter: bool) -> None:
-    """A folder that transformers' `from_pretrained` loads: whole weights, or with `adapter` only the adapter's."""
+def save_model(
+    model: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+    extras: Extras,
+    *,
+    adapter: bool,
+    earlier: Path | None = None,
+) -> None:
+    """A folder that transformers' `from_pretrained` loads: whole weights, or with `adapter` only the adapter's.
+
+    `earlier` is an export of the adapter, to merge in its place.
+    """
     if adapter:
         _require_adapter(model, folder)
     with exporting(folder) as partial, quiet(), saving_as_is():
         if adapter:
             _save_adapter(model, partial)
         else:
-            merged(model).save_pretrained(partial)
+            save_merged(model, partial, earlier)
         _save_tokenizer(model, tokenizer, partial, extras)
         with unpacked(extras.files) as others:
             for path in others.glob("*.json"):
@@ -63,6 +75,8 @@ def save_model(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, ext
         add_notes(partial, chat=extras.chat, chat_template_kwargs=extras.chat_template_kwargs)
         if adapter:
             _add_base(model, partial)
+        if adapter and (kind := quantization_of(model)):
+            add_notes(partial, quantize=kind)
 
 
 def _require_adapter(model: Any, folder: Path) -> None:
@@ -116,7 +130,7 @@ def _add_base(model: Any, folder: Path) -> None:
         base.config.save_pretrained(own)
         _link_weights(files, own, base, _vocabulary(source))
     else:
-        snapshot(model).unload().save_pretrained(own)  # type: ignore[operator]
+        save_base(model, own)
     add_notes(folder, base=settings["base_model_name_or_path"])
     settings["base_model_name_or_path"] = str(published_name(folder) / own.name)
     path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
@@ -140,7 +154,7 @@ def _link_weights(files: list[Path], folder: Path, base: PreTrainedModel, before
     tables = _changed_tables(base, before)
     places, changed = {}, {}
     for number, path in enumerate(files, 1):
-        (link := folder / f"model-{number:05}-of-{len(files):05}.safetensors").symlink_to(path.resolve())
+        (link := folder / shard_name(number, len(files))).symlink_to(path.resolve())
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118
                 places[name] = link.name
@@ -151,7 +165,7 @@ def _link_weights(files: list[Path], folder: Path, base: PreTrainedModel, before
     if changed:
         save_file(changed, folder / _CHANGED, {"format": "pt"})
     index = {"metadata": {}, "weight_map": places | dict.fromkeys(changed, _CHANGED)}
-    (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 
 def _changed_tables(base: PreTrainedModel, before: int) -> dict[Tensor, Tensor]:
@@ -175,7 +189,7 @@ def _folder_of(name: str, revision: str | None) -> Path | None:
 def _weight_files(folder: Path) -> list[Path]:
     if (whole := folder / "model.safetensors").is_file():
         return [whole]
-    names = json.loads((folder / _INDEX).read_bytes())["weight_map"].values() if (folder / _INDEX).is_file() else ()
+    names = json.loads((folder / INDEX).read_bytes())["weight_map"].values() if (folder / INDEX).is_file() else ()
     return [folder / name for name in sorted(set(names))]
 
 

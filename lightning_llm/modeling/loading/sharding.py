@@ -2,8 +2,7 @@
 
 import io
 import pickle
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch import distributed, nn
 from transformers import PreTrainedModel
 
+from lightning_llm.modeling.loading.layers import layers_of
 from lightning_llm.modeling.loading.lora import base_of
 from lightning_llm.modeling.loading.offload import release
 
@@ -36,25 +36,6 @@ def skeleton(value: object) -> Any:
     sent = [packed.getvalue()]
     distributed.broadcast_object_list(sent)
     return pickle.loads(sent[0])
-
-
-def layers_of(model: nn.Module) -> list[nn.Module]:
-    """The units whose weights are gathered together: the members of lists, unless they share weights with the rest."""
-    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-
-    def stands_alone(layer: nn.Module) -> bool:
-        own = Counter(id(weight) for _, weight in layer.named_parameters(remove_duplicate=False))
-        return bool(own) and all(uses[weight] == count for weight, count in own.items())
-
-    def below(module: nn.Module) -> Iterator[nn.Module]:
-        for child in module.children():
-            is_called = type(child).forward is not nn.Module.forward
-            if isinstance(module, nn.ModuleList) and is_called and stands_alone(child):
-                yield child
-            else:
-                yield from below(child)
-
-    return list(below(model))
 
 
 def fill(

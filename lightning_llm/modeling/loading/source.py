@@ -1,7 +1,9 @@
 """Where a run's model comes from. That is enough to build it again, so a checkpoint need not hold frozen weights."""
 
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +14,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lightning_llm.data.sources.local import expand_home
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading import lora
+from lightning_llm.modeling.loading.exports import notes_of
+from lightning_llm.modeling.loading.lora import SavedAdapter
 from lightning_llm.modeling.loading.pretrained import load_model
+from lightning_llm.modeling.loading.quantization import Quantization, dequantize, quantization_of, quantize
 from lightning_llm.modeling.loading.vocabulary import fit_to_tokenizer, vocabulary_size
 from lightning_llm.modeling.state import quiet, seeded
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
@@ -31,6 +36,7 @@ class ModelSource:
     seed: int = 0
     token_rows: list[int] = field(default_factory=list)
     """The ids of tokens that the model has, but never learnt. Their rows train beside the adapter."""
+    quantize: Quantization | None = None
 
     def build(self, auto_class: Any, tokenizer: PreTrainedTokenizerBase | None, given: Any = None) -> PreTrainedModel:
         """The model before training. `given` is a model object to use in place of `model`."""
@@ -38,15 +44,13 @@ class ModelSource:
         if isinstance(source, str):
             _refuse_unfinished_run(source)
         if (adapter := lora.find_adapter(source, options) if isinstance(source, str) else None) is not None:
-            source, options = adapter.base, options | {"revision": adapter.config.get("revision")}
+            options = options | {"revision": adapter.config.get("revision")}
         with seeded(self.seed, torch.device("cpu")):
             config = self.model_config if given is None else None
-            model = load_model(auto_class, source, config, None if config is None else tokenizer, options)
-            if adapter is not None:
-                # The adapter may have trained rows for tokens that its base lacks.
-                if (adapter.folder / "tokenizer_config.json").is_file():
-                    fit_to_tokenizer(model, load_tokenizer(adapter.folder))
-                model = lora.load_adapter(model, adapter, self.lora)
+            if adapter is None:
+                model = self._load(auto_class, source, config, None if config is None else tokenizer, options)
+            else:
+                model = self._load_with(adapter, auto_class, options)
             new_tokens = range(0) if tokenizer is None else fit_to_tokenizer(lora.base_of(model), tokenizer)
             if tokenizer is not None and self.lora is not None and (adapter is not None or not lora.has_adapter(model)):
                 new_tokens = self._with_spare_rows(new_tokens, str(adapter.folder) if adapter else model.name_or_path)
@@ -73,6 +77,31 @@ class ModelSource:
         if adapter is not None and not (adapter.folder / "tokenizer_config.json").is_file():
             return load_tokenizer(adapter.base, **hub | {"revision": adapter.config.get("revision")})
         return load_tokenizer(name, **hub)
+
+    def _load(self, auto_class: Any, *arguments: Any, trained: Sequence[str] | None = None) -> PreTrainedModel:
+        """`trained` names the modules that a saved adapter trains whole."""
+        whole = trained or (self.lora or {}).get("modules_to_save") or ()
+        rounding = partial(quantize, kind=self.quantize, trained=whole) if self.quantize else None
+        model = load_model(auto_class, *arguments, quantize=rounding)  # type: ignore[misc]
+        if self.quantize and self.lora is not None and (found := quantization_of(model)) != self.quantize:
+            cause = f"it is already in {found}" if found else "it has no plain linear layers to quantise"
+            raise UserError(f"quantize is {self.quantize}, but does not suit the model: {cause}. Set it to null.")
+        return model
+
+    def _load_with(self, adapter: SavedAdapter, auto_class: Any, options: dict[str, Any]) -> PreTrainedModel:
+        """An adapter that was trained on a quantised base gets a base that is rounded in the same way."""
+        as_trained, keeps = notes_of(adapter.folder).get("quantize"), self.lora is not None
+        source = replace(self, quantize=(self.quantize if keeps else None) or as_trained)
+        model = source._load(
+            auto_class, adapter.base, None, None, options, trained=adapter.config.get("modules_to_save")
+        )
+        if not keeps:
+            dequantize(model, model.dtype)
+        # The adapter may have trained rows for tokens that its base lacks.
+        if (adapter.folder / "tokenizer_config.json").is_file():
+            fit_to_tokenizer(model, load_tokenizer(adapter.folder))
+        model = lora.load_adapter(model, adapter, self.lora)
+        return model if keeps else self._load(auto_class, model, None, None, {})
 
     def _with_spare_rows(self, grown: range, name: str | None) -> range:
         """All new tokens: those in `grown`, and those that got one of the spare rows that Qwen and others have."""

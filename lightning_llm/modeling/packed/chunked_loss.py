@@ -39,6 +39,18 @@ class Linear(NamedTuple):
     bias: Tensor | None
 
 
+class AdaptedLinear(NamedTuple):
+    """A head whose logits have a term of low rank added: `states` [N, rank] times `up` [vocabulary, rank]."""
+
+    weight: Tensor
+    bias: Tensor | None
+    states: Tensor
+    up: Tensor
+
+
+Head = Linear | AdaptedLinear
+
+
 class Teaching(NamedTuple):
     """A teacher's say in the loss. `logits` gives those of a chunk of the positions, and may reuse its buffer."""
 
@@ -73,7 +85,7 @@ class ChunkedLoss:
     def __init__(
         self,
         hidden: Tensor,
-        head: Linear,
+        head: Head,
         transform: LogitTransform,
         wanted: list[bool],
         chunk: int | None,
@@ -90,12 +102,14 @@ class ChunkedLoss:
         self.factor = transform.scale / self.boost
         self.chunks = chunks(hidden, chunk, self.cpu_chunk)
         self.logits = hidden.new_empty(len(hidden[self.chunks[0]]) if self.chunks else 0, len(self.weight))
-        self.product = torch.empty_like(self.weight) if hidden.dtype != wide and wanted[1] else None
         self.log_probs = zeros(len(hidden))
         self.correct = hidden.new_zeros((), dtype=torch.long) if count else None
         self.hidden_gradient = zeros(*hidden.shape) if wanted[0] else None
         self.weight_gradient = zeros(*self.weight.shape) if wanted[1] else None
         self.bias_gradient = zeros(len(self.weight)) if wanted[2] else None
+        self.low_rank = [part.detach().to(hidden.dtype) for part in head[2:]] if isinstance(head, AdaptedLinear) else []
+        wishes = zip(self.low_rank, wanted[3:], strict=False)
+        self.low_rank_gradients = [zeros(*part.shape) if is_wanted else None for part, is_wanted in wishes]
 
     @cached_property
     def scores(self) -> Tensor:
@@ -111,7 +125,7 @@ class ChunkedLoss:
     @property
     def gradients(self) -> list[Tensor | None]:
         """Of the cross-entropy, before `factor`."""
-        return [self.hidden_gradient, self.weight_gradient, self.bias_gradient]
+        return [self.hidden_gradient, self.weight_gradient, self.bias_gradient, *self.low_rank_gradients]
 
     def run(self, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         """The targets' log-probabilities. In the gradients each counts by its weight, of at most 1 in size."""
@@ -138,10 +152,13 @@ class ChunkedLoss:
         self._add_products(rows, errors if self.scores is self.logits else self.logits[: len(errors)].copy_(errors))
 
     def _add_products(self, rows: slice, errors: Tensor) -> None:
-        if self.hidden_gradient is not None:
-            self.hidden_gradient[rows] = errors @ self.weight
-        if self.weight_gradient is not None:
-            self._add_weight_gradient(self.weight_gradient, errors, self.hidden[rows])
+        terms: list[Any] = [(self.hidden, self.weight, self.hidden_gradient, self.weight_gradient)]
+        terms += [(*self.low_rank, *self.low_rank_gradients)] if self.low_rank_gradients else []
+        for states, weight, states_gradient, weight_gradient in terms:
+            if states_gradient is not None:
+                states_gradient[rows] = errors @ weight
+            if weight_gradient is not None:
+                self._add_weight_gradient(weight_gradient, errors, states[rows])
 
     def _errors(self, rows: slice, log_probs: Tensor, targets: Tensor, picked: Tensor) -> Tensor | None:
         """The loss's gradient at the final logits, of at most 1 in size, in place of `log_probs`."""
@@ -163,18 +180,20 @@ class ChunkedLoss:
     def _product(self, rows: slice) -> Tensor:
         hidden = self.hidden[rows]
         if self.bias is None:
-            return torch.mm(hidden, self.weight.T, out=self.logits[: len(hidden)])
-        return torch.addmm(self.bias, hidden, self.weight.T, out=self.logits[: len(hidden)])
+            logits = torch.mm(hidden, self.weight.T, out=self.logits[: len(hidden)])
+        else:
+            logits = torch.addmm(self.bias, hidden, self.weight.T, out=self.logits[: len(hidden)])
+        return logits.addmm_(self.low_rank[0][rows], self.low_rank[1].T) if self.low_rank else logits
 
     def _add_weight_gradient(self, gradient: Tensor, errors: Tensor, hidden: Tensor) -> None:
-        if self.product is None:
+        if gradient.dtype == hidden.dtype:
             gradient.addmm_(errors.T, hidden)
         elif self.boost == 1:
-            gradient += torch.mm(errors.T, hidden, out=self.product)
+            gradient += errors.T @ hidden
         else:
             # Lowering the loss scale cannot cure an overflow here, so bound every sum by half of float16's range.
             norms = hidden.abs().sum(0, dtype=torch.float32).clamp_min_(1e-20) * (self.boost / 2**15)
-            gradient.addcmul_(torch.mm(errors.T, (hidden / norms).to(hidden.dtype), out=self.product), norms)
+            gradient.addcmul_(errors.T @ (hidden / norms).to(hidden.dtype), norms)
 
 
 class TiledLoss(ChunkedLoss):
@@ -188,7 +207,7 @@ class TiledLoss(ChunkedLoss):
     cpu_chunk = 2 * _CPU_CHUNK
 
     def _add(self, rows: slice, targets: Tensor, weights: Tensor | None) -> None:
-        if self.scores is not self.logits or self.transform.cap:
+        if self.scores is not self.logits or self.transform.cap or self.low_rank:
             return super()._add(rows, targets, weights)
         hidden, size = self.hidden[rows], min(_TILE * torch.get_num_threads(), len(self.weight))
         powers = self.logits[: len(hidden)].view(len(self.weight), len(hidden))

@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 from transformers import PreTrainedModel
 
+from lightning_llm.modeling.loading.quantization import shape_of
 from lightning_llm.modeling.packed.segments import Segments
 from lightning_llm.modeling.precision import holds_experts
 
@@ -102,11 +104,11 @@ def _sizes(modules: Iterable[nn.Module], experts_visited: int | None) -> tuple[f
     """The weights that multiply each token: all of them, and those that train."""
     size = trained = 0.0
     for module in (module for module in modules if not isinstance(module, nn.Embedding)):
+        # Quantised experts are held by a parametrization.
+        is_stacked = holds_experts(module) or isinstance(module, ParametrizationList)
         for name, weight in module.named_parameters(recurse=False):
-            # ZeRO-3 leaves an empty tensor in a weight's place.
-            shape = getattr(weight, "ds_shape", weight.shape)
-            if len(shape) > 1 and "bias" not in name:
-                share = experts_visited / shape[0] if experts_visited and holds_experts(module) else 1
+            if len(shape := shape_of(weight)) > 1 and "bias" not in name:
+                share = experts_visited / shape[0] if experts_visited and is_stacked else 1
                 used = math.prod(shape) * share
                 size, trained = size + used, trained + used * weight.requires_grad
     return size, trained

@@ -8,30 +8,52 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_llm.compat.peft import trains_rows, with_trained_rows
+from lightning_llm.compat.peft import active_part, is_plain_lora, lora_factors, rows_of, trains_rows, with_trained_rows
 from lightning_llm.modeling.packed import chunked_loss
 from lightning_llm.modeling.packed.attention import Unsupported
-from lightning_llm.modeling.packed.chunked_loss import ChunkedLoss, Linear, LogitTransform, SoftTargetLoss, Teaching
+from lightning_llm.modeling.packed.chunked_loss import (
+    AdaptedLinear,
+    ChunkedLoss,
+    Head,
+    Linear,
+    LogitTransform,
+    SoftTargetLoss,
+    Teaching,
+)
 from lightning_llm.modeling.packed.chunked_loss_compiled import CompiledLoss, compiled_kernel
 from lightning_llm.modeling.packed.outputs import Loss
 from lightning_llm.modeling.precision import product_dtype
 from lightning_llm.modeling.transfer import send
 
 
-def as_linear(head: Any) -> Linear:
-    """What the head computes just now, if it is a plain linear layer, or one of which some rows train."""
-    layer = getattr(head, "token_adapter", head)
-    plain = layer.base_layer if trains_rows(layer) else layer
-    # An adapter on the head starts at zero, so only its type gives it away.
+def as_linear(head: Any, hidden: Tensor, dropout: bool = False) -> Head:
+    """What the head makes of `hidden` [N, width] just now: a linear layer, with any LoRA or trained rows of its own."""
+    layer = active_part(head)
+    plain = layer.base_layer if trains_rows(layer) or is_plain_lora(layer) else layer
+    # Another kind of adapter starts at zero, so only its type gives it away.
     if type(plain).forward is not nn.Linear.forward:
         raise Unsupported(f"{type(plain).__name__} is not a plain linear layer")
-    weight = with_trained_rows(layer, layer.active_adapters, send) if trains_rows(layer) else plain.weight
-    return Linear(weight, plain.bias)
+    if is_plain_lora(layer):
+        states, up, bias = lora_factors(layer, hidden, dropout)
+        return AdaptedLinear(plain.weight, bias, states, up)
+    return _with_rows(layer, hidden) if trains_rows(layer) else Linear(plain.weight, plain.bias)
+
+
+def _with_rows(layer: Any, hidden: Tensor) -> Head:
+    """A few rows are a term of low rank, which saves a copy of the head and a gradient of its size."""
+    weight, bias = layer.base_layer.weight, layer.base_layer.bias
+    rows, values = rows_of(layer, layer.active_adapters)
+    if not 0 < len(rows) <= weight.shape[1] // 2:
+        return Linear(with_trained_rows(layer, layer.active_adapters, send), bias)
+    places = send(torch.tensor(rows), weight.device)
+    changes = torch.cat(values) - weight.index_select(0, places)
+    up = weight.new_zeros(len(weight), len(rows)).scatter_(0, places[None], 1.0)
+    return AdaptedLinear(weight, bias, functional.linear(hidden.to(changes.dtype), changes), up)
 
 
 def fused_cross_entropy(
     hidden: Tensor,
-    head: Linear,
+    head: Head,
     targets: Tensor,
     transform: LogitTransform,
     count_correct: bool = False,
@@ -44,7 +66,7 @@ def fused_cross_entropy(
 
     `weights` [N] multiply each target's term. Smoothed labels and the forward KL from a teacher take the same pass.
     """
-    inputs = (hidden, head.weight, head.bias)
+    inputs = _inputs(hidden, head)
     begin = partial(SoftTargetLoss, teaching, smoothing) if teaching or smoothing else _fastest
     chunked = begin(_narrowed(hidden, head), head, transform, _wanted(inputs), chunk, count_correct)
     # The weights' size meets the gradients only when those are float32.
@@ -62,7 +84,7 @@ def fused_cross_entropy(
 
 def fused_log_probs(
     hidden: Tensor,
-    head: Linear,
+    head: Head,
     targets: Tensor,
     transform: LogitTransform,
     chunk: int | None = None,
@@ -72,7 +94,7 @@ def fused_log_probs(
 
     `slopes` [N] promises that the loss's gradient at the result is a multiple of them, which saves the second pass.
     """
-    inputs = (hidden, head.weight, head.bias)
+    inputs = _inputs(hidden, head)
     begin = partial(_fastest, head=head, transform=transform, chunk=chunk)
     narrowed, wanted = _narrowed(hidden, head), _wanted(inputs)
     if slopes is None or not any(wanted):
@@ -108,7 +130,7 @@ def soft_cross_entropy(
 
 
 def chunked_logits(
-    hidden: Tensor, head: Linear, transform: LogitTransform, chunk: int | None = None
+    hidden: Tensor, head: Head, transform: LogitTransform, chunk: int | None = None
 ) -> Callable[[slice], Tensor]:
     """A function from a chunk of the rows of `hidden` to their logits, in one buffer and without a gradient."""
     chunked = ChunkedLoss(_narrowed(hidden, head), head, transform, [False] * 3, chunk)
@@ -135,8 +157,13 @@ def _sum(terms: Tensor, weights: Tensor | None) -> Tensor:
     return (terms if weights is None else terms * weights).sum()
 
 
-def _narrowed(hidden: Tensor, head: Linear) -> Tensor:
+def _narrowed(hidden: Tensor, head: Head) -> Tensor:
     return hidden.detach().to(product_dtype(hidden.device, head.weight.dtype))
+
+
+def _inputs(hidden: Tensor, head: Head) -> tuple[Tensor | None, ...]:
+    """In the order of a pass's `gradients`."""
+    return hidden, head.weight, head.bias, *(head[2:] if isinstance(head, AdaptedLinear) else ())
 
 
 def _wanted(inputs: tuple[Tensor | None, ...]) -> list[bool]:

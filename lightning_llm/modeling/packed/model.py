@@ -13,7 +13,7 @@ from lightning_llm.data.dataset import IGNORE
 from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.packed import head
 from lightning_llm.modeling.packed.attention import PackedMask
-from lightning_llm.modeling.packed.chunked_loss import Linear, Teaching
+from lightning_llm.modeling.packed.chunked_loss import Head, Teaching
 from lightning_llm.modeling.packed.flops import Cost
 from lightning_llm.modeling.packed.forward import Runner, at_rows, feeding, narrowing
 from lightning_llm.modeling.packed.outputs import HiddenStates, LogProbs, Loss, Pass, joined
@@ -45,7 +45,7 @@ class PackedModel:
     ) -> None:
         """`announce` is told, after the first pass that trains, which attention and which head it took."""
         self.model, self._announce = model, announce
-        self._gives_states = states
+        self._gives_states, self._has_dropout = states, not scoring
         self._runner = Runner(model, dropout=not scoring, states=states)
         self.route = probe(model, sharing=scoring, causal=self.causal, states=states)
         self.cost = Cost(model, self.route.attention, self.causal)
@@ -85,7 +85,7 @@ class PackedModel:
         if (transform := self.route.transform) is None:
             loss = head.soft_cross_entropy(states.float(), targets, teaching, count_correct, weights, smoothing)
         else:
-            fused = states, self._linear(), targets, transform, count_correct
+            fused = states, self._linear(states), targets, transform, count_correct
             loss = head.fused_cross_entropy(*fused, weights=weights, smoothing=smoothing, teaching=teaching)
         return loss._replace(aux=aux)
 
@@ -109,7 +109,9 @@ class PackedModel:
             values = -functional.cross_entropy(states.float() / temperature, targets, reduction="none")
         else:
             known = None if slopes is None else send(slopes, states.device)
-            values = head.fused_log_probs(states, self._linear(), targets, transform.at(temperature), slopes=known)
+            values = head.fused_log_probs(
+                states, self._linear(states), targets, transform.at(temperature), slopes=known
+            )
         return LogProbs(values, places + self.causal, row[3], aux)
 
     def hidden_states(self, row: Row, shared: Sequence[int] = (), token_type_ids: Tensor | None = None) -> HiddenStates:
@@ -121,8 +123,8 @@ class PackedModel:
             states = states.index_select(0, share_prompts(lengths, shared, states.device)[0].key_places)
         return HiddenStates(states, lengths, aux)
 
-    def _linear(self) -> Linear:
-        return head.as_linear(self.model.get_output_embeddings())
+    def _linear(self, states: Tensor) -> Head:
+        return head.as_linear(self.model.get_output_embeddings(), states, self._has_dropout)
 
     def _predicted(self, segments: Segments, labels: Tensor) -> Tensor:
         """The label that each position predicts, shape [T]. Only positions that have one leave the model."""
@@ -226,7 +228,7 @@ class CausalLM(PackedModel):
         if self.route.transform is None:
             # A token that a model forbids would turn the divergence into 0 times infinity.
             return lambda rows: states[rows].float().clamp_min(-1e9)
-        return head.chunked_logits(states, self._linear(), self.route.transform, chunk)
+        return head.chunked_logits(states, self._linear(states), self.route.transform, chunk)
 
 
 class MaskedLM(PackedModel):

@@ -115,7 +115,7 @@ class _Probe:
         self.positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None].to(model.device)
         self.first = {"input_ids": self.ids[:, : _LENGTHS[0]]}
         self.mask = PackedMask(Segments(_LENGTHS, model.device, causal=causal))
-        self.tolerance = max(tolerance_of(weight) for weight in model.parameters() if weight.is_floating_point())
+        self.tolerance = tolerance_of(model)
 
     def choose_layout(self) -> None:
         route = self.route
@@ -269,9 +269,9 @@ class _Probe:
         self._require_close(found, at_rows(self._run().logits, rows), "its head looks at other positions")
 
     def _check_fused(self) -> None:
-        linear, transform = as_linear(self.head), self._find_transform()
         with feeding(self.head, lambda hidden: hidden) as collected:
             logits = self._run().logits[0].float()
+        linear, transform = as_linear(self.head, collected[0][0]), self._find_transform()
         with feeding(self.head, lambda hidden: hidden[:, :0]):
             self._run()
         targets = logits.argmin(1)
@@ -307,8 +307,12 @@ def _require_same_rows(found: dict[nn.Module, Tensor], expected: dict[nn.Module,
             raise Unsupported("it counts positions in its own way")
 
 
-def tolerance_of(weight: Tensor) -> float:
-    """The relative error that rounding alone can explain in a model with such a weight."""
+def tolerance_of(model: nn.Module) -> float:
+    """The relative error that rounding alone can explain. Quantised weights are the same in any layout."""
+    return max(_tolerance(weight) for weight in model.parameters() if weight.is_floating_point())
+
+
+def _tolerance(weight: Tensor) -> float:
     if weight.itemsize < 4:
         return 0.02 if weight.dtype == torch.float16 else 0.08
     # A GPU may round the factors of a float32 product to ten bits.

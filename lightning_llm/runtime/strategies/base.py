@@ -20,6 +20,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.offload import offloaded
+from lightning_llm.modeling.loading.quantization import quantization_of
 from lightning_llm.modeling.loading.sharding import fill, skeleton
 from lightning_llm.modeling.lockstep import layerdrop_setting, mark_sharded
 from lightning_llm.runtime.distributed import on_first_rank
@@ -29,7 +30,7 @@ from lightning_llm.runtime.strategies.shard_files import read_whole
 
 T = TypeVar("T")
 
-_WHOLE_MATRICES = ("Adafactor", "Muon", "LBFGS")
+_WHOLE_MATRICES = ("Adafactor", "Muon", "LBFGS", "AdamW8bit")
 
 
 class ShardedStrategy(ParallelStrategy):
@@ -210,7 +211,9 @@ class ShardedStrategy(ParallelStrategy):
 
         fill(copy, whole, self.root_device, self._dtype(), shard)
 
-    def _require_shardable(self, module: nn.Module, fitting: bool) -> None:
+    def _require_shardable(self, module: Any, fitting: bool) -> None:
+        for owner in module.model_owners():
+            require_whole_base(self, quantization_of(owner.model))
         if outside := [name for name, _ in module.named_parameters() if not name.startswith("model.")]:
             raise UserError(f"Under {self.kind} all weights must be in the module's model, and {outside[0]} is not.")
         if fitting and self.shards_weights and (name := layerdrop_setting(module)):
@@ -221,7 +224,8 @@ class ShardedStrategy(ParallelStrategy):
 
     def _require_elementwise(self, optimizer: torch.optim.Optimizer) -> None:
         if (name := type(optimizer).__name__) in _WHOLE_MATRICES:
-            raise UserError(f"{name} needs whole matrices, and {self.kind} gives each rank a part of them. Use ddp.")
+            way = "Use ddp, or FSDP with the optimizer muon" if name == "Muon" else "Use ddp"
+            raise UserError(f"{name} needs whole matrices, and {self.kind} gives each rank a part of them. {way}.")
 
     def _ties(self) -> Iterator[tuple[str, str]]:
         """Each further name of a trained weight, with its first."""
@@ -242,6 +246,15 @@ class ShardedStrategy(ParallelStrategy):
     def _trainer(self) -> Trainer:
         assert self.lightning_module is not None
         return self.lightning_module.trainer
+
+
+def require_whole_base(strategy: object, quantization: str | None) -> None:
+    """Refuse a quantised model under ZeRO and FSDP, which would part its weights from their scales."""
+    if quantization and isinstance(strategy, ShardedStrategy):
+        raise UserError(
+            f"A model in {quantization} cannot run under {strategy.kind}. Use configs/trainer/ddp.yaml, "
+            "or set quantize to null and start from whole weights, such as a merged export."
+        )
 
 
 def _put(models: Iterable[tuple[Any, nn.Module]]) -> None:

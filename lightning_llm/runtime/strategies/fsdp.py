@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from lightning_llm.compat.lightning import shard_without_tensor_parallelism
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.lora import base_of
+from lightning_llm.modeling.muon import Muon
 from lightning_llm.runtime.gradients import Gradient, ShardedGradient
 from lightning_llm.runtime.strategies import shard_files
 from lightning_llm.runtime.strategies.base import ShardedStrategy
@@ -44,7 +45,8 @@ class Fsdp(ShardedStrategy, ModelParallelStrategy):  # type: ignore[misc]
 
     def _start_training(self, trainer: Trainer) -> None:
         self.setup_optimizers(trainer)
-        self._require_elementwise(optimizer := self.optimizers[0])
+        if not isinstance(optimizer := self.optimizers[0], Muon):
+            self._require_elementwise(optimizer)
         if self._resumed is None:
             return
         path, checkpoint = self._resumed

@@ -22,8 +22,9 @@ from lightning_llm.compat.lightning import just_stepped
 from lightning_llm.console import say
 from lightning_llm.data.atomic import partial_name, remove
 from lightning_llm.errors import UserError
+from lightning_llm.modeling.loading.layers import layers_of
 from lightning_llm.modeling.loading.lora import base_of
-from lightning_llm.modeling.loading.sharding import fill, layers_of
+from lightning_llm.modeling.loading.sharding import fill
 from lightning_llm.runtime.distributed import on_first_rank
 from lightning_llm.runtime.gradients import Gradient, ZeroGradient
 from lightning_llm.runtime.strategies import shard_files

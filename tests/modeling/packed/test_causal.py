@@ -332,6 +332,31 @@ def test_trained_rows_of_tokens_keep_the_fused_head(model_type, tiny, row, plain
     assert_same_step(model, causal.loss(row()), plain_loss(model, *row()))
 
 
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma2", "phi"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"lora_bias": True}, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}]
+)
+def test_lora_on_the_head_keeps_the_fused_head(settings, model_type, tiny, row, plain_loss):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(**{"target_modules": ["q_proj", "lm_head"], "init_lora_weights": False} | settings)
+    causal = CausalLM(model := get_peft_model(tiny(model_type), config).get_base_model())
+    assert causal.fallback is None
+    assert_same_step(model, causal.loss(row()), plain_loss(model, *row()))
+    summed = -causal.log_probs(row()).of_labels.sum()
+    assert_same_step(model, causal.loss(row())._replace(total=summed), plain_loss(model, *row()))
+
+
+def test_scoring_turns_off_the_dropout_of_the_heads_adapter(tiny, row):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(target_modules=["lm_head"], init_lora_weights=False, lora_dropout=0.5)
+    model = get_peft_model(tiny("llama"), config).get_base_model()
+    for scoring in (True, False):
+        causal = CausalLM(model, scoring=scoring)
+        assert causal.loss(row()).total.equal(causal.loss(row()).total) == scoring
+
+
 def test_an_adapter_on_the_head_is_trained(tiny, row, plain_loss):
     class Adapted(nn.Linear):
         def forward(self, hidden):
