@@ -51,6 +51,7 @@ class ASRDataset(PlannedDataset):
         shuffle: bool = True,
         dedup: bool = False,
         window_size: int | str = "512MB",
+        shuffle_buffer: int | str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_limit: int | str | None = None,
         max_bad_fraction: float = 0.01,

@@ -58,6 +58,7 @@ class SharedDataOptions(TypedDict, total=False):
     shuffle: bool
     num_workers: int
     window_size: int | str
+    shuffle_buffer: int | str | None
     cache_dir: str | Path | None
     cache_limit: int | str | None
     max_bad_fraction: float

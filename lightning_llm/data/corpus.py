@@ -1,26 +1,29 @@
 """A corpus: sources as a series of windows of the records that are kept."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lightning_llm.console import say
 from lightning_llm.data.cache.building import folder_of
 from lightning_llm.data.cache.eviction import NoRoom
 from lightning_llm.data.cache.folder import Cache
-from lightning_llm.data.cache.prepare import Preparer, cache_needed
-from lightning_llm.data.cache.prepared import PreparedShard
-from lightning_llm.data.dedup import Ledger, LedgerIncomplete
+from lightning_llm.data.cache.prepare import Preparer
+from lightning_llm.data.cache.sizing import cache_needed
+from lightning_llm.data.dedup import Hashes, Ledger, LedgerIncomplete
 from lightning_llm.data.encoding import Encoder, JoinsRecords, RefersToFiles
 from lightning_llm.data.hashing import digest
-from lightning_llm.data.holdout import HeldOut
+from lightning_llm.data.holdout import HeldOut, Pool
 from lightning_llm.data.planning.cursor import WindowStart
-from lightning_llm.data.planning.epochs import EachOnce, Mix
-from lightning_llm.data.planning.shards import SHARDS_IN_A_WINDOW, cut_into_shards
+from lightning_llm.data.planning.epochs import EachOnce, Mix, Stretch
+from lightning_llm.data.planning.ordering import Ordering, OrderSettings
+from lightning_llm.data.planning.shards import Listing
 from lightning_llm.data.planning.window import Window
 from lightning_llm.data.selection import Selector
 from lightning_llm.data.sizes import format_size, parse_size
@@ -32,6 +35,8 @@ from lightning_llm.errors import UserError, require_positive, require_share
 
 # Below this, preparing a window from local files takes less time than starting a process to do it.
 _WORTH_A_PROCESS = 8_000_000
+_SMALLEST_SHARD = 256
+_BYTES_FOR_A_TOKEN_OF_A_CHUNK = 32
 
 
 @dataclass(frozen=True)
@@ -46,12 +51,13 @@ class CorpusOptions:
     max_bad_fraction: float
     val_size: int | None = None
     cache_limit: int | None = field(default=None, kw_only=True)
+    shuffle_buffer: int | None = field(default=None, kw_only=True)
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "CorpusOptions":
         """The options among a public constructor's arguments, which give sizes as people write them."""
         given = {each.name: arguments.get(each.name) for each in fields(cls)}
-        sized = "window_size", "cache_limit"
+        sized = "window_size", "cache_limit", "shuffle_buffer"
         sizes = {name: parse_size(name, arguments[name]) for name in sized if arguments[name] is not None}
         settings: dict[str, Any] = given | sizes | {"val_size": given["val_size"] or None}
         return cls(**settings)
@@ -63,8 +69,14 @@ class CorpusOptions:
     def cache(self) -> Cache:
         return Cache(self.cache_dir, self.cache_limit)
 
+    def for_ordering(self, encoder: Encoder) -> OrderSettings:
+        # Each shard ends with a short chunk, so it should hold several.
+        smallest = _BYTES_FOR_A_TOKEN_OF_A_CHUNK * encoder.room if isinstance(encoder, JoinsRecords) else 0
+        sizes = self.window_size, self.shuffle_buffer, self.cache_limit
+        return OrderSettings(self.seed, self.shuffle, *sizes, self.val_size is not None, max(smallest, _SMALLEST_SHARD))
+
     def for_evaluation(self) -> "CorpusOptions":
-        return replace(self, shuffle=False, dedup=False, val_size=None)
+        return replace(self, shuffle=False, dedup=False, val_size=None, shuffle_buffer=self.window_size)
 
 
 class OpenWindow(NamedTuple):
@@ -84,22 +96,29 @@ class Corpus:
     A corpus of one window writes nothing there.
     """
 
-    def __init__(self, listing: Sequence[Listed], encoder: Encoder, options: CorpusOptions, state_folder: Path) -> None:
+    def __init__(
+        self,
+        listing: Sequence[Listed],
+        encoder: Encoder,
+        options: CorpusOptions,
+        state_folder: Path,
+        ordering: Callable[[Listing, OrderSettings], Ordering] = Ordering,
+    ) -> None:
         self.options = options
         self.state_folder = state_folder
         self.preparer = Preparer(encoder, options.cache())
         self._listing = join_single_files(listing)
-        self.shards = cut_into_shards(self._listing, -(-options.window_size // SHARDS_IN_A_WINDOW))
+        self.ordering = ordering(self._listing, options.for_ordering(encoder))
+        self.shards = self.ordering.shards
         mixed = any(is_mixed(entry.source) for entry in listing)
-        seed = options.seed if options.shuffle else None
-        self.epochs: Mix | EachOnce = (Mix if mixed else EachOnce)(self.shards, options.window_size, seed)
-        self.is_one_window = not mixed and sum(shard.size for shard in self.shards) <= options.window_size
+        self.epochs: Mix | EachOnce = (Mix if mixed else EachOnce)(self.ordering)
+        self.is_one_window = not mixed and round(sum(shard.size for shard in self.shards)) <= options.window_size
         self._room_checked = False
         self.room_for_others = 0
         """The bytes that validation data takes of the cache while this corpus is in use."""
 
     def room_needed(self) -> int:
-        return cache_needed(self.shards, self.options.window_size, self.preparer) + self.room_for_others
+        return cache_needed(self.ordering, self.preparer) + self.room_for_others
 
     @classmethod
     def of(cls, sources: Sources, encoder: Encoder, options: CorpusOptions, state_folder: Path) -> "Corpus":
@@ -127,26 +146,34 @@ class Corpus:
         return not self.is_one_window and (stored > _WORTH_A_PROCESS or any(is_remote(s.source) for s in self.shards))
 
     @cached_property
+    def folders(self) -> str:
+        """A digest of where the files lie, if records name other files. They do so by a path that ends with a move."""
+        files = (file for entry in self._listing for file in entry.files)
+        folders = set(map(folder_of, files)) if isinstance(self.preparer.encoder, RefersToFiles) else set()
+        return digest(sorted(folders))[:16] if any(folders) else ""
+
+    @cached_property
     def held_out(self) -> HeldOut | None:
         if self.options.val_size is None:
             return None
         encoder = self.preparer.encoder
-        # Records that name other files do so by their whole path, which ends when the data moves.
-        folders = {
-            folder_of(file) for shard in self.shards for file in shard.files if isinstance(encoder, RefersToFiles)
-        }
-        path = self.state_folder / f"held_out{'-' + digest(sorted(folders))[:16] if any(folders) else ''}.arrow"
+        path = self.state_folder / f"held_out{self.folders and '-' + self.folders}.arrow"
         if (held_out := HeldOut.load(path)) is None:
             with self._explaining_room():
                 room = encoder.room if isinstance(encoder, JoinsRecords) else None
-                held_out = HeldOut.choose(self._candidates(), self.options.val_size, self.options.seed, room)
+                first_window, openings = self.epochs.sample()
+                trained = Hashes.join(shard.hashes for shard in self.preparer.open(first_window))
+                candidates = self._candidates(openings, bool(len(trained)))
+                held_out = HeldOut.choose(candidates, self.options.val_size, self.ordering.draw, room, trained)
             if not self.is_one_window:
                 held_out.save(path)
         return held_out
 
     def open(self, start: WindowStart) -> OpenWindow:
         ledger = self._ledger(start)
-        selector = Selector(self.preparer, ledger, lambda: self.held_out)
+        is_first = self.options.val_size is not None and (start.epoch, start.window) == (0, 0)
+        is_early = is_first and bool(self.epochs.sample().trained)
+        selector = Selector(self.preparer, ledger, lambda: None if is_early else self.held_out)
         with self._explaining_room():
             window, counted, done, places = self.epochs.take(start, selector)
         window.holds = selector.holds
@@ -185,22 +212,26 @@ class Corpus:
                 limit = self.preparer.cache.evictor.limit()
             if needed > limit:
                 # A little more is named, since the next start may judge by other shards.
-                advice = f", or lower window_size from {format_size(self.options.window_size)}"
+                advice = f", or lower window_size from {(window := format_size(self.options.window_size))}"
+                if any(map(self.ordering.overlap, self.ordering.lanes)):
+                    advice += f", or take fewer files at a time with a shuffle_buffer as low as {window}"
                 raise NoRoom(limit, int(needed * 1.1), advice)
 
-    def _candidates(self) -> Iterator[list[tuple[str, PreparedShard]]]:
+    def _candidates(self, openings: Iterable[list[Stretch]], has_records: bool) -> Iterator[Pool]:
         """The shards to hold records out of. Bad input is refused here, before it can look like too few records."""
         selector, stats = Selector(self.preparer, None, lambda: None), DataStats()
-        for stretches in self.epochs.openings():
-            found = [
-                (shard.label if shard.source.name or is_mixed(shard.source) else "held_out", ready)
-                for order, start, stop in stretches
-                for shard, ready in zip(order[start:stop], selector.open(order, start, stop), strict=True)
-            ]
+        for stretches in openings:
+            found = []
+            for order, start, stop in stretches:
+                ready = dict(zip((s.number for s in order[start:stop]), selector.open(order, start, stop), strict=True))
+                for shard in (self.shards[number] for number in self.ordering.arrange(np.array(list(ready)))):
+                    label = shard.label if shard.source.name or is_mixed(shard.source) else "held_out"
+                    found.append((label, ready[shard.number]))
             stats = sum((ready.remarks() + DataStats(len(ready)) for _, ready in found), stats)
             stats.require_few_malformed(self.options.max_bad_fraction)
             yield found
-        self._require_records(stats)
+        if not has_records:
+            self._require_records(stats)
 
     def _ledger(self, start: WindowStart) -> Ledger | None:
         if not self.options.dedup:

@@ -64,3 +64,18 @@ def permutation(count: int, seed: int | None, *purpose: object) -> Ints:
     if seed is None:
         return np.arange(count)
     return np.argsort(scramble(np.arange(count, dtype=np.uint64), derive_seed(seed, *purpose)))
+
+
+def even_keys(count: int, seed: int, *purpose: object) -> NDArray[np.float64]:
+    """Seeded numbers from 0 to 1, of which those in any interval are at about equal distances in the array.
+
+    Sorting by them is a shuffle in which every stretch is a systematic sample. Of 64 in a row, each tenth of the
+    array has 6 or 7 as a rule, where a plain shuffle gives anything from 2 to 11.
+    """
+    # A lattice is even at all scales if its step has a continued fraction of small terms, as the golden ratio does.
+    terms, numerator, denominator = derive_seed(seed, "step", *purpose), 0, 1
+    for place in range(62):
+        numerator, denominator = denominator, (2 if terms >> place & 3 == 3 else 1) * denominator + numerator
+    step, offset = (numerator << 64) // denominator, derive_seed(seed, "offset", *purpose) << 1
+    keys = np.arange(count, dtype=np.uint64) * np.uint64(step) + np.uint64(offset)
+    return (keys >> np.uint64(11)) / 2**53

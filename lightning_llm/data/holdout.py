@@ -1,6 +1,6 @@
 """Choosing validation records out of the training data, and keeping every copy of them out of training."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +9,13 @@ import orjson
 from lightning_llm.data.cache.prepared import PreparedShard, ShardBuilder, read_table, write_table
 from lightning_llm.data.dedup import Hashes
 from lightning_llm.data.encoding import Example
-from lightning_llm.data.hashing import Ints, derive_seed, scramble
+from lightning_llm.data.hashing import Ints
 from lightning_llm.errors import UserError
 
 Pool = Sequence[tuple[str, PreparedShard]]
 """Shards with the labels of their sources. Their rows are numbered as one list."""
+Draw = Callable[[Hashes, Ints], Ints]
+"""Puts rows in the order in which they are held out."""
 
 # The most tokens of a document that is held out whole. A longer one would make every validation slow.
 _LONGEST_WHOLE_DOCUMENT = 1_000_000
@@ -52,17 +54,18 @@ class HeldOut:
         return cls(PreparedShard(table, about["names"]), about["counts"], about.get("divided", []))
 
     @classmethod
-    def choose(cls, windows: Iterable[Pool], count: int, seed: int, room: int | None) -> "HeldOut":
-        """`count` distinct records, by a seeded draw on their content, from as few of the first windows as it takes.
+    def choose(cls, windows: Iterable[Pool], count: int, draw: Draw, room: int | None, trained: Hashes) -> "HeldOut":
+        """`count` distinct records that are not among the `trained`, from as few of the first windows as it takes.
 
         Where records are documents that are joined into chunks of `room` tokens, it is those of `count` chunks.
         """
         pool: list[tuple[str, PreparedShard]] = []
+        trained, available = trained[trained.first_copies()], 0
         for window in windows:
             pool += window
             hashes = Hashes.join(shard.hashes for _, shard in pool)
             distinct = hashes.first_copies()
-            drawn = distinct[np.argsort(scramble(hashes.high[distinct], derive_seed(seed, "held out")), kind="stable")]
+            drawn = draw(hashes, distinct[trained.find(hashes[distinct]) < 0])
             lengths = np.concatenate([shard.lengths for _, shard in pool])
             if room is None:
                 if (available := len(drawn)) > count:
@@ -77,8 +80,9 @@ class HeldOut:
                 taken = (_documents(*each, lengths, room) for each in zip(sources, shares, strict=True))
                 return cls._copy(pool, {record: length for part in taken for record, length in part.items()})
         advice = " A plain text file is one record, unless its source sets sample_by to paragraph or line."
+        reason = " after its first window" if len(trained) else ", so none would be left"
         raise UserError(
-            f"val_size is {count:,}, but train has only {available:,} distinct records, so none would be left. "
+            f"val_size is {count:,}, but train has only {available:,} distinct records{reason}. "
             f"Lower val_size.{advice if room is None else ''}"
         )
 

@@ -13,7 +13,7 @@ from lightning_llm.data.dedup import Ledger, ShardChanged, Visit
 from lightning_llm.data.encoding import JoinsRecords
 from lightning_llm.data.hashing import Ints
 from lightning_llm.data.holdout import HeldOut
-from lightning_llm.data.planning.shards import Shard, rest_of_file
+from lightning_llm.data.planning.shards import Shard, rest_of_files
 from lightning_llm.data.planning.window import Selection
 from lightning_llm.data.stats import DataStats
 from lightning_llm.errors import UserError
@@ -38,7 +38,7 @@ class Selector:
         self._kept: dict[int, Kept] = {}
 
     def open(self, order: Sequence[Shard], start: int, stop: int) -> list[PreparedShard]:
-        if later := rest_of_file(order, stop - 1):
+        if later := self._preparer.read_with_others(rest_of_files(order, stop)):
             self.holds.append(self._preparer.hold(later))
         return self._preparer.open(order[start:stop])
 

@@ -13,6 +13,7 @@ from lightning_llm.data.corpus import Corpus, OpenWindow
 from lightning_llm.data.encoding import Columns
 from lightning_llm.data.hashing import derive_seed
 from lightning_llm.data.planning.cursor import Cursor, WindowStart
+from lightning_llm.data.planning.leftovers import Leftovers
 from lightning_llm.data.planning.packing import Packer
 from lightning_llm.data.planning.plan import Plan, plan_window, slots_of_rank
 from lightning_llm.data.planning.window import Window
@@ -71,7 +72,7 @@ class MicroBatch:
         return 0 if self.is_filler else int(self.plan.tokens[self.step, self.slot])
 
     def read(self) -> list[Unit]:
-        return [[self._piece(*span) for span in unit] for unit in self.plan.units(self.step, self.slot)]
+        return [[self.window.piece(*span) for span in unit] for unit in self.plan.units(self.step, self.slot)]
 
     def places(self) -> list[str]:
         """The file and line of the first few records, for a message."""
@@ -85,12 +86,19 @@ class MicroBatch:
         """The same, for after it has been read: it no longer keeps its window in the cache."""
         return replace(self, window=weakref.proxy(self.window), noted_places=self.places())
 
-    def _piece(self, record: int, start: int, stop: int) -> Columns:
-        columns = self.window.columns(record)
-        if stop - start == self.window.lengths[record]:
-            return columns
-        # A single value is of the whole record, and stays with each of its pieces.
-        return {name: values if len(values) == 1 else values[start:stop] for name, values in columns.items()}
+
+class _Planned(NamedTuple):
+    """A window that has been opened, joined to the leftovers that came to it, and planned."""
+
+    start: WindowStart
+    leftovers: Leftovers | None
+    opened: OpenWindow
+    window: Window
+    plan: Plan | None
+    """Nothing if it has no record."""
+    passed_on: Leftovers | None
+    share: tuple[float, float]
+    """How much of the epoch is done before its steps and after them."""
 
 
 class Stream:
@@ -115,19 +123,16 @@ class Stream:
         self, cursor: Cursor, batches_per_step: int, rank: int, world: int
     ) -> Iterator[tuple[Step, list[MicroBatch]]]:
         """Each step from `cursor` to the end of its epoch, with this rank's micro-batches."""
-        epoch, options = cursor.start.epoch, self.corpus.options
-        start, opened = self._first_with_records(cursor.start)
-        if cursor.step_in_window and opened.window.digest != cursor.window_digest:
+        epoch = cursor.start.epoch
+        planned = self._first_with_steps(cursor.start, self._leftovers_at(cursor, batches_per_step), batches_per_step)
+        if cursor.step_in_window and planned.window.digest != cursor.window_digest:
             raise UserError("The content of train changed after the checkpoint. Put it back, or start a new run.")
-        while start.epoch == epoch:
-            window, seed = opened.window, derive_seed(options.seed, epoch, start.window)
-            shuffle_seed = seed if options.shuffle else None
-            plan = plan_window(window.lengths, window.targets, self.packer, batches_per_step, shuffle_seed)
+        while (plan := planned.plan) is not None:
+            window, seed = planned.window, self._seed_of(planned.start)
             for turn in range(cursor.step_in_window, len(plan) * self.repeats):
-                step, opened = self._step(cursor, start, opened, plan, turn)
+                step, planned = self._step(cursor, planned, plan, turn)
                 yield step, _micro_batches(window, plan, turn // self.repeats, seed, rank, world)
-                cursor, start = step.after, step.after.start
-                if start.epoch != epoch:
+                if (cursor := step.after).start.epoch != epoch:
                     return
 
     def close(self) -> None:
@@ -135,21 +140,19 @@ class Stream:
             self._background.stop()
             self._background = None
 
-    def _step(
-        self, before: Cursor, start: WindowStart, opened: OpenWindow, plan: Plan, turn: int
-    ) -> tuple[Step, OpenWindow]:
-        """Step number `turn` of the window that begins at `start`, and the window that is open after it."""
-        index, repeat = divmod(turn, self.repeats)
-        after = Cursor(start, turn + 1, before.step_in_epoch + 1, opened.window.digest)
-        done = self._epochs_done(after, opened.share, len(plan) * self.repeats)
+    def _step(self, before: Cursor, planned: _Planned, plan: Plan, turn: int) -> tuple[Step, _Planned]:
+        """Step number `turn` of a window, and the window that is open after it."""
+        epoch, (index, repeat) = planned.start.epoch, divmod(turn, self.repeats)
+        after = Cursor(planned.start, turn + 1, before.step_in_epoch + 1, planned.window.digest, planned.leftovers)
+        done = self._epochs_done(after, planned.share, len(plan) * self.repeats)
         if after.step_in_epoch == self.steps_an_epoch:
-            after = Cursor(WindowStart(start.epoch + 1, ledger_entries=opened.following.ledger_entries))
+            after = Cursor(WindowStart(epoch + 1, ledger_entries=planned.opened.following.ledger_entries))
         elif after.step_in_window == len(plan) * self.repeats:
-            after, opened = self._leave_window(after, opened)
-        done = done if after.start.epoch == start.epoch else start.epoch + 1
+            after, planned = self._leave_window(after, planned, plan.batches.shape[1])
+        done = done if after.start.epoch == epoch else epoch + 1
         targets, tokens = int(plan.targets[index].sum()), int(plan.tokens[index].sum())
-        all_counted = opened.following.epoch != start.epoch
-        return Step(targets, tokens, before, after, done, opened.stats, all_counted, repeat), opened
+        all_counted = planned.opened.following.epoch != epoch
+        return Step(targets, tokens, before, after, done, planned.opened.stats, all_counted, repeat), planned
 
     def _epochs_done(self, cursor: Cursor, share: tuple[float, float], steps_in_window: int) -> float:
         """The epochs done at `cursor`: by the data, or by the steps if `steps_an_epoch` ends the epoch sooner."""
@@ -157,40 +160,70 @@ class Stream:
         by_data = epoch + begin + (end - begin) * cursor.step_in_window / steps_in_window
         return max(by_data, epoch + cursor.step_in_epoch / (self.steps_an_epoch or math.inf))
 
-    def _leave_window(self, cursor: Cursor, opened: OpenWindow) -> tuple[Cursor, OpenWindow]:
+    def _leave_window(self, cursor: Cursor, planned: _Planned, batches_per_step: int) -> tuple[Cursor, _Planned]:
         """Move past a window's last step. Only the next tells if the epoch ends, as the rest may be all duplicates."""
-        epoch, start = cursor.start.epoch, opened.following
-        if start.epoch == epoch:
-            start, opened = self._first_with_records(start)
-        return Cursor(start, 0, cursor.step_in_epoch if start.epoch == epoch else 0), opened
+        if planned.opened.following.epoch == cursor.start.epoch:
+            planned = self._first_with_steps(planned.opened.following, planned.passed_on, batches_per_step)
+            if planned.plan is not None:
+                return Cursor(planned.start, 0, cursor.step_in_epoch, leftovers=planned.leftovers), planned
+        return Cursor(planned.opened.following), planned
 
     def _should_prefetch(self, start: WindowStart) -> bool:
         """A window that a cut epoch never reaches would leave wrong entries in the ledger."""
         within_run = self.last_epoch is None or start.epoch <= self.last_epoch
         return self._prefetch and within_run and self.steps_an_epoch is None
 
-    def _first_with_records(self, start: WindowStart) -> tuple[WindowStart, OpenWindow]:
-        """The first window from `start` on that has a record. If none has: the next epoch's start and the last one."""
+    def _first_with_steps(self, start: WindowStart, leftovers: Leftovers | None, batches_per_step: int) -> _Planned:
+        """The first window from `start` on that fills a step, or else the epoch's last."""
         while True:
+            planned = self._planned(start, self._open(start), leftovers, batches_per_step)
+            if planned.plan or planned.opened.following.epoch != start.epoch:
+                return planned
+            start, leftovers = planned.opened.following, planned.passed_on
+
+    def _open(self, start: WindowStart) -> OpenWindow:
+        opened: OpenWindow = self._on_every_rank(partial(self.corpus.open, start))
+        self.close()
+        if self._should_prefetch(opened.following):
+            try:
+                self._background = Background(partial(self.corpus.open, opened.following))
+            except Unsendable as error:
+                say(str(error))
+                self._prefetch = False
+        return opened
+
+    def _planned(self, start: WindowStart, opened: OpenWindow, leftovers: Leftovers | None, step_size: int) -> _Planned:
+        window = opened.window if leftovers is None else opened.window.after(leftovers.shard())
+        if len(window) == 0:
+            return _Planned(start, leftovers, opened, window, None, None, opened.share)
+        seed = self._seed_of(start) if self.corpus.options.shuffle else None
+        layout = self.packer.pack(window.lengths, window.targets, seed)
+        plan = self.corpus.ordering.plan(layout, step_size, seed, opened.following.epoch != start.epoch)
+        begin, end = opened.share[0] if leftovers is None else leftovers.done, opened.share[1]
+        end -= (end - begin) * (1 - int(plan.tokens.sum()) / int((layout.stops - layout.starts).sum()))
+        passed_on = Leftovers.of(window, plan, end, self.corpus.folders)
+        return _Planned(start, leftovers, opened, window, plan, passed_on, (begin, end))
+
+    def _leftovers_at(self, cursor: Cursor, batches_per_step: int) -> Leftovers | None:
+        """The cursor's own, unless they name files in a folder from which the data has moved."""
+        if cursor.leftovers is None or cursor.leftovers.folders == self.corpus.folders:
+            return cursor.leftovers
+        say("The files have moved, so the records that the checkpoint holds are looked up again.")
+        epoch, leftovers = cursor.start.epoch, None
+        start = WindowStart(epoch, ledger_entries=cursor.start.ledger_entries if epoch else 0)
+        while start.window < cursor.start.window:
             opened = self._on_every_rank(partial(self.corpus.open, start))
-            self.close()
-            if self._should_prefetch(opened.following):
-                try:
-                    self._background = Background(partial(self.corpus.open, opened.following))
-                except Unsendable as error:
-                    say(str(error))
-                    self._prefetch = False
-            if len(opened.window):
-                return start, opened
-            if opened.following.epoch != start.epoch:
-                return opened.following, opened
-            start = opened.following
+            start, leftovers = opened.following, self._planned(start, opened, leftovers, batches_per_step).passed_on
+        return leftovers
+
+    def _seed_of(self, start: WindowStart) -> int:
+        return derive_seed(self.corpus.options.seed, start.epoch, start.window)
 
 
 def evaluation_batches(window: Window, packer: Packer, seed: int, rank: int, world: int) -> Iterator[MicroBatch]:
     """A rank's share of a window in file order. The micro-batches are the same for any number of ranks."""
     if len(window):
-        plan = plan_window(window.lengths, window.targets, packer.for_evaluation(), 1, None)
+        plan = plan_window(packer.for_evaluation().pack(window.lengths, window.targets, None), 1, None)
         for index in slots_of_rank(len(plan), rank, world):
             # A second slot in a step of one is a filler.
             step, slot = (index, 0) if index < len(plan) else (0, 1)

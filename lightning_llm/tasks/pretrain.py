@@ -13,20 +13,21 @@ from lightning_llm.core.module.task import TaskModule
 from lightning_llm.core.options import Inputs, ModuleOptions, TextOptions
 from lightning_llm.data.dataset import IGNORE, Batch
 from lightning_llm.data.encoding import Columns, Dropped, Encoder
-from lightning_llm.data.planning.packing import Blocks, Packer
+from lightning_llm.data.planning.best_fit import WholeDocuments
+from lightning_llm.data.planning.packing import Packer
 from lightning_llm.data.stream import Unit
 from lightning_llm.text.documents import DocumentEncoder
 from lightning_llm.text.packed import sequences_of
 
 
 class PretrainDataModule(TaskDataModule):
-    """Documents with an EOS after each, cut into blocks of `max_length`.
+    """Documents with an EOS after each, packed by best fit. Only those longer than `max_length` are cut.
 
     Args:
         train: A file, folder, glob, URL or `Source`, or a list of them.
-        max_length: The length of a block, in tokens.
-        isolate_documents: Attention and positions restart at each document. Off, they restart only at each block.
-        stride: Tokens from one training block to the next. Below `max_length`, blocks overlap. Default: `max_length`.
+        max_length: The longest sequence, in tokens.
+        isolate_documents: Attention and positions restart at each document. Off, only at each block of `max_length`.
+        stride: Tokens from one piece of a long document to the next. Below the default, `max_length`, they overlap.
         dedup: Train on only one copy of equal documents.
         normalize: Apply masked LM's normaliser to each line of a text.
         use_tokie: Tokenise with tokie where it gives the ids of `tokenizers`. Off, always use `tokenizers`.
@@ -51,13 +52,13 @@ class PretrainDataModule(TaskDataModule):
         self.stride = stride
         self.normalize = normalize
         self._use_tokie = use_tokie
-        self._blocks = Blocks(self.max_length, self.batch_tokens, stride, isolate_documents)
+        self._packer = WholeDocuments(self.max_length, self.batch_tokens, stride, isolate_documents)
 
     def make_encoder(self, training: bool) -> Encoder:
         return DocumentEncoder(self.tokenizer, self._use_tokie, self.normalize)
 
     def measure(self, record: Columns) -> tuple[int, int] | Dropped:
-        """No document is too long, since it is cut into blocks."""
+        """No document is too long, since it is cut into pieces."""
         length = len(record["input_ids"])
         return (length, length - 1) if length else Dropped("empty")
 
@@ -67,7 +68,7 @@ class PretrainDataModule(TaskDataModule):
         return batch | ({"num_targets": int((batch["labels"] != IGNORE).sum())} if "labels" in records[0] else {})
 
     def make_packer(self) -> Packer:
-        return self._blocks
+        return self._packer
 
     def records_of(self, unit: Unit) -> list[Columns]:
         return sequences_of(unit, self.isolate_documents)

@@ -13,7 +13,8 @@ from transformers import PreTrainedTokenizerBase
 from lightning_llm.data.corpus import CorpusOptions
 from lightning_llm.data.dataset import IGNORE, Batch, PlannedDataset
 from lightning_llm.data.encoding import Columns
-from lightning_llm.data.planning.packing import Blocks, default_budget
+from lightning_llm.data.planning.best_fit import WholeDocuments
+from lightning_llm.data.planning.packing import default_budget
 from lightning_llm.data.sources.source import Sources
 from lightning_llm.data.stream import Unit
 from lightning_llm.text.documents import DocumentEncoder
@@ -88,13 +89,14 @@ class PackedTextDataset(PlannedDataset):
         shuffle: bool = True,
         dedup: bool = True,
         window_size: int | str = "512MB",
+        shuffle_buffer: int | str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_limit: int | str | None = None,
         max_bad_fraction: float = 0.01,
         normalize: bool = False,
         use_tokie: bool = True,
     ) -> None:
-        packer = Blocks(max_length, default_budget(batch_tokens, max_length), stride, isolate_documents)
+        packer = WholeDocuments(max_length, default_budget(batch_tokens, max_length), stride, isolate_documents)
         options = CorpusOptions.of(locals())
         self.tokenizer = load_tokenizer(tokenizer)
         encoder = DocumentEncoder(self.tokenizer, use_tokie, normalize)

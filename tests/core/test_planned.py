@@ -61,7 +61,7 @@ def checkpoint(tmp_path, corpus):
     return tmp_path / "one.ckpt"
 
 
-@pytest.mark.parametrize(("limit", "workers"), [({"max_epochs": 2}, 0), ({"max_steps": 11}, 1)])
+@pytest.mark.parametrize(("limit", "workers"), [({"max_epochs": 2}, 0), ({"max_steps": 8}, 1)])
 def test_a_resume_from_any_step_sees_exactly_the_rest(tmp_path, corpus, limit, workers):
     every_step = ModelCheckpoint(tmp_path / "all", "{step}", every_n_train_steps=1, save_top_k=-1)
     whole, run = fit(tmp_path, data(corpus, val_size=3), callbacks=[every_step], **limit)
@@ -94,7 +94,7 @@ def test_a_trainer_whose_limit_is_raised_goes_on_and_a_new_one_starts_again(tmp_
 
 def test_a_resume_opens_no_finished_window(tmp_path, corpus):
     settings = {"val_size": 2, "shuffle": False, "window_size": 500}
-    _, run = fit(tmp_path, data(corpus, **settings, cache_dir=tmp_path / "first"), max_epochs=1, max_steps=5)
+    _, run = fit(tmp_path, data(corpus, **settings, cache_dir=tmp_path / "first"), max_epochs=1, max_steps=3)
     run.save_checkpoint(tmp_path / "late.ckpt")
     rest, _ = fit(tmp_path, data(corpus, **settings, cache_dir=tmp_path / "new"), tmp_path / "late.ckpt", max_epochs=1)
     prepared = b"".join(path.read_bytes() for path in (tmp_path / "new").rglob("*.arrow"))

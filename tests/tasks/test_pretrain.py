@@ -42,17 +42,20 @@ def data(corpus, **settings):
     return PretrainDataModule(corpus, **{"tokenizer": "bytes", "max_length": 16, "batch_tokens": 32, **settings})
 
 
-def blocks_by_hand(texts, isolate):
-    """Each block of 16 tokens as its list of sequences."""
-    line = [token for text in texts for token in ids_of(text)]
-    blocks = []
-    for start in range(0, len(line), 16):
-        sequences = [[]]
-        for token in line[start : start + 16]:
-            sequences[-1].append(token)
-            sequences += [[]] if isolate and token == EOS else []
-        blocks.append([sequence for sequence in sequences if len(sequence) > 1])
-    return blocks
+def next_that_fit(sequences, room):
+    groups = [[]]
+    for sequence in sequences:
+        groups += [[]] if sum(map(len, groups[-1])) + len(sequence) > room else []
+        groups[-1].append(sequence)
+    return groups
+
+
+def batches_by_hand(texts, isolate, batch_tokens):
+    """Each micro-batch in file order as its sequences that have a target, when documents are cut at 16 tokens."""
+    sequences = [ids[start : start + 16] for ids in map(ids_of, texts) for start in range(0, len(ids), 16)]
+    if not isolate:
+        sequences = [[token for piece in block for token in piece] for block in next_that_fit(sequences, 16)]
+    return [[each for each in batch if len(each) > 1] for batch in next_that_fit(sequences, batch_tokens)]
 
 
 def mean_loss(model, sequences):
@@ -80,8 +83,8 @@ def plain_loop(model, steps, clip=None):
     ],
 )
 def test_training_equals_a_plain_pytorch_loop(tmp_path, corpus, isolate, clip, options, settings):
-    blocks = blocks_by_hand(TEXTS, isolate)
-    steps = [[sequence for block in blocks[start : start + 8] for sequence in block] for start in (0, 8, 16)]
+    batches, count = batches_by_hand(TEXTS, isolate, settings.get("batch_tokens", 32)), settings["batches_per_step"]
+    steps = [[each for batch in batches[step * count : (step + 1) * count] for each in batch] for step in range(3)]
     module = PretrainModule(new_model(), optimizer=SGD, learning_rate=0.1, **options)
     ours = data(corpus, shuffle=False, isolate_documents=isolate, **settings)
     passes = []
@@ -111,11 +114,12 @@ def test_a_users_own_loader_is_weighted_by_tokens_across_the_accumulation(tmp_pa
 
 def test_the_balancing_loss_of_a_mixture_of_experts_is_trained(tmp_path, corpus):
     module = PretrainModule(new_model(MIXTRAL), optimizer="SGD", learning_rate=0.1, aux_loss_coef=0.5)
-    ours = data(corpus, shuffle=False, isolate_documents=False, batches_per_step=2)
+    texts = [text.replace("é", "e").ljust(31, ".")[:31] for text in TEXTS]
+    ours = data(write_jsonl(corpus, texts), shuffle=False, isolate_documents=False, batches_per_step=2)
     trainer(tmp_path, max_steps=1).fit(module, ours)
     expected = new_model(MIXTRAL | {"router_aux_loss_coef": 0.5})
     optimizer = torch.optim.SGD(expected.parameters(), lr=0.1)
-    for ids in torch.tensor(blocks_by_hand(TEXTS, False)[:4]).view(2, 2, 16):
+    for ids in torch.tensor(batches_by_hand(texts, False, 32)[:2]):
         (expected(ids, labels=ids, output_router_logits=True).loss / 2).backward()
     optimizer.step()
     check_same_weights(module.model.state_dict(), expected.state_dict())
@@ -126,7 +130,7 @@ def test_validation_is_the_mean_over_all_tokens_of_each_source(tmp_path, corpus,
     others = documents(3, seed=1)
     ours = data(None, val=[corpus, write_jsonl(tmp_path / "b.jsonl", others)], batch_tokens=batch_tokens, stride=4)
     (result,) = trainer(tmp_path).validate(PretrainModule(new_model()), ours, verbose=False)
-    first, second = ([s for block in blocks_by_hand(texts, True) for s in block] for texts in (TEXTS, others))
+    first, second = ([s for batch in batches_by_hand(texts, True, 16) for s in batch] for texts in (TEXTS, others))
     expected = {"val/loss": first + second, "val/corpus/loss": first, "val/b/loss": second}
     assert result == pytest.approx({name: mean_loss(new_model(), s).item() for name, s in expected.items()}, abs=1e-5)
 
@@ -238,7 +242,7 @@ class Poisoned(PretrainModule):
 def test_a_step_that_is_not_finite_is_skipped_and_counted(tmp_path, corpus):
     module, run = Poisoned([1]), trainer(tmp_path, max_steps=3, gradient_clip_val=0.3)
     run.fit(module, data(corpus, shuffle=False, batch_tokens=16))
-    first, _, third = blocks_by_hand(TEXTS, True)[:3]
+    first, _, third = batches_by_hand(TEXTS, True, 16)[:3]
     check_same_weights(module.model.state_dict(), plain_loop(new_model(), [first, third], 0.3))
     assert run.callback_metrics["train/skipped_steps"] == 1
 

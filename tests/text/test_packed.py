@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -63,14 +64,14 @@ def test_every_format_gives_the_same_tokens_in_file_order(tmp_path, name, window
 @pytest.mark.parametrize(
     ("isolate", "positions", "labels"),
     [
-        (True, [0, 1, 2, 0, 0, 1, 2, 3], [-100, 98, EOS, -100, -100, 101, 102, EOS]),
-        (False, [0, 1, 2, 3, 0, 1, 2, 3], [-100, 98, EOS, 99, -100, 101, 102, EOS]),
+        (True, [0, 1, 0, 1, 0, 1, 2, 3, 0, 1], [-100, EOS, -100, EOS, -100, 100, 101, 102, -100, EOS]),
+        (False, [0, 1, 2, 3, 0, 1, 2, 3, 0, 1], [-100, EOS, 98, EOS, -100, 100, 101, 102, -100, EOS]),
     ],
 )
 def test_positions_restart_at_blocks_and_at_isolated_documents(tmp_path, isolate, positions, labels):
-    path = write_jsonl(tmp_path / "a.jsonl", ["ab", "cdef"])
+    path = write_jsonl(tmp_path / "a.jsonl", ["a", "b", "cdefg"])
     (batch,) = dataset(path, max_length=4, shuffle=False, isolate_documents=isolate)
-    assert batch["input_ids"].tolist() == [[97, 98, EOS, 99, 100, 101, 102, EOS]]
+    assert batch["input_ids"].tolist() == [[97, EOS, 98, EOS, 99, 100, 101, 102, 103, EOS]]
     assert batch["position_ids"].tolist() == [positions]
     assert batch["labels"].tolist() == [labels]
     assert batch["targets"] == batch["step_targets"] == sum(label != -100 for label in labels)
@@ -195,3 +196,16 @@ def test_text_field_names_the_field(tmp_path):
 def test_a_setting_out_of_range_is_refused_by_name(tmp_path, settings):
     with pytest.raises(UserError, match=next(iter(settings))):
         dataset(write_jsonl(tmp_path / "a.jsonl", ["x"]), **settings)
+
+
+@pytest.mark.parametrize("isolate", [True, False])
+@pytest.mark.parametrize("window_size", ["512MB", "400kB"])
+def test_real_text_fills_its_batches_and_no_paragraph_that_fits_is_cut(real_data, tmp_path, window_size, isolate):
+    lines = (real_data / "text" / "en" / "books-00.jsonl").read_bytes().splitlines()
+    texts = {text for line in lines for text in json.loads(line)["text"].split("\n") if text.strip()}
+    sizes = {"max_length": 1024, "batch_tokens": 4096, "window_size": window_size, "isolate_documents": isolate}
+    batches = list(dataset(write_jsonl(tmp_path / "a.jsonl", sorted(texts)), **sizes))
+    assert sum(batch["input_ids"].numel() for batch in batches[:-1]) >= 0.99 * 4096 * (len(batches) - 1)
+    sequences = [ids for batch in batches for ids in sequences_of(batch)]
+    ended = {tuple(ids[a + 1 : b + 1]) for ids in sequences for a, b in pairwise([-1, *np.flatnonzero(np.equal(ids, EOS))])}
+    assert {tuple(ids) for ids in map(ids_of, texts) if len(ids) <= 1024} <= ended

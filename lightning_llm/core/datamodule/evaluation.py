@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from lightning_llm.data.cache.prepare import TABLE_OVERHEAD
+from lightning_llm.data.cache.prepared import TABLE_OVERHEAD
 from lightning_llm.data.corpus import Corpus
 from lightning_llm.data.planning.cursor import WindowStart
 from lightning_llm.data.planning.packing import Packer

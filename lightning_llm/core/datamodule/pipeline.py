@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,11 @@ from lightning_llm.core.datamodule.splits import Splits, without_tag_files
 from lightning_llm.data.corpus import Corpus, CorpusOptions
 from lightning_llm.data.dataset import scratch_folder
 from lightning_llm.data.hashing import digest
+from lightning_llm.data.migrations import ordering_of, packer_of
 from lightning_llm.data.planning.cursor import Cursor
+from lightning_llm.data.planning.ordering import Ordering, OrderSettings
+from lightning_llm.data.planning.packing import Packer
+from lightning_llm.data.planning.shards import Listing
 from lightning_llm.data.sources.listing import Listed, Pins
 from lightning_llm.data.stats import announce, total
 from lightning_llm.data.stream import Stream
@@ -28,6 +32,17 @@ if TYPE_CHECKING:
     from lightning_llm.core.datamodule.task import TaskDataModule
 
 
+@dataclass(frozen=True)
+class Order:
+    """What a run keeps from its start, so that its order outlasts an upgrade and another `cache_limit`."""
+
+    version: int = Ordering.version
+    cache_limit: int | None = None
+
+    def ordering(self, listing: Listing, settings: OrderSettings) -> Ordering:
+        return ordering_of(self.version)(listing, settings._replace(cache_limit=self.cache_limit))
+
+
 class Pipeline:
     """Lists and opens each split at its first use, with the encoder and the packer that `data` makes."""
 
@@ -36,6 +51,7 @@ class Pipeline:
         self.position = Position(step_size)
         self.version = data.state_version
         """The task's `state_version`, or that with which a resumed run began."""
+        self._order = Order(cache_limit=options.cache_limit)
         self.evaluations: dict[str, SourceWindows] = {}
         self._data, self._chosen_step_size = data, step_size
         self._stream: Stream | None = None
@@ -49,7 +65,7 @@ class Pipeline:
         if self._stream is None:
             trainer = self._data.trainer
             corpus = self._corpus("train", self.splits.listing("train", trainer))
-            self._stream = Stream(corpus, self._data.make_packer(), on_every_rank=self.on_every_rank)
+            self._stream = Stream(corpus, self._packer(), on_every_rank=self.on_every_rank)
             self._stream.repeats = self._data.steps_per_batch()
             if trainer is not None and "://" not in str(trainer.default_root_dir):
                 # Of a copy, as a task's `setup` may not have ended, and the encoder would keep the key that it has now.
@@ -59,7 +75,7 @@ class Pipeline:
         return self._stream
 
     def evaluation(self, split: str) -> Iterator[BatchInfo]:
-        windows, packer = self._windows_of(split), self._data.make_packer()
+        windows, packer = self._windows_of(split), self._packer()
         return evaluation_infos(windows, packer, self.options.seed, *place_in_job(self._data.trainer))
 
     def corpora(self) -> Iterator[tuple[str, Corpus]]:
@@ -81,6 +97,7 @@ class Pipeline:
             self.position, self._restored_folder = Position(self._chosen_step_size), ""
             self.position.set_accumulation(trainer)
             self._follow(self._data.state_version, keeps_apart=True)
+            self._order = Order(cache_limit=self.options.cache_limit)
             self.start_over({})
         # Remote sources wait for the checkpoint, which may have pinned them. Local mistakes show before a model loads.
         if self.splits.are_local:
@@ -100,6 +117,7 @@ class Pipeline:
         return {
             "version": self.version,
             "keeps_apart": self.splits.keeps_apart,
+            "order": asdict(self._order),
             "cursor": self.position.cursor(self._data.trainer).to_plain(),
             "settings": self._settings() | {"batches_per_step": self.position.step_size(self._data.trainer)},
             "pins": self.splits.pins,
@@ -108,11 +126,14 @@ class Pipeline:
 
     def restore(self, state: dict[str, Any]) -> None:
         require_readable_version("This checkpoint", state["version"], self._data.state_version)
-        if state["version"] < self._data.state_version:
+        order = Order(**state.get("order", {"version": 1}))
+        require_readable_version("This checkpoint", order.version, Ordering.version)
+        if state["version"] < self._data.state_version or order.version < Ordering.version:
             say("This run began with an earlier version of lightning_llm, and chooses its records as that did.")
         self._follow(state["version"], state.get("keeps_apart", False))
-        if state["pins"]:
-            self.start_over(state["pins"])
+        if state["pins"] or order != self._order:
+            self._order = order
+            self.start_over(state["pins"] or self.splits.pins)
         if (trainer := self._data.trainer) is not None and trainer.state.fn != "fit":
             return
         step_size = self._chosen_step_size or state["settings"]["batches_per_step"]
@@ -140,6 +161,7 @@ class Pipeline:
             "train": corpus.listing_digest,
             **corpus.mix,
             **{name: getattr(self.options, name) for name in ("val_size", "seed", "shuffle", "dedup", "window_size")},
+            "shuffle_buffer": self.options.shuffle_buffer,
             **self._data.resume_settings(),
             "limit_train_batches, in steps,": trainer and loop.steps_an_epoch(trainer),
         }
@@ -148,6 +170,9 @@ class Pipeline:
         if (version, keeps_apart) != (self.version, self.splits.keeps_apart):
             self.version, self.splits.keeps_apart = version, keeps_apart
             self._data.forget()
+
+    def _packer(self) -> Packer:
+        return packer_of(self._order.version, self._data.make_packer())
 
     def _windows_of(self, split: str) -> Iterable[Labelled]:
         if split == "val" and split not in self.splits:
@@ -160,4 +185,5 @@ class Pipeline:
     def _corpus(self, split: str, listing: Sequence[Listed]) -> Corpus:
         encoder = self._data.encoder_for_cache(split == "train")
         options = self.options if split == "train" else self.options.for_evaluation()
-        return Corpus([without_tag_files(entry, encoder) for entry in listing], encoder, options, scratch_folder(self))
+        listing = [without_tag_files(entry, encoder) for entry in listing]
+        return Corpus(listing, encoder, options, scratch_folder(self), self._order.ordering)

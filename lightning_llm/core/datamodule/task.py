@@ -64,6 +64,8 @@ class TaskDataModule(LightningDataModule):
         dedup: Train on only one copy of equal records.
         num_workers: Processes that collate for each rank. They never change a batch.
         window_size: How much of the files, as stored, is shuffled together. Memory follows it.
+        shuffle_buffer: How much of the files is in use at a time, for windows to draw from. Remote and compressed ones
+            wait in the cache. Default: 32 windows, but 16 to 48 files, and no more than `cache_limit` has room for.
         cache_dir: Where prepared data is kept. Default: `$LIGHTNING_LLM_CACHE`, else `~/.cache/lightning_llm`.
         cache_limit: The most disk space for the cache, such as `50GB`. Default: half of what it could take.
         max_bad_fraction: The share of malformed records to skip and report before the run stops.
@@ -96,6 +98,7 @@ class TaskDataModule(LightningDataModule):
         dedup: bool = False,
         num_workers: int = 0,
         window_size: int | str = "512MB",
+        shuffle_buffer: int | str | None = None,
         cache_dir: str | Path | None = None,
         cache_limit: int | str | None = None,
         max_bad_fraction: float = 0.01,
@@ -231,7 +234,8 @@ class TaskDataModule(LightningDataModule):
     def preview(self, count: int = 3) -> list[Sample]:
         """The first sequences of training, each a list of `(text, trained)`. A notebook, and `print`, show a table."""
         self._notice_edits()
-        steps = Stream(self.data_pipeline.stream().corpus, self.make_packer(), prefetch=False).steps(Cursor(), 1, 0, 1)
+        training = self.data_pipeline.stream()
+        steps = Stream(training.corpus, training.packer, prefetch=False).steps(Cursor(), 1, 0, 1)
         batches = (self._collate(True, each.read(), each.seed) for _, (each,) in steps)
         samples = (sample for batch in batches for sample in self.preview_of(batch))
         return Preview(islice(samples, max(count, 0)), self.roles)

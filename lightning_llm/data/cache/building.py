@@ -1,6 +1,6 @@
 """Reading a shard's files and encoding their records."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -35,21 +35,24 @@ class Built(NamedTuple):
     references: References
 
 
-def reader_of(shard: Shard, encoder: Encoder, path: Path, file: DataFile) -> Reader:
+def reader_of(shard: Shard, encoder: Encoder, path: Path, file: DataFile, line_index: Path | None = None) -> Reader:
     source = shard.source
-    reader = _with_tags(_stored_records(source, encoder, path, file), source, encoder, path, file)
+    reader = _with_tags(stored_reader(source, encoder, path, file, line_index), source, encoder, path, file)
     if not source.columns and source.transform is None:
         return reader
     assert not isinstance(source.transform, str), "listing a source resolves its transform"
     return ReshapedReader(reader, file.name, source.columns, source.transform)
 
 
-def _stored_records(source: Source, encoder: Encoder, path: Path, file: DataFile) -> Reader:
+def stored_reader(source: Source, encoder: Encoder, path: Path, file: DataFile, line_index: Path | None) -> Reader:
+    """The records as the file holds them, before tags, `columns` and `transform`."""
     if isinstance(file, MemoryFile):
         return file.records
     wanted = None if source.transform else encoder.fields(source)
     columns = wanted and (*wanted, *roots_of(source.columns or {}))
-    options = ReadOptions(source.encoding, source.sample_by, encoder.separator, columns, **limits_of(source))
+    options = ReadOptions(
+        source.encoding, source.sample_by, encoder.separator, columns, line_index, **limits_of(source)
+    )
     return open_reader(path, file.name, options)
 
 
@@ -69,13 +72,9 @@ def folder_of(file: DataFile) -> str:
     return str(Path(file.listed_at).parent) if isinstance(file, LocalFile) else ""
 
 
-def build(shard: Shard, encoder: Encoder, paths: Sequence[Path], only: int | None) -> Iterator[Built]:
-    """Part `only` of the shard's files, which lie at `paths`, or else each of their parts."""
-    records = (
-        (number, record)
-        for number, (file, path) in enumerate(zip(shard.files, paths, strict=True))
-        for record in reader_of(shard, encoder, path, file).records(shard.count, only)
-    )
+def build(shard: Shard, encoder: Encoder, readers: Iterable[Reader], only: int | None) -> Iterator[Built]:
+    """Part `only` of the shard's files, which `readers` read, or else each of their parts."""
+    records = ((number, each) for number, reader in enumerate(readers) for each in reader.records(shard.count, only))
     empty = set(range(shard.count) if only is None else [only])
     for part, of_part in groupby(records, key=lambda item: item[1].shard):
         builder, references = ShardBuilder(), References()

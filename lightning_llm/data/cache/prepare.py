@@ -7,27 +7,26 @@ from pathlib import Path
 
 from lightning_llm.console import Meter
 from lightning_llm.data.atomic import remove
-from lightning_llm.data.cache.building import Built, build, folder_of, reader_of
+from lightning_llm.data.cache.building import Built, build, folder_of, reader_of, stored_reader
 from lightning_llm.data.cache.folder import Cache
 from lightning_llm.data.cache.leases import Hold
 from lightning_llm.data.cache.prepared import PreparedShard
 from lightning_llm.data.cache.references import are_unchanged
 from lightning_llm.data.encoding import Encoder, RefersToFiles
-from lightning_llm.data.formats import file_kind
+from lightning_llm.data.formats import Reader, SkipsAhead, file_kind
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.planning.shards import Shard
 from lightning_llm.data.sources.files import DataFile, LocalFile, RemoteFile
 from lightning_llm.data.sources.remote.transfer import download
-from lightning_llm.data.sources.source import is_mixed, limits_of, reading_of, transform_of
+from lightning_llm.data.sources.source import limits_of, reading_of, transform_of
 from lightning_llm.data.threads import map_in_threads
 
 _DOWNLOADS_AT_ONCE = 8
-# What a table takes on disk besides its columns.
-TABLE_OVERHEAD = 2000
-# Prepared bytes for each stored byte, until a shard has been measured: that of a byte-level tokenizer on short texts.
-_ASSUMED_GROWTH = 3.0
-_MARGIN = 1.15
-_NOTES = 10_000
+# Reading a shard alone may mean skipping what lies before it. Beyond this many skips of a stretch, one pass is faster.
+_MOST_SKIPS = 4
+# A cache this many times a file has room for it beside the others that are in use.
+_ROOM_FOR_ONE_PASS = 200
+_READERS_KEPT = 64
 
 
 class Preparer:
@@ -39,6 +38,8 @@ class Preparer:
         self.measured: dict[int, tuple[float, int]] = {}
         """The stored and the prepared size of each shard that was met, by its number."""
         self._file_keys: dict[int, str] = {}
+        self._alone: dict[int, bool] = {}
+        self._readers: dict[int, Reader] = {}
         self._references_checked: set[str] = set()
 
     def hold(self, shards: Sequence[Shard]) -> Hold:
@@ -92,7 +93,8 @@ class Preparer:
             if (found := self.cached(shard)) is not None:
                 return found
             with self._on_disk(shard.files) as paths:
-                for built in build(shard, self.encoder, paths, only):
+                readers = (self._reader(shard, path, file) for path, file in zip(paths, shard.files, strict=True))
+                for built in build(shard, self.encoder, readers, only):
                     self._store(shard, built)
             return self.cached(shard)
 
@@ -101,11 +103,42 @@ class Preparer:
         file = shard.files[0]
         if shard.count == 1 or isinstance(file, RemoteFile):
             return shard.count == 1
-        file.require_unchanged()
-        return reader_of(shard, self.encoder, Path(file.path), file).seekable
+        if shard.first_of_file not in self._alone:
+            file.require_unchanged()
+            stored = stored_reader(shard.source, self.encoder, Path(file.path), file, None)
+            is_slow = isinstance(stored, SkipsAhead) and shard.count > _MOST_SKIPS * stored.starts
+            can_seek = stored.seekable and self._reader(shard, Path(file.path), file).seekable
+            self._alone[shard.first_of_file] = can_seek and not (is_slow and self._has_room_for(file))
+        return self._alone[shard.first_of_file]
+
+    def read_with_others(self, shards: Sequence[Shard]) -> list[Shard]:
+        """Those that come from a pass over their whole file, which should not be needed twice."""
+        return [shard for shard in shards if not self.is_read_alone(shard)]
+
+    def has_met_whole_files(self) -> bool:
+        """Whether a local file has turned out to be read in one pass."""
+        return not all(self._alone.values())
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_readers": {}}
+
+    def _has_room_for(self, file: DataFile) -> bool:
+        with self.cache.writing():
+            return file.size * _ROOM_FOR_ONE_PASS < self.cache.evictor.limit()
+
+    def _reader(self, shard: Shard, path: Path, file: DataFile) -> Reader:
+        """That of a large local file is kept, since making one takes as long as reading a small shard."""
+        if shard.count == 1 or isinstance(file, RemoteFile):
+            return reader_of(shard, self.encoder, path, file)
+        if shard.first_of_file not in self._readers:
+            if len(self._readers) == _READERS_KEPT:
+                del self._readers[next(iter(self._readers))]
+            index = self.cache.folder / "digests" / f"{digest(file.stamp)}.lines"
+            self._readers[shard.first_of_file] = reader_of(shard, self.encoder, path, file, index)
+        return self._readers[shard.first_of_file]
 
     def _key(self, shard: Shard, part: int | None) -> str:
-        first = shard.number - shard.index
+        first = shard.first_of_file
         if first not in self._file_keys:
             content, kinds = self.cache.content_digest(shard.files), [file_kind(file.name) for file in shard.files]
             folders = list(map(folder_of, shard.files)) if isinstance(self.encoder, RefersToFiles) else None
@@ -126,7 +159,7 @@ class Preparer:
         key = self._key(shard, built.part)
         if self.cache.get(key) is not None and self._references_hold(key):
             return
-        self.measured[shard.number - shard.index + built.part] = shard.size, built.table.nbytes
+        self.measured[shard.first_of_file + built.part] = shard.size, built.table.nbytes
         # First, so that a kill cannot leave new references beside an outdated table.
         remove(self.cache.use(f"{key}.arrow"))
         if isinstance(self.encoder, RefersToFiles):
@@ -160,17 +193,3 @@ def _require_unchanged(files: Sequence[DataFile]) -> None:
     for file in files:
         if isinstance(file, LocalFile):
             file.require_unchanged()
-
-
-def cache_needed(shards: Sequence[Shard], window_size: int, preparer: Preparer) -> int:
-    """Two windows, since the next is prepared while this one trains, and the largest download with all of its parts."""
-    stored, prepared = map(sum, zip((0, 0), *preparer.measured.values(), strict=True))
-    growth = prepared / stored if prepared else _ASSUMED_GROWTH
-    largest = max(shard.size for shard in shards)
-    lanes = len({shard.label if is_mixed(shard.source) else None for shard in shards})
-    whole_file = max((s.size * (s.count - 1) for s in shards if isinstance(s.files[0], RemoteFile)), default=0)
-    everything = sum(shard.size for shard in shards)
-    held = min(everything, 2 * window_size + lanes * (whole_file + largest * (2 if lanes > 1 else 1)))
-    tables = held / everything * len(shards) * TABLE_OVERHEAD
-    notes = _NOTES + 400 * sum(len(shard.files) for shard in shards if shard.index == 0)
-    return int((held * growth + tables) * _MARGIN + notes + max(download_size(shard.files) for shard in shards))

@@ -25,6 +25,8 @@ _INDEX = ("_length", "_targets", "_file", "_position")
 _COUNTS = ("dropped", "malformed", "changed", "missed")
 _HASH = np.dtype([("high", "<u8"), ("low", "<u4"), ("unused", "<u4")])
 _CHECKSUM_SIZE = 16
+# What a table takes on disk besides its columns.
+TABLE_OVERHEAD = 2000
 
 
 class ShardBuilder:
@@ -164,6 +166,10 @@ def read_table(path: Path) -> pa.RecordBatch | None:
             content = file.read_buffer()
     except (FileNotFoundError, NotADirectoryError):
         return None
+    return parse_table(content)
+
+
+def parse_table(content: pa.Buffer) -> pa.RecordBatch | None:
     body = content.slice(0, max(content.size - _CHECKSUM_SIZE, 0))
     if xxhash.xxh3_128_digest(body) != content.slice(body.size).to_pybytes():
         return None

@@ -51,7 +51,7 @@ def warm_cache(corpus: Corpus, part: int, parts: int, processes: int) -> Warmed:
 def _pieces_of_work(shards: Sequence[Shard], preparer: Preparer) -> list[int]:
     """For each shard, the number of its piece. The shards of a file that is read in one pass share one."""
     numbers: list[int] = []
-    for _, of_file in groupby(shards, key=lambda shard: shard.number - shard.index):
+    for _, of_file in groupby(shards, key=lambda shard: shard.first_of_file):
         first = next(of_file)
         start, step = numbers[-1] + 1 if numbers else 0, int(preparer.is_read_alone(first))
         numbers += [start + step * index for index in range(first.count)]

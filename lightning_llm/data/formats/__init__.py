@@ -11,7 +11,7 @@ from lightning_llm.data.formats.lines import whole_text
 from lightning_llm.data.formats.parquet import ParquetReader
 from lightning_llm.data.formats.pickles import PickleReader
 from lightning_llm.data.formats.plain_text import TextReader
-from lightning_llm.data.formats.records import Malformed, Reader, ReadOptions, Record, SampleBy, place
+from lightning_llm.data.formats.records import Malformed, Reader, ReadOptions, Record, SampleBy, SkipsAhead, place
 from lightning_llm.data.formats.stored import StoredFile, stand_in
 from lightning_llm.data.formats.webdataset import TarReader
 from lightning_llm.errors import UserError
@@ -22,9 +22,12 @@ __all__ = [
     "Reader",
     "Record",
     "SampleBy",
+    "SkipsAhead",
     "file_kind",
     "is_data_file",
+    "is_packed",
     "is_paperwork",
+    "is_plain_text",
     "open_reader",
     "place",
     "read_text",
@@ -61,6 +64,15 @@ def file_kind(name: str) -> str:
 def is_data_file(name: str) -> bool:
     """Whether a file that is found in a folder or by a glob is taken as data. Markdown has to be named."""
     return not is_paperwork(name) and _format(name) in _READERS.keys() - {".md"}
+
+
+def is_packed(name: str) -> bool:
+    """Whether a file is compressed as a whole."""
+    return file_kind(name).endswith((".gz", ".zst", ".tgz"))
+
+
+def is_plain_text(name: str) -> bool:
+    return _READERS.get(_format(name)) is TextReader
 
 
 def is_paperwork(name: str) -> bool:

@@ -3,9 +3,14 @@
 import codecs
 import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import BinaryIO
 
+import numpy as np
+import orjson
 import webencodings
 
+from lightning_llm.data.atomic import atomic
 from lightning_llm.data.formats.records import Malformed
 from lightning_llm.data.formats.stored import CHUNK, StoredFile
 from lightning_llm.errors import UserError
@@ -28,6 +33,8 @@ class TextFile:
         self._encoding = _encoding_of(first, stored)
         self._mark_size = len(codecs.BOM_UTF8) if first.startswith(codecs.BOM_UTF8) else 0
         self.seekable = stored.compression is None and self._encoding == "utf-8"
+        self._line_ends = [0]
+        """The number of line ends before each chunk, as far as they have been counted."""
         self.head = next(self.chunks(), b"")
         if not _mostly_decodes(self.head):
             raise self.wrong_encoding()
@@ -84,16 +91,31 @@ class TextFile:
         """The number of line ends before `offset`. A CRLF that is cut there is left for the reader to meet."""
         if not offset:
             return 0
-        ends, last = 0, b""
-        for chunk in self.chunks():
-            before = chunk[:offset]
-            ends += before.count(b"\n") - (last + chunk[:1] == b"\r\n")
-            if b"\r" in before:
-                ends += before.count(b"\r") - chunk.count(b"\r\n", 0, offset + 1)
-            offset, last = offset - len(chunk), chunk[-1:]
-            if offset < 0:
-                break
-        return ends
+        whole, rest = divmod(offset, CHUNK)
+        with self.stored.open() as file:
+            if len(self._line_ends) <= whole:
+                self._count_lines(file, whole)
+            return self._line_ends[whole] + self._line_ends_in(file, whole, rest)
+
+    def _count_lines(self, file: BinaryIO, chunks: int) -> None:
+        """Up to this many chunks. The counts are noted, or each shard would read all that lies before it."""
+        note = self.stored.options.line_index
+        if note is not None:
+            with suppress(OSError, ValueError):
+                self._line_ends = max(self._line_ends, orjson.loads(note.read_bytes()), key=len)
+        missing = range(len(self._line_ends) - 1, chunks)
+        for chunk in missing:
+            self._line_ends.append(self._line_ends[-1] + self._line_ends_in(file, chunk, CHUNK))
+        if note is not None and missing:
+            with suppress(OSError), atomic(note) as partial:
+                partial.write_bytes(orjson.dumps(self._line_ends))
+
+    def _line_ends_in(self, file: BinaryIO, chunk: int, size: int) -> int:
+        """In the first `size` bytes of a chunk. A CRLF counts where its LF lies."""
+        file.seek(self._mark_size + chunk * CHUNK)
+        data = file.read(size + 1)
+        ends = int(np.count_nonzero(np.frombuffer(data, np.uint8)[:size] == ord("\n")))
+        return ends + (data.count(b"\r", 0, size) - data.count(b"\r\n") if b"\r" in data else 0)
 
     def _transcoded(self) -> Iterator[bytes]:
         # A lone surrogate passes as invalid UTF-8, so that it spoils one record and not the file.

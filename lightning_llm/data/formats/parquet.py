@@ -26,6 +26,7 @@ class ParquetReader:
             self._columns = [name for name in file.schema_arrow.names if name.strip().lower() in wanted] or None
             texts = (field.name for field in file.schema_arrow if str(field.type).endswith("string"))
             self._unread = tuple(name for name in texts if self._columns and name not in self._columns)
+        self.starts = len(self._groups)
         if self._length != sum(rows for rows, _ in self._groups):
             raise stored.damaged("Parquet", "its counts of rows disagree")
         stored.check_expansion(sum(size for _, size in self._groups), self._size)

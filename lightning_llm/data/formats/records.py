@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 SampleBy = Literal["document", "paragraph", "line"]
 
@@ -20,6 +21,8 @@ class ReadOptions:
     """The id that ends a document in a flat array of ids."""
     columns: tuple[str, ...] | None = None
     """The fields that the task may use, in lower case. A columnar file that has any of them reads no others."""
+    line_index: Path | None = None
+    """Where a reader may note how many lines lie before each stretch of this file."""
     max_record_size: int = 256_000_000
     """The most bytes that one record may have."""
     max_compression_ratio: int = 1000
@@ -61,6 +64,15 @@ class Reader(Protocol):
 
     def records(self, count: int = 1, only: int | None = None) -> Iterator[Record]:
         """The records of all `count` shards, or of shard `only`. A shard may be empty."""
+
+
+@runtime_checkable
+class SkipsAhead(Protocol):
+    """A seekable reader that can begin only at a few places, and works its way from there to a shard."""
+
+    @property
+    def starts(self) -> int:
+        """The number of those places."""
 
 
 def place(name: str, position: int) -> str:

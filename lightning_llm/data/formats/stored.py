@@ -51,6 +51,8 @@ class StoredFile:
         with self.open() as file:
             if start:
                 file.seek(start)
+                # A small shard needs no more than the first few.
+                yield from filter(None, (file.read(max(CHUNK // part, 1)) for part in (64, 32, 16, 8, 4, 2)))
             yield from iter(lambda: file.read(CHUNK), b"")
 
     def open(self) -> BinaryIO:

@@ -35,6 +35,8 @@ class TarReader:
     any other under its extension.
     """
 
+    starts = 1
+
     def __init__(self, stored: StoredFile) -> None:
         self._stored = stored
         self.seekable = stored.compression is None

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from lightning_llm.data.planning.leftovers import Leftovers
 from lightning_llm.data.stats import DataStats
 
 
@@ -30,6 +31,8 @@ class Cursor:
     step_in_epoch: int = 0
     window_digest: str = ""
     """A digest of the window's examples, to tell whether `step_in_window` still means the same."""
+    leftovers: Leftovers | None = None
+    """What the window has from those before it."""
 
     def to_plain(self) -> dict[str, Any]:
         """The cursor as plain values for a checkpoint, without `DataStats.missed`, which only evaluation reads."""
@@ -38,4 +41,6 @@ class Cursor:
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Cursor":
         by_source = {label: DataStats(**stats) for label, stats in plain["start"]["tallies"].items()}
-        return cls(**{**plain, "start": WindowStart(**{**plain["start"], "tallies": by_source})})
+        start = WindowStart(**{**plain["start"], "tallies": by_source})
+        leftovers = Leftovers(**plain["leftovers"]) if plain.get("leftovers") else None
+        return cls(**{**plain, "start": start, "leftovers": leftovers})

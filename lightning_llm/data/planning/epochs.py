@@ -8,22 +8,29 @@ hand, so no source is read just to count it, and the epoch's last window settles
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-import numpy as np
-
-from lightning_llm.data.hashing import permutation
 from lightning_llm.data.planning.cursor import WindowStart
-from lightning_llm.data.planning.shards import Shard, epoch_order, window_edges
-from lightning_llm.data.planning.window import Selection, Window
-from lightning_llm.data.selection import Kept, Selector
+from lightning_llm.data.planning.lanes import Lane
+from lightning_llm.data.planning.ordering import Ordering, Windows
+from lightning_llm.data.planning.shards import Shard
+from lightning_llm.data.planning.window import Window
+from lightning_llm.data.selection import Selector
 from lightning_llm.data.sources.source import is_mixed
 from lightning_llm.data.stats import DataStats
 from lightning_llm.errors import UserError
 
 Stretch = tuple[Sequence[Shard], int, int]
 """Shards in an epoch's order, and the start and stop of some of them."""
+
+
+class Sample(NamedTuple):
+    """Where held-out records come from."""
+
+    trained: list[Shard]
+    """The first window, if it trains before they are drawn."""
+    openings: Iterator[list[Stretch]]
 
 
 class Taken(NamedTuple):
@@ -37,13 +44,11 @@ class Taken(NamedTuple):
 
 @dataclass(frozen=True)
 class EachOnce:
-    shards: Sequence[Shard]
-    window_size: int
-    seed: int | None
+    ordering: Ordering
 
     def take(self, start: WindowStart, selector: Selector) -> Taken:
-        order = epoch_order(self.shards, self.seed, start.epoch)
-        first, stop = window_edges(order, self.window_size)[start.window : start.window + 2]
+        order, edges = self.ordering.windows(start.epoch)
+        first, stop = edges[start.window : start.window + 2]
         kept = selector.keep(order, first, stop)
         stats = [
             (shard.label, left_out + DataStats(len(selection.rows), int(selection.lengths.sum())))
@@ -54,114 +59,35 @@ class EachOnce:
 
     def openings(self) -> Iterator[list[Stretch]]:
         """All shards, in groups, as the first epoch meets them."""
-        order = epoch_order(self.shards, self.seed, 0)
-        return ([(order, first, stop)] for first, stop in pairwise(window_edges(order, self.window_size)))
+        return _stretches(self.ordering.windows(0))
 
-
-class _Lane:
-    """One lane while a window is taken. Its place is four integers: shard, row in it, records and tokens so far."""
-
-    def __init__(self, shards: Sequence[Shard], seed: int | None, epoch: int, selector: Selector, place: Sequence[int]):
-        self.source = shards[0].source
-        self.visit, self.row, self.records, self.tokens = place
-        self.selections: list[Selection] = []
-        self.stats: list[tuple[str, DataStats]] = []
-        self._shards, self._seed, self._epoch, self._selector = shards, seed, epoch, selector
-        self._order: tuple[int, list[Shard]] = -1, []
-
-    @property
-    def seen_once(self) -> bool:
-        return self.visit >= len(self._shards)
-
-    def per_byte(self) -> tuple[float, float]:
-        """Records and tokens for each stored byte, judged by the shard in hand."""
-        shard, kept = self._head()
-        if not kept.records:
-            return 1 / shard.size, 1.0
-        return kept.records / shard.size, float(kept.selection.shard.lengths.sum()) / shard.size
-
-    def unseen_tokens(self) -> float:
-        """An estimate for the rest of the first pass, which is exact within its last shard."""
-        if self.seen_once:
-            return 0
-        _, kept = self._head()
-        later = sum(shard.size for shard in self._order[1][self.visit + 1 :])
-        return float(kept.selection.lengths[self.row :].sum()) + later * self.per_byte()[1]
-
-    def read(self, *, records: float = math.inf, tokens: float = math.inf, repeat: bool) -> None:
-        """Go on until the epoch has this many records, or is as near as it can get to this many tokens."""
-        if not self.seen_once and self.records < records:
-            records_a_byte, tokens_a_byte = self.per_byte()
-            self._open_ahead(min((records - self.records) / records_a_byte, (tokens - self.tokens) / tokens_a_byte))
-        while self.records < records and (repeat or not self.seen_once):
-            if self.seen_once and self.records == 0:
-                raise UserError(f"No record of {self.source} is left to meet its weight or quota with.")
-            shard, kept = self._head()
-            lengths = kept.selection.lengths[self.row :]
-            nearest = int(np.searchsorted(np.cumsum(lengths) - lengths / 2, tokens - self.tokens))
-            count = int(min(nearest, records - self.records))
-            self._advance(shard, kept, count)
-            if count < len(lengths):
-                return
-
-    def close_quota(self) -> None:
-        if not self.seen_once and self.row:
-            shard, kept = self._head()
-            self.stats.append((shard.label, DataStats(dropped={"over quota": len(kept.selection.rows) - self.row})))
-
-    def _open_ahead(self, size: float) -> None:
-        """Shards that will be read are opened together: ranks share the work, and the ledger is read once."""
-        later = np.cumsum([shard.size for shard in self._order[1][self.visit + 1 :]])
-        self._selector.keep(self._order[1], self.visit, self.visit + 1 + int(np.searchsorted(later, size, "right")))
-
-    def _advance(self, shard: Shard, kept: Kept, count: int) -> None:
-        rows = kept.selection.rows
-        taken = kept.selection._replace(rows=rows[self.row : self.row + count])
-        tokens = int(taken.lengths.sum())
-        if self.seen_once:
-            self.stats.append((shard.label, DataStats(repeated_records=count, repeated_tokens=tokens)))
-        else:
-            entered = self.row == 0 and (count > 0 or len(rows) == 0)
-            self.stats.append((shard.label, DataStats(count, tokens) + (kept.left_out if entered else DataStats())))
-        self.selections += [taken] if count else []
-        self.records, self.tokens, self.row = self.records + count, self.tokens + tokens, self.row + count
-        if self.row == len(rows):
-            self.visit, self.row = self.visit + 1, 0
-
-    def _head(self) -> tuple[Shard, Kept]:
-        """The shard in hand, with its rows in this pass's order."""
-        lap, index = divmod(self.visit, len(self._shards))
-        if self._order[0] != lap:
-            self._order = lap, epoch_order(self._shards, self._seed, self._epoch, lap, self._shards[0].number)
-        shard = self._order[1][index]
-        (kept,) = self._selector.keep(self._order[1], index, index + 1)
-        rows = kept.selection.rows
-        shuffled = rows[permutation(len(rows), self._seed, "rows", self._epoch, lap, shard.number)]
-        return shard, kept._replace(selection=kept.selection._replace(rows=shuffled))
+    def sample(self) -> Sample:
+        trained, windows = self.ordering.sample()
+        return Sample(trained, _stretches(windows))
 
 
 @dataclass(frozen=True)
 class Mix:
-    shards: Sequence[Shard]
-    window_size: int
-    seed: int | None
+    ordering: Ordering
 
     def __post_init__(self) -> None:
-        sources = [shard.source for shard in self.shards]
+        sources = [shard.source for shard in self.ordering.shards]
         if any(source.weight for source in sources) and (bare := [s for s in sources if not is_mixed(s)]):
             raise UserError(f"{bare[0]} has no weight, but other sources have one. Give it a weight or a quota.")
 
     def take(self, start: WindowStart, selector: Selector) -> Taken:
-        groups = self._lanes()
-        clock, *places = start.places or [0] * (1 + 4 * len(groups))
-        lanes = [_Lane(g, self.seed, start.epoch, selector, places[4 * n : 4 * n + 4]) for n, g in enumerate(groups)]
+        ordering = self.ordering
+        clock, *places = start.places or [0] * (1 + 4 * len(ordering.lanes))
+        lanes = [
+            Lane(shards, ordering, start.epoch, selector, places[4 * number : 4 * number + 4])
+            for number, shards in enumerate(ordering.lanes)
+        ]
         weighted = [lane for lane in lanes if lane.source.weight]
         whole = sum(lane.source.weight or 0 for lane in weighted)
         shares = {lane: (lane.source.weight or 0) / whole for lane in weighted}
         span = max((lane.unseen_tokens() / share for lane, share in shares.items()), default=0)
-        windows = max(
-            1, math.ceil(sum(_owed_bytes(lane, shares.get(lane, 0) * span) for lane in lanes) / self.window_size)
-        )
+        size = ordering.window_size if start.window else ordering.first_window_of_mix(start.epoch)
+        windows = max(1, math.ceil(sum(_owed_bytes(lane, shares.get(lane, 0) * span) for lane in lanes) / size))
         for lane in lanes:
             if lane.source.quota:
                 lane.read(records=lane.records + math.ceil((lane.source.quota - lane.records) / windows), repeat=True)
@@ -181,17 +107,20 @@ class Mix:
         )
 
     def openings(self) -> Iterator[list[Stretch]]:
-        orders = [epoch_order(shards, self.seed, 0, 0, shards[0].number) for shards in self._lanes()]
-        for index in range(max(map(len, orders))):
-            yield [(order, index, index + 1) for order in orders if index < len(order)]
+        ordering = self.ordering
+        laps = [(ordering.lap(lane, 0, 0), ordering.share_of_sample(lane)) for lane in ordering.lanes]
+        for turn in range(max(-(-len(order) // count) for order, count in laps)):
+            yield [(order, turn * n, min((turn + 1) * n, len(order))) for order, n in laps if turn * n < len(order)]
 
-    def _lanes(self) -> list[list[Shard]]:
-        mixed = groupby((shard for shard in self.shards if is_mixed(shard.source)), key=lambda shard: shard.label)
-        plain = [shard for shard in self.shards if not is_mixed(shard.source)]
-        return [list(shards) for _, shards in mixed] + ([plain] if plain else [])
+    def sample(self) -> Sample:
+        return Sample([], self.openings())
 
 
-def _owed_bytes(lane: _Lane, tokens_by_weight: float) -> float:
+def _stretches(windows: Windows) -> Iterator[list[Stretch]]:
+    return ([(windows.order, first, stop)] for first, stop in pairwise(windows.edges))
+
+
+def _owed_bytes(lane: Lane, tokens_by_weight: float) -> float:
     """About how much of its files a lane must still read in this epoch."""
     if lane.source.quota:
         owed = lane.source.quota - lane.records
@@ -200,7 +129,7 @@ def _owed_bytes(lane: _Lane, tokens_by_weight: float) -> float:
     return owed_tokens / lane.per_byte()[1] if owed_tokens else 0
 
 
-def _read_by_weight(shares: dict[_Lane, float], clock: int, step: float) -> int:
+def _read_by_weight(shares: dict[Lane, float], clock: int, step: float) -> int:
     """Move the clock, the epoch's tokens by weight, on by `step`, or only until every source has been seen once."""
     unseen = [lane for lane in shares if not lane.seen_once]
     for lane in unseen:

@@ -1,6 +1,6 @@
 """Ways to lay a window's records out in micro-batches. They see lengths only."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -47,7 +47,7 @@ class Layout(Concatenation):
 
 class Packer(Protocol):
     def pack(self, lengths: Ints, targets: Ints, seed: int | None) -> Layout:
-        """Lay out at least one record, in file order if there is no seed."""
+        """Lay out at least one record, in file order if there is no seed. Only the last micro-batch may be small."""
 
     def for_evaluation(self) -> "Packer":
         """The same, but with every target counted once."""
@@ -63,50 +63,11 @@ class WholeRecords:
         require_positive(batch_tokens=self.batch_tokens)
 
     def pack(self, lengths: Ints, targets: Ints, seed: int | None) -> Layout:
-        order, offsets = _line_up(lengths, seed)
-        reach = np.searchsorted(offsets, offsets[:-1] + self.batch_tokens, side="right") - 1
-        edges = [0]
-        while edges[-1] < len(order):
-            edges.append(max(int(reach[edges[-1]]), edges[-1] + 1))
-        return Layout(order, offsets, offsets[:-1], offsets[1:], targets[order], np.array(edges))
+        order, offsets = line_up(lengths, seed)
+        return Layout(order, offsets, offsets[:-1], offsets[1:], targets[order], next_fit(offsets, self.batch_tokens))
 
     def for_evaluation(self) -> Packer:
         return self
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """Cuts the line of documents into blocks of `max_length`, one every `stride` tokens. The last may be shorter.
-
-    Every token is a target but the first of a block and, with `isolate_documents`, the first of a document.
-    """
-
-    max_length: int
-    batch_tokens: int
-    stride: int | None
-    isolate_documents: bool
-
-    def __post_init__(self) -> None:
-        require_positive(max_length=self.max_length, batch_tokens=self.batch_tokens, stride=self.stride)
-        if self.max_length < 2:
-            raise UserError("max_length is 1, which leaves nothing to predict. It must be at least 2.")
-        require_room(self.max_length, self.batch_tokens)
-        if self.stride is not None and self.stride > self.max_length:
-            raise UserError(f"stride is {self.stride}, above max_length ({self.max_length}), which would skip text.")
-
-    def pack(self, lengths: Ints, targets: Ints, seed: int | None) -> Layout:
-        order, offsets = _line_up(lengths, seed)
-        stride = self.stride or self.max_length
-        count = 1 + max(0, -(-(int(offsets[-1]) - self.max_length) // stride))
-        # Shuffled, so that a long document does not fill a whole step.
-        starts = permutation(count, seed, "blocks") * stride
-        stops = np.minimum(starts + self.max_length, offsets[-1])
-        sequences = offsets.searchsorted(stops) - offsets.searchsorted(starts + 1) + 1 if self.isolate_documents else 1
-        edges = np.append(np.arange(0, count, self.batch_tokens // self.max_length), count)
-        return Layout(order, offsets, starts, stops, stops - starts - sequences, edges)
-
-    def for_evaluation(self) -> Packer:
-        return replace(self, stride=None)
 
 
 def default_budget(batch_tokens: int | None, max_length: int) -> int:
@@ -121,6 +82,16 @@ def require_room(max_length: int, batch_tokens: int) -> None:
         )
 
 
-def _line_up(lengths: Ints, seed: int | None) -> tuple[Ints, Ints]:
+def next_fit(offsets: Ints, capacity: int) -> Ints:
+    """The edges of runs of items that each hold as many as fit, and at least one."""
+    reach = np.searchsorted(offsets, offsets[:-1] + capacity, side="right") - 1
+    edges = [0]
+    while edges[-1] < len(reach):
+        edges.append(max(int(reach[edges[-1]]), edges[-1] + 1))
+    return np.array(edges)
+
+
+def line_up(lengths: Ints, seed: int | None) -> tuple[Ints, Ints]:
+    """The records in a seeded order, and their offsets when they lie end to end in it."""
     order = permutation(len(lengths), seed, "records")
     return order, np.concatenate([[0], np.cumsum(lengths[order])])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_llm.data.hashing import Ints, permutation
-from lightning_llm.data.planning.packing import Layout, Packer, RecordSlice
+from lightning_llm.data.planning.packing import Layout, RecordSlice
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,14 @@ class Plan:
     tokens: Ints
     """[steps, batches_per_step]"""
     shortest_unit: int
+    left_over: Ints
+    """The units that are in no step, and join the next window."""
+
+    @classmethod
+    def of(cls, layout: Layout, batches: Ints, left_over: Ints) -> "Plan":
+        sizes = layout.stops - layout.starts
+        shortest = int(sizes.argmin())
+        return cls(layout, batches, _sums(layout.targets, batches), _sums(sizes, batches), shortest, left_over)
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -31,13 +39,19 @@ class Plan:
         return [self.layout.spans(unit) for unit in units]
 
 
-def plan_window(lengths: Ints, targets: Ints, packer: Packer, batches_per_step: int, seed: int | None) -> Plan:
-    """Plan at least one record. Without a seed everything stays in file order."""
-    layout = packer.pack(lengths, targets, seed)
+def plan_window(layout: Layout, batches_per_step: int, seed: int | None, *, is_last: bool = True) -> Plan:
+    """Full steps, and what remains: as a small step in an epoch's last window, and as leftovers in any other.
+
+    Without a seed everything stays in file order.
+    """
     batches = np.stack([layout.edges[:-1], layout.edges[1:]], axis=1)
-    batches = _fill_last_step(batches[permutation(len(batches), seed, "batches")], batches_per_step)
-    sizes = layout.stops - layout.starts
-    return Plan(layout, batches, _sums(layout.targets, batches), _sums(sizes, batches), int(sizes.argmin()))
+    # The packer's last micro-batch is the one that may be small.
+    batches[:-1] = batches[permutation(len(batches) - 1, seed, "batches")]
+    full, rest = np.split(batches, [(len(batches) - 1) // batches_per_step * batches_per_step])
+    if is_last:
+        full, rest = np.concatenate([full, fill_last_step(rest, batches_per_step)]), rest[:0]
+    left_over = np.concatenate([np.empty(0, np.int64), *(np.arange(*batch) for batch in rest)])
+    return Plan.of(layout, full.reshape(-1, batches_per_step, 2), left_over)
 
 
 def slots_of_rank(batches_per_step: int, rank: int, world_size: int) -> range:
@@ -45,7 +59,7 @@ def slots_of_rank(batches_per_step: int, rank: int, world_size: int) -> range:
     return range(rank, -(-batches_per_step // world_size) * world_size, world_size)
 
 
-def _fill_last_step(batches: Ints, batches_per_step: int) -> Ints:
+def fill_last_step(batches: Ints, batches_per_step: int) -> Ints:
     """Halve the last micro-batches until the count is a multiple of a step. Fillers make up what halving cannot."""
     while missing := -len(batches) % batches_per_step:
         divisible = np.flatnonzero(batches[:, 1] - batches[:, 0] > 1)[-missing:]
@@ -56,7 +70,7 @@ def _fill_last_step(batches: Ints, batches_per_step: int) -> Ints:
         second_halves = np.stack([middles, batches[divisible, 1]], axis=1)
         batches[divisible, 1] = middles
         batches = np.insert(batches, divisible + 1, second_halves, axis=0)
-    return batches.reshape(-1, batches_per_step, 2)
+    return batches
 
 
 def _sums(values: Ints, batches: Ints) -> Ints:

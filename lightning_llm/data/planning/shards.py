@@ -1,16 +1,16 @@
-"""Files as shards of about one size, and the order in which an epoch meets them. Needs only a listing."""
+"""Files as shards: the parts in which they are prepared, and of which windows are made. Needs only a listing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from functools import cached_property
 
 import numpy as np
 
-from lightning_llm.data.hashing import permutation
 from lightning_llm.data.sources.files import DataFile
-from lightning_llm.data.sources.source import Source
+from lightning_llm.data.sources.source import Source, is_mixed
 
-SHARDS_IN_A_WINDOW = 8
+Listing = Sequence[tuple[Source, str, Sequence[DataFile]]]
+"""Each source with its label and its files."""
 
 
 @dataclass(frozen=True)
@@ -24,51 +24,49 @@ class Shard:
     index: int = 0
     count: int = 1
 
-    @property
+    @cached_property
     def size(self) -> float:
         return max(sum(file.size for file in self.files), 1) / self.count
 
+    @property
+    def lane(self) -> str | None:
+        return lane_of(self.source, self.label)
 
-def cut_into_shards(listing: Sequence[tuple[Source, str, Sequence[DataFile]]], shard_size: int) -> list[Shard]:
+    @property
+    def first_of_file(self) -> int:
+        """The number of its file's first shard."""
+        return self.number - self.index
+
+
+def lane_of(source: Source, label: str) -> str | None:
+    """In a mix each source with a weight or a quota is a lane, and all others together are one."""
+    return label if is_mixed(source) else None
+
+
+def cut_into_shards(listing: Listing, bundle_size: int, part_size: Callable[[Shard], int]) -> list[Shard]:
+    """Small files are bundled up to `bundle_size`, and a large one is cut into equal parts of at most `part_size`."""
     shards: list[Shard] = []
     for source, label, files in listing:
-        for bundle in _bundles(files, shard_size):
-            count = max(1, -(-bundle[0].size // shard_size))
+        for bundle in _bundles(files, bundle_size):
             first = len(shards)
+            count = max(1, -(-bundle[0].size // part_size(Shard(first, source, label, bundle))))
             shards += [Shard(first + index, source, label, bundle, index, count) for index in range(count)]
     return shards
-
-
-def epoch_order(shards: Sequence[Shard], seed: int | None, *purpose: object) -> list[Shard]:
-    """File order without a seed. With one, files are shuffled and sources are spread evenly over the epoch.
-
-    A file's shards stay together, so that a file that must be fetched or unpacked whole is needed only once.
-    """
-    if seed is None:
-        return list(shards)
-    placed: list[tuple[float, list[Shard]]] = []
-    for number, (_, of_source) in enumerate(groupby(shards, key=lambda shard: shard.label)):
-        files = [list(parts) for _, parts in groupby(of_source, key=lambda shard: shard.number - shard.index)]
-        offset = permutation(1024, seed, "source", number, *purpose)[0] / 1024
-        for rank, index in enumerate(permutation(len(files), seed, "files", number, *purpose)):
-            parts = files[index]
-            inner = permutation(len(parts), seed, "parts", parts[0].number, *purpose) if len(parts) > 1 else [0]
-            placed.append(((rank + offset) / len(files), [parts[i] for i in inner]))
-    return [shard for _, parts in sorted(placed, key=lambda item: item[0]) for shard in parts]
 
 
 def window_edges(order: Sequence[Shard], window_size: int) -> list[int]:
     """Cuts `order` into runs of about equal size, so that the last window is no small remainder."""
     sizes = np.array([shard.size for shard in order])
-    count = np.ceil(sizes.sum() / window_size)
+    # Rounded, or the parts of files that fill a window exactly could add up to a hair more.
+    count = np.ceil(sizes.sum().round() / window_size)
     numbers = ((np.cumsum(sizes) - sizes / 2) * count / sizes.sum()).astype(int)
     return [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(order)]
 
 
-def rest_of_file(order: Sequence[Shard], index: int) -> list[Shard]:
-    """The shards of the file at `index` that follow it."""
-    shard = order[index]
-    return [later for later in order[index + 1 : index + shard.count] if later.files is shard.files]
+def rest_of_files(order: Sequence[Shard], stop: int) -> list[Shard]:
+    """The shards from `stop` on of the files that have one before it."""
+    begun = {shard.first_of_file for shard in order[:stop] if shard.count > 1}
+    return [shard for shard in order[stop:] if shard.first_of_file in begun] if begun else []
 
 
 def _bundles(files: Sequence[DataFile], shard_size: int) -> Iterator[tuple[DataFile, ...]]:

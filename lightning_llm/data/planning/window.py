@@ -1,6 +1,7 @@
 """A window: the examples that are shuffled and packed together."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -62,12 +63,32 @@ class Window:
         window._rows, window._owners = window._rows[order], window._owners[order]
         return window
 
+    def after(self, leftovers: PreparedShard) -> "Window":
+        """The same window, with these records before its own."""
+        window, count = copy(self), len(leftovers)
+        window.lengths = np.concatenate([leftovers.lengths, self.lengths])
+        window.targets = np.concatenate([leftovers.targets, self.targets])
+        window._records = [*self._records, leftovers]
+        window._rows = np.concatenate([np.arange(count), self._rows])
+        window._owners = np.concatenate([np.full(count, len(self._records), np.int32), self._owners])
+        return window
+
     def __len__(self) -> int:
         return len(self._rows)
 
     def columns(self, record: int) -> Columns:
         return self._records[int(self._owners[record])].columns(int(self._rows[record]))
 
+    def piece(self, record: int, start: int, stop: int) -> Columns:
+        columns = self.columns(record)
+        if stop - start == self.lengths[record]:
+            return columns
+        # A single value is of the whole record, and stays with each of its pieces.
+        return {name: values if len(values) == 1 else values[start:stop] for name, values in columns.items()}
+
+    def origin(self, record: int) -> tuple[str, int]:
+        """The file and the position that a record came from."""
+        return self._records[int(self._owners[record])].origin(int(self._rows[record]))
+
     def place(self, record: int) -> str:
-        """The file and line of a record."""
-        return place(*self._records[self._owners[record]].origin(int(self._rows[record])))
+        return place(*self.origin(record))

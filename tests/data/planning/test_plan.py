@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_llm.data.hashing import permutation
-from lightning_llm.data.planning.packing import Blocks, WholeRecords
+from lightning_llm.data.planning.best_fit import WholeDocuments, best_fit
+from lightning_llm.data.planning.packing import WholeRecords
 from lightning_llm.data.planning.plan import plan_window, slots_of_rank
 from lightning_llm.errors import UserError
 
@@ -22,14 +23,14 @@ sizes = st.integers(1, 8) | st.integers(1, 1024)
 def blocks(draw, overlapping=False):
     max_length = draw(st.integers(2, 40))
     stride = draw(st.integers(1, max_length)) if overlapping else None
-    return Blocks(max_length, draw(st.integers(max_length, 200)), stride, draw(st.booleans()))
+    return WholeDocuments(max_length, draw(st.integers(max_length, 200)), stride, draw(st.booleans()))
 
 
 packers = blocks() | st.integers(70, 300).map(WholeRecords)
 
 
 def plan_of(lengths, packer, batches_per_step, seed):
-    return plan_window(lengths, lengths - 1, packer, batches_per_step, seed)
+    return plan_window(packer.pack(lengths, lengths - 1, seed), batches_per_step, seed)
 
 
 def as_trained(plan, world_size):
@@ -80,7 +81,8 @@ def test_the_plan_knows_each_steps_targets(lengths, packer, batches_per_step, se
 def test_fillers_come_only_when_nothing_is_left_to_split(lengths, packer, batches_per_step, seed):
     steps = as_trained(plan_of(lengths, packer, batches_per_step, seed), 1)
     if any(len(step) < batches_per_step for step in steps):
-        assert all(len(batch) == 1 for step in steps for batch in step.values())
+        assert all(len(step) == batches_per_step for step in steps[:-1])
+        assert all(len(batch) == 1 for batch in steps[-1].values())
 
 
 @given(lengths, packers, st.integers(1, 9))
@@ -91,14 +93,29 @@ def test_without_a_seed_tokens_come_in_file_order(lengths, packer, batches_per_s
     assert tokens == sorted(tokens)
 
 
-@given(lengths, blocks(overlapping=True))
-def test_blocks_start_a_stride_apart_and_the_last_reaches_the_end(lengths, packer):
-    line = [(record, index) for record, length in enumerate(lengths) for index in range(length)]
-    expected, start = [line[: packer.max_length]], 0
-    while start + packer.max_length < len(line):
-        start += packer.stride
-        expected.append(line[start : start + packer.max_length])
-    assert [tokens_of(unit) for unit in all_units(plan_of(lengths, packer, 2, None))] == expected
+@given(lengths, blocks() | blocks(overlapping=True), seeds)
+def test_only_a_document_that_is_too_long_is_cut_into_pieces_a_stride_apart(lengths, packer, seed):
+    expected = []
+    for record, length in enumerate(lengths):
+        start = 0
+        while start + packer.max_length < length:
+            expected.append((record, start, start + packer.max_length))
+            start += packer.stride or packer.max_length
+        expected.append((record, start, length))
+    units = all_units(plan_of(lengths, packer, 2, seed))
+    assert sorted(span for unit in units for span in unit) == expected
+    assert all(len(tokens_of(unit)) <= packer.max_length for unit in units)
+
+
+@given(lengths, st.integers(70, 150))
+def test_best_fit_fills_bins_as_the_textbooks_loop_does(sizes, capacity):
+    used = []
+    for size in sorted(sizes, reverse=True):
+        if fitting := [each for each in used if each + size <= capacity]:
+            used[used.index(max(fitting))] += size
+        else:
+            used.append(size)
+    assert sorted(np.bincount(best_fit(sizes, capacity), sizes)) == sorted(used)
 
 
 @given(lengths, st.integers(70, 300), seeds)
@@ -114,9 +131,19 @@ def test_three_records_keep_1024_ranks_in_step():
     assert plan.units(0, 1000) == [[(2, 0, 2)]]
 
 
-def test_the_last_steps_share_a_remainder():
+def test_only_the_last_step_is_small():
     plan = plan_of(np.full(9 * 8, 10), WholeRecords(80), 8, None)
-    assert plan.tokens.sum(axis=1).tolist() == [400, 320]
+    assert plan.tokens.tolist() == [[80] * 8, [10] * 8]
+
+
+@given(lengths, packers, st.integers(1, 9), seeds)
+def test_a_window_that_is_not_the_last_passes_on_at_most_a_step_and_loses_nothing(lengths, packer, count, seed):
+    plan = plan_window(packer.pack(lengths, lengths - 1, seed), count, seed, is_last=False)
+    passed_on = [token for unit in plan.left_over for token in tokens_of(plan.layout.spans(unit))]
+    trained = [token for unit in all_units(plan) for token in tokens_of(unit)]
+    assert sorted(trained + passed_on) == [(record, i) for record, length in enumerate(lengths) for i in range(length)]
+    assert len(passed_on) <= count * packer.batch_tokens
+    assert plan.tokens.all()
 
 
 def test_a_shuffle_is_even_and_is_the_same_everywhere():
@@ -140,11 +167,11 @@ def test_a_shuffle_is_even_and_is_the_same_everywhere():
 )
 def test_a_budget_that_cannot_work_is_refused_by_name(arguments, message):
     with pytest.raises(UserError, match=message):
-        Blocks(*arguments, True)
+        WholeDocuments(*arguments, True)
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize("packer", [Blocks(2048, 8192, None, True), WholeRecords(8192)])
+@pytest.mark.parametrize("packer", [WholeDocuments(2048, 8192, None, True), WholeRecords(8192)])
 def test_five_million_records_are_all_planned(packer):
     lengths = np.random.default_rng(0).integers(1, 1000, 5_000_000)
     plan = plan_of(lengths, packer, 1024, 0)
