@@ -13,6 +13,7 @@ from .tasks.dpo.data import DPODataModule as DPODataModule
 from .tasks.dpo.module import DPOModule as DPOModule
 from .tasks.grpo.data import GRPODataModule as GRPODataModule
 from .tasks.grpo.module import GRPOModule as GRPOModule
+from .tasks.grpo.rewards import exact_match as exact_match
 from .tasks.grpo.rewards import length_reward as length_reward
 from .tasks.grpo.rewards import numeric_answer_reward as numeric_answer_reward
 from .tasks.grpo.rewards import think_format_reward as think_format_reward

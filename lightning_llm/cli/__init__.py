@@ -18,10 +18,12 @@ _COMMANDS = {
     "init": ("init", "Write the shipped configs into a folder."),
     "inspect": ("inspect", "Read a config's data, and show what training would get."),
     "prepare": ("prepare", "Fill the cache ahead of a run."),
+    "score": ("score", "Give each record's loss under a run's model, and show the worst."),
+    "evaluate": ("evaluate", "Run lm_eval's benchmarks on runs or exports, side by side."),
     "export": ("export", "Turn a run or a checkpoint into a transformers folder."),
-    "generate": ("generate", "Continue a prompt with an exported model."),
+    "generate": ("generate", "Chat with an exported model, or have it continue a prompt."),
     "transcribe": ("transcribe", "Turn speech into text with an exported recogniser."),
-    "plot": ("plot", "Draw the curves of one or more runs."),
+    "plot": ("plot", "Draw the curves of one or more runs, or write a page about them."),
 }
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 

@@ -149,13 +149,13 @@ class DataConfig(Config):
     _required = ("data",)
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--trainer", type=dict[str, Any] | None, help="Ignored, so that any config serves.")
+        parser.add_argument("--trainer", type=dict[str, Any] | None, help="No Trainer is made from it.")
         parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)
         parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
 
     def data(self) -> TaskDataModule:
-        self.config.trainer = None
-        built = self.build()
+        trainer, self.config.trainer = self.config.trainer, None
+        built, self.config.trainer = self.build(), trainer
         if not isinstance(built.data, TaskDataModule):
             raise UserError(f"data is a {type(built.data).__name__}, which is no DataModule of lightning_llm.")
         if built.get("model") is not None:

@@ -36,5 +36,5 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
             export_checkpoint(checkpoint, folder)
         else:
             model, tokenizer = restore(checkpoint, options.trust_remote_code)
-            save_model(model, tokenizer, folder, Extras.of(state), adapter=options.adapter)
+            save_model(model, tokenizer, folder, Extras.of(state), state.get("card", {}), adapter=options.adapter)
     print(f"Wrote the model after step {checkpoint['global_step']:,} to {options.folder}")

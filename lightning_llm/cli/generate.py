@@ -1,18 +1,20 @@
 """`lightning-llm generate`."""
 
 import argparse
-from collections.abc import Sequence
-from pathlib import Path
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from lightning_llm.cli.terminal import loading_libraries, usable_device
+from lightning_llm.console import printable, say
 from lightning_llm.errors import UserError
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(f"lightning-llm {command}", description=summary)
     parser.add_argument("model", metavar="DIR", help="An export, an adapter, a finished run, or a Hub name.")
-    parser.add_argument("--prompt", required=True, help="A question, or text to continue.")
+    parser.add_argument("--prompt", help="A question, or text to continue. Without it, a chat in the terminal.")
     parser.add_argument("--image", action="append", help="A file to show an image-text model. It may be repeated.")
     parser.add_argument("--system", help="The system prompt of a chat.")
     parser.add_argument(
@@ -29,36 +31,48 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
 
     with loading_libraries():
-        from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
-
-        from lightning_llm.console import printable
+        from lightning_llm.cli.models import load
         from lightning_llm.modeling.generation.replies import complete, reply
-        from lightning_llm.modeling.loading.exports import is_recogniser, notes_of
-        from lightning_llm.modeling.loading.source import ModelSource, export_in
-        from lightning_llm.modeling.packed.image_text import needs_images
 
     device = usable_device(options.device)
-    name = export_in(options.model)
-    if is_recogniser(folder := Path(name).expanduser()):
-        raise UserError(f"{folder} is a speech model. Use lightning-llm transcribe.")
-    source = ModelSource(name, model_kwargs={"trust_remote_code": options.trust_remote_code})
-    sees = options.image or needs_images(source)
-    model: Any = source.build(AutoModelForImageTextToText if sees else AutoModelForCausalLM, None)
-    model.to(device)
-    tokenizer = source.tokenizer(name)
-    sampling = {key: getattr(options, key) for key in ("max_new_tokens", "temperature", "top_p", "seed")}
-    if shown := _shown(name, options.image or []) if sees else None:
+    loaded = load(options.model, device, bool(options.image), trust_remote_code=options.trust_remote_code)
+    model, tokenizer, variables = loaded.model, loaded.tokenizer, loaded.notes.get("chat_template_kwargs")
+    sampling = {key: getattr(options, key) for key in ("max_new_tokens", "temperature", "top_p")} | {"show": _show}
+    if shown := _shown(loaded.name, options.image or []) if loaded.sees_images else None:
         # Some models keep their template with the processor alone.
         tokenizer.chat_template = tokenizer.chat_template or shown[0].processor.chat_template
-    notes = notes_of(folder)
-    if options.chat is None:
-        # A tokenizer may have a template that the model never saw, so an export of ours says how it was trained.
-        options.chat = options.system is not None or notes.get("chat", tokenizer.chat_template)
-    if options.chat or options.image:
-        variables = notes.get("chat_template_kwargs")
-        print(printable(reply(model, tokenizer, options.prompt, options.system, variables, shown, **sampling)))
-    else:
-        print(printable(options.prompt + complete(model, tokenizer, options.prompt, **sampling)))
+    chats = options.system is not None or loaded.chats if options.chat is None else options.chat
+    history: list[dict[str, Any]] = []
+    for seed, prompt in enumerate(_typed(history) if options.prompt is None else [options.prompt], options.seed):
+        try:
+            if chats or options.image:
+                said = reply(model, tokenizer, prompt, options.system, variables, shown, history, seed=seed, **sampling)
+                history += [{"role": "user", "content": prompt}, {"role": "assistant", "content": said}]
+            else:
+                _show(prompt)
+                complete(model, tokenizer, prompt, seed=seed, **sampling)
+        except KeyboardInterrupt:
+            if options.prompt is not None:
+                raise
+        print()
+
+
+def _typed(history: list[dict[str, Any]]) -> Iterator[str]:
+    """The lines of standard input, up to its end. The line `/clear` empties the history."""
+    if is_terminal := sys.stdin.isatty():
+        say("Type a message. /clear forgets the conversation, Ctrl-C stops an answer, and Ctrl-D ends.")
+        with suppress(ImportError):
+            import readline  # noqa: F401  (It gives `input` its line editing.)
+    with suppress(EOFError):
+        while True:
+            if (line := input("> " * is_terminal)).strip() == "/clear":
+                history.clear()
+            elif line.strip():
+                yield line
+
+
+def _show(text: str) -> None:
+    print(printable(text), end="", flush=True)
 
 
 def _shown(name: str, paths: Sequence[str]) -> tuple[Any, list[Any]] | None:

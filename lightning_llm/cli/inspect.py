@@ -2,24 +2,58 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
 from lightning_llm.cli.config import DataConfig
+from lightning_llm.cli.tables import show
+from lightning_llm.console import say
+from lightning_llm.core.datamodule.tables import Table
+from lightning_llm.core.datamodule.task import TaskDataModule
+from lightning_llm.core.datamodule.tracing import Start, records_at, start_in_run
+from lightning_llm.data.skipping import place_of
+from lightning_llm.runtime.hardware import count_devices
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "json": {"action": "store_true", "help": "Print the report as JSON."},
     "samples": {"type": int, "default": 3, "help": "How many sequences to show."},
+    "step": {"type": int | None, "help": "List the records of this optimiser step instead."},
 }
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     config = DataConfig(command, summary, arguments, **_OPTIONS)
     data = config.data()
+    if (step := config.config.step) is not None:
+        _show_step(data, step, config.config.trainer or {}, config.config.json)
+        return
     report, samples = data.report(), data.preview(config.config.samples)
     if config.config.json:
         stretches = [[{"text": text, "trained": trained} for text, trained in sample] for sample in samples]
         print(json.dumps(report | {"samples": stretches}, indent=2))
     else:
         Console(force_jupyter=False).print(report, *(["", samples] if samples else []), sep="\n", crop=False)
+
+
+def _show_step(data: TaskDataModule, step: int, trainer: dict[str, Any], as_json: bool) -> None:
+    """The run's checkpoints know its steps, whatever it ran on. Without one, the config says what they will be."""
+    pipeline, run = data.data_pipeline, Path(trainer.get("default_root_dir") or "runs/default").expanduser()
+    start = start_in_run(pipeline, run, step) or _start_of_config(pipeline.position.chosen_step_size, trainer)
+    records = records_at(pipeline.stream(), step, start)
+    if as_json:
+        print(json.dumps({"step": step, "batches_per_step": start.batches_per_step, "records": records}, indent=2))
+        return
+    rows = [[place_of(each), each["source"], f"{each['tokens']:,}", str(each["micro_batch"])] for each in records]
+    show(Table([f"records of step {step:,}", "source", data.unit, "micro-batch"], "llrr", rows))
+    say(f"{len(records):,} records, in a step of {start.batches_per_step} micro-batch(es).")
+
+
+def _start_of_config(batches_per_step: int | None, trainer: dict[str, Any]) -> Start:
+    world = count_devices(trainer.get("accelerator", "auto"), trainer.get("devices", "auto")) * trainer.get(
+        "num_nodes", 1
+    )
+    size = batches_per_step or world * trainer.get("accumulate_grad_batches", 1)
+    limit, accumulation = trainer.get("limit_train_batches"), -(-size // world)
+    return Start(size, -(-limit // accumulation) if isinstance(limit, int) else None)

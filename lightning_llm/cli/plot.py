@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import warnings
 from collections.abc import Collection, Sequence
 from itertools import cycle
 from pathlib import Path
@@ -21,16 +22,25 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(f"lightning-llm {command}", description=summary)
     parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="Run folders.")
     parser.add_argument("--metrics", nargs="+", help="Columns of metrics.csv, such as val/loss. Default: all.")
-    parser.add_argument("--output", type=Path, help="A .png, .svg or .pdf file. Default: the first run's metrics.png.")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        help="A .png, .svg or .pdf file, or .html for a whole report. Default: the first run's metrics.png.",
+    )
     options = parser.parse_args(arguments)
     runs = {str(run): read_curves(run.expanduser()) for run in options.runs}
     known = list(dict.fromkeys(name for curves in runs.values() for name in curves))
     for name in set(options.metrics or ()) - set(known):
         raise UserError(f"No run has logged {name}.{suggestion(name, known)} They have: {', '.join(known)}.")
     output = (options.output or options.runs[0] / "metrics.png").expanduser()
-    figure = draw(runs, options.metrics or known)
+    import_extra("matplotlib", "plot", "A plot")
     try:
-        figure.savefig(output, dpi=120)
+        if output.suffix.lower() in (".html", ".htm"):
+            _write_page(output, runs, options.metrics or known)
+        else:
+            draw(runs, options.metrics or known).savefig(output, dpi=120)
+    except UserError:
+        raise
     except (OSError, ValueError) as error:
         raise UserError(f"{output} cannot be written: {error}") from error
     print(f"Wrote {output}")
@@ -53,13 +63,9 @@ def read_curves(run: Path) -> Curves:
 
 def draw(runs: dict[str, Curves], metrics: Sequence[str]) -> "Figure":
     """One panel for each quantity, so that training and validation loss share one."""
-    import_extra("matplotlib", "plot", "A plot")
     from matplotlib.figure import Figure
 
-    logged = {name for curves in runs.values() for name in curves}
-    panels: dict[str, list[str]] = {}
-    for name in sorted(metrics, key=lambda name: not name.endswith("/loss")):
-        panels.setdefault(_quantity(name, logged), []).append(name)
+    panels = _panels(runs, metrics)
     columns = min(len(panels), 2 if len(panels) <= 4 else 3)
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(5.4 * columns, 3.4 * rows), layout="constrained")
@@ -68,11 +74,29 @@ def draw(runs: dict[str, Curves], metrics: Sequence[str]) -> "Figure":
     return figure
 
 
+def _write_page(output: Path, runs: dict[str, Curves], metrics: Sequence[str]) -> None:
+    from lightning_llm.cli.page import page
+
+    # The browser draws the text, so it does not matter which letters matplotlib's font lacks.
+    with warnings.catch_warnings(action="ignore"):
+        figures = [draw(runs, names) for names in _panels(runs, metrics).values()]
+        output.write_text(page({run: Path(run).expanduser() for run in runs}, runs, figures), "utf-8")
+
+
+def _panels(runs: dict[str, Curves], metrics: Sequence[str]) -> dict[str, list[str]]:
+    logged = {name for curves in runs.values() for name in curves}
+    panels: dict[str, list[str]] = {}
+    for name in sorted(metrics, key=lambda name: not name.endswith("/loss")):
+        panels.setdefault(_quantity(name, logged), []).append(name)
+    return panels
+
+
 def _quantity(name: str, logged: Collection[str]) -> str:
     """A metric's name without its split and source: `val/web/loss` is a loss, as `val/loss` shows."""
     split, _, rest = name.partition("/")
     of_source = rest.partition("/")[2]
-    return of_source if split != "train" and f"{split}/{of_source}" in logged else rest or name
+    is_by_source = f"{split}/{of_source}" in logged and (split != "train" or of_source == "loss")
+    return of_source if is_by_source else rest or name
 
 
 def _fill(axes: "Axes", runs: dict[str, Curves], names: Sequence[str]) -> None:

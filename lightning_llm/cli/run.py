@@ -1,5 +1,6 @@
 """`lightning-llm fit`, `validate` and `test`."""
 
+import inspect
 import re
 import signal
 from collections.abc import Mapping, Sequence
@@ -31,6 +32,11 @@ from lightning_llm.runtime.strategies.folder import is_whole, read_meta
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
+    execute(command, summary, arguments)
+
+
+def execute(command: str, summary: str, arguments: Sequence[str]) -> Any:
+    """Build what a config describes, and give the result of the Trainer's method `command`."""
     config = Config(command, summary, arguments)
     built = config.build()
     checkpoint = _checkpoint(built.ckpt_path, Path(built.trainer.default_root_dir or "."))
@@ -39,7 +45,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     if command != "fit" and checkpoint is None and not Checkpoints(Path(trainer.default_root_dir)).by_step():
         say(f"{trainer.default_root_dir} holds no checkpoint, so this is the model before training.")
     try:
-        getattr(trainer, command)(built.model, datamodule=built.data, ckpt_path=checkpoint)
+        return getattr(trainer, command)(built.model, datamodule=built.data, ckpt_path=checkpoint)
     except MisconfigurationException as error:
         raise UserError(str(error)) from error
     except ProcessRaisedException as error:
@@ -71,9 +77,7 @@ def _trainer(config: Config, built: Any, checkpoint: Path | None) -> Trainer:
     if settings["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(StepProgressBar())
     if settings["enable_checkpointing"] is not False and not any(isinstance(c, RunFolder) for c in callbacks):
-        callbacks.append(
-            RunFolder(**{name: built[name] for name in ("save_every", "validate_every", "keep_checkpoints")})
-        )
+        callbacks.append(RunFolder(**{name: built[name] for name in inspect.signature(RunFolder).parameters}))
     try:
         return Trainer(**settings, callbacks=callbacks)
     except (MisconfigurationException, ValueError) as error:

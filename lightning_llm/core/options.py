@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.core.module.schedules import ScheduleName
+from lightning_llm.data.skipping import SkipOption
 from lightning_llm.data.sources.memory import InMemory
 from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError, suggestion
@@ -50,7 +51,9 @@ class SharedDataOptions(TypedDict, total=False):
 
     val: Inputs | None
     test: Inputs | None
+    predict: Inputs | None
     val_size: int | None
+    skip: SkipOption
     columns: dict[str, str | None] | None
     transform: str | Callable[[Any], Any] | None
     batches_per_step: int | None

@@ -158,7 +158,7 @@ class Corpus:
             return None
         encoder = self.preparer.encoder
         path = self.state_folder / f"held_out{self.folders and '-' + self.folders}.arrow"
-        if (held_out := HeldOut.load(path)) is None:
+        if (held_out := HeldOut.load(path, encoder.key)) is None:
             with self._explaining_room():
                 room = encoder.room if isinstance(encoder, JoinsRecords) else None
                 first_window, openings = self.epochs.sample()
@@ -166,7 +166,7 @@ class Corpus:
                 candidates = self._candidates(openings, bool(len(trained)))
                 held_out = HeldOut.choose(candidates, self.options.val_size, self.ordering.draw, room, trained)
             if not self.is_one_window:
-                held_out.save(path)
+                held_out.save(path, encoder.key)
         return held_out
 
     def open(self, start: WindowStart) -> OpenWindow:

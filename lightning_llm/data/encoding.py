@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from lightning_llm.data.cache.prepared import PreparedShard
 
 Columns = Mapping[str, NDArray[Any]]
+UNHASHED = "record as JSON"
+"""The one column that has no say in which examples are duplicates, or are held out."""
 
 
 class Example(NamedTuple):
@@ -90,8 +92,8 @@ class Rows(Protocol):
 
     def columns(self, row: int) -> Columns: ...
 
-    def origin(self, row: int) -> tuple[str, int]:
-        """The file and the position that a row came from."""
+    def origins(self, row: int) -> list[tuple[str, int]]:
+        """The file and the position of the record that a row came from, or of each that was joined into it."""
 
     def digest(self) -> str:
         """Of the content, whichever files held it."""
@@ -107,6 +109,9 @@ class JoinsRecords(Protocol):
 
     def join(self, shard: "PreparedShard", rows: Ints, skipped: Ints) -> Rows:
         """The chunks of these documents, each without its first `skipped` tokens."""
+
+    def apart(self) -> Encoder:
+        """The same, but no chunk holds more than one document."""
 
 
 @runtime_checkable

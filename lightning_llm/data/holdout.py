@@ -41,16 +41,19 @@ class HeldOut:
         stays = (found < 0) | np.isin(own, self._divided)
         return rows[stays], np.where(found < 0, 0, np.minimum(self.shard.lengths[own], shard.lengths[rows]))[stays]
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, encoder_key: str) -> None:
         counts = {label: len(rows) for label, rows in self.rows.items()}
-        about = {"names": self.shard.names, "counts": counts, "divided": self._divided}
+        about = {"names": self.shard.names, "counts": counts, "divided": self._divided, "encoder": encoder_key}
         write_table(path, self.shard.table.replace_schema_metadata({"held_out": orjson.dumps(about)}))
 
     @classmethod
-    def load(cls, path: Path) -> "HeldOut | None":
+    def load(cls, path: Path, encoder_key: str) -> "HeldOut | None":
+        """Nothing if they were encoded in another way. Choosing again then finds the same records."""
         if (table := read_table(path)) is None:
             return None
         about = orjson.loads(table.schema.metadata[b"held_out"])
+        if about.get("encoder", encoder_key) != encoder_key:
+            return None
         return cls(PreparedShard(table, about["names"]), about["counts"], about.get("divided", []))
 
     @classmethod

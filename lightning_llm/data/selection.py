@@ -48,13 +48,13 @@ class Selector:
             prepared = self.open(order, start, stop)
             held_out = self._held_out()
             for shard, ready, distinct in zip(shards, prepared, self._distinct(shards, prepared), strict=True):
-                self._kept[shard.number] = self._keep(ready, distinct, held_out)
+                self._kept[shard.number] = self._keep(ready, distinct, held_out, shard.label)
         return [self._kept[shard.number] for shard in shards]
 
-    def _keep(self, shard: PreparedShard, distinct: Ints, held_out: HeldOut | None) -> Kept:
+    def _keep(self, shard: PreparedShard, distinct: Ints, held_out: HeldOut | None, source: str) -> Kept:
         encoder = self._preparer.encoder
         rows, skipped = (distinct, np.zeros_like(distinct)) if held_out is None else held_out.without(shard, distinct)
-        selection = Selection.of(shard, rows, encoder, skipped)
+        selection = Selection.of(shard, rows, encoder, skipped, source)
         dropped = {"duplicate": len(shard) - len(distinct), "held out": len(distinct) - len(rows)}
         records = len(shard)
         if isinstance(encoder, JoinsRecords):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from lightning_llm.console import say
 from lightning_llm.data.corpus import Corpus, OpenWindow
 from lightning_llm.data.encoding import Columns
+from lightning_llm.data.formats import place
 from lightning_llm.data.hashing import derive_seed
 from lightning_llm.data.planning.cursor import Cursor, WindowStart
 from lightning_llm.data.planning.leftovers import Leftovers
@@ -18,6 +19,7 @@ from lightning_llm.data.planning.packing import Packer
 from lightning_llm.data.planning.plan import Plan, plan_window, slots_of_rank
 from lightning_llm.data.planning.window import Window
 from lightning_llm.data.prefetch import Background, Unsendable
+from lightning_llm.data.skipping import Skipper
 from lightning_llm.data.stats import DataStats
 from lightning_llm.errors import UserError
 
@@ -47,6 +49,17 @@ class Step(NamedTuple):
     """How many steps just before this one had the same micro-batches."""
 
 
+class Piece(NamedTuple):
+    """A record in a micro-batch, or the part of a long one that lies there."""
+
+    source: str
+    origins: list[tuple[str, int]]
+    """Its file and position. A chunk of several documents has those of each."""
+    record: int
+    """Its number in the window, or in an evaluation."""
+    length: int
+
+
 @dataclass(frozen=True)
 class MicroBatch:
     """One micro-batch of a plan, not yet read."""
@@ -57,7 +70,8 @@ class MicroBatch:
     slot: int
     seed: int
     """The seed of everything random about this micro-batch."""
-    noted_places: list[str] | None = None
+    first_record: int = 0
+    noted_pieces: list[Piece] | None = None
 
     @property
     def is_filler(self) -> bool:
@@ -71,20 +85,28 @@ class MicroBatch:
     def tokens(self) -> int:
         return 0 if self.is_filler else int(self.plan.tokens[self.step, self.slot])
 
+    @property
+    def pieces(self) -> list[Piece]:
+        """In the order in which `collate` gets them. A filler has none."""
+        if self.noted_pieces is not None:
+            return self.noted_pieces
+        window, units = self.window, [] if self.is_filler else self.plan.units(self.step, self.slot)
+        return [
+            Piece(window.source(record), window.origins(record), self.first_record + record, stop - start)
+            for unit in units
+            for record, start, stop in unit
+        ]
+
     def read(self) -> list[Unit]:
         return [[self.window.piece(*span) for span in unit] for unit in self.plan.units(self.step, self.slot)]
 
     def places(self) -> list[str]:
         """The file and line of the first few records, for a message."""
-        if self.noted_places is not None:
-            return self.noted_places
-        units = [] if self.is_filler else range(*self.plan.batches[self.step, self.slot])[:_PLACES]
-        spans = [span for unit in units for span in self.plan.layout.spans(unit)][:_PLACES]
-        return list(dict.fromkeys(self.window.place(span.record) for span in spans))
+        return list(dict.fromkeys(place(*piece.origins[0]) for piece in self.pieces[:_PLACES]))
 
     def released(self) -> "MicroBatch":
         """The same, for after it has been read: it no longer keeps its window in the cache."""
-        return replace(self, window=weakref.proxy(self.window), noted_places=self.places())
+        return replace(self, window=weakref.proxy(self.window), noted_pieces=self.pieces)
 
 
 class _Planned(NamedTuple):
@@ -113,6 +135,7 @@ class Stream:
         """If set, each epoch ends after this many steps."""
         self.repeats = 1
         """How many steps in a row take the same micro-batches, with the same seeds."""
+        self.skipper = Skipper()
         self._on_every_rank = on_every_rank
         self.corpus = corpus
         self.packer = packer
@@ -120,9 +143,9 @@ class Stream:
         self._background: Background | None = None
 
     def steps(
-        self, cursor: Cursor, batches_per_step: int, rank: int, world: int
+        self, cursor: Cursor, batches_per_step: int, rank: int, world: int, taken: int = 0
     ) -> Iterator[tuple[Step, list[MicroBatch]]]:
-        """Each step from `cursor` to the end of its epoch, with this rank's micro-batches."""
+        """Each step from `cursor` to the end of its epoch, with this rank's micro-batches. `taken` came before."""
         epoch = cursor.start.epoch
         planned = self._first_with_steps(cursor.start, self._leftovers_at(cursor, batches_per_step), batches_per_step)
         if cursor.step_in_window and planned.window.digest != cursor.window_digest:
@@ -130,8 +153,10 @@ class Stream:
         while (plan := planned.plan) is not None:
             window, seed = planned.window, self._seed_of(planned.start)
             for turn in range(cursor.step_in_window, len(plan) * self.repeats):
-                step, planned = self._step(cursor, planned, plan, turn)
-                yield step, _micro_batches(window, plan, turn // self.repeats, seed, rank, world)
+                (index, repeat), taken = divmod(turn, self.repeats), taken + 1
+                own = self.skipper.applied(window, plan, index, range(taken - repeat, taken - repeat + self.repeats))
+                step, planned = self._step(cursor, planned, own, turn)
+                yield step, _micro_batches(window, own, index, seed, rank, world)
                 if (cursor := step.after).start.epoch != epoch:
                     return
 
@@ -193,7 +218,7 @@ class Stream:
         return opened
 
     def _planned(self, start: WindowStart, opened: OpenWindow, leftovers: Leftovers | None, step_size: int) -> _Planned:
-        window = opened.window if leftovers is None else opened.window.after(leftovers.shard())
+        window = opened.window if leftovers is None else opened.window.after(leftovers.selections())
         if len(window) == 0:
             return _Planned(start, leftovers, opened, window, None, None, opened.share)
         seed = self._seed_of(start) if self.corpus.options.shuffle else None
@@ -220,14 +245,16 @@ class Stream:
         return derive_seed(self.corpus.options.seed, start.epoch, start.window)
 
 
-def evaluation_batches(window: Window, packer: Packer, seed: int, rank: int, world: int) -> Iterator[MicroBatch]:
+def evaluation_batches(
+    window: Window, packer: Packer, seed: int, rank: int, world: int, first_record: int = 0
+) -> Iterator[MicroBatch]:
     """A rank's share of a window in file order. The micro-batches are the same for any number of ranks."""
     if len(window):
         plan = plan_window(packer.for_evaluation().pack(window.lengths, window.targets, None), 1, None)
         for index in slots_of_rank(len(plan), rank, world):
             # A second slot in a step of one is a filler.
             step, slot = (index, 0) if index < len(plan) else (0, 1)
-            yield MicroBatch(window, plan, step, slot, derive_seed(seed, "evaluation", index))
+            yield MicroBatch(window, plan, step, slot, derive_seed(seed, "evaluation", index), first_record)
 
 
 def _micro_batches(window: Window, plan: Plan, step: int, seed: int, rank: int, world: int) -> list[MicroBatch]:

@@ -92,8 +92,9 @@ class ImageEncoder(ConversationEncoder):
         pieces, turns = _spliced(draft.text, places, texts, draft.turns)
         return [draft._replace(text="".join(pieces), turns=turns)]
 
-    def _example_of(self, record: Illustrated, sides: Sequence[Encoded]) -> Example:
-        example, feature = self._example(self._opened(record, *sides)), self._images.feature_id
+    def _example_of(self, record: Illustrated, sides: Sequence[Encoded], source: Source) -> Example:
+        side, feature = self._opened(record, *sides), self._images.feature_id
+        example = self._with_question(self._example(side), record.record, side, source)
         is_feature = example.columns["input_ids"] == feature
         if is_feature.sum() != (sides[0].ids == feature).sum():
             raise UnusableConversation(Dropped("image cut by max_length", f"{len(sides[0].ids):,} tokens"))

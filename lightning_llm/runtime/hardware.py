@@ -24,6 +24,15 @@ def first_device(accelerator: Any) -> torch.device:
     return torch.device("cuda" if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available() else "cpu")
 
 
+def count_devices(accelerator: Any, devices: Any) -> int:
+    """How many processes a Trainer with these settings starts on this machine."""
+    if isinstance(devices, list) or "," in str(devices):
+        return len(devices if isinstance(devices, list) else devices.strip(",").split(","))
+    if str(devices) in ("auto", "-1"):
+        return torch.cuda.device_count() if first_device(accelerator).type == "cuda" else 1
+    return int(devices)
+
+
 def advise_on_precision(trainer: Trainer) -> None:
     if trainer.precision == "32-true" and has_bfloat16(trainer.strategy.root_device):
         say("This run is in float32, which is several times slower on this GPU. Set the precision to bf16-mixed.")

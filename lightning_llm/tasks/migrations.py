@@ -45,4 +45,7 @@ class ChunksFirst:
             columns = dict(chunks.columns(row))
             if "word_starts" in columns:
                 columns["identity"] = np.frombuffer(xxhash.xxh3_128_digest(columns["input_ids"].data), np.uint8)
-            yield chunks.origin(row)[1], Example(columns, length, targets) if targets else Dropped("no token to mask")
+            yield (
+                chunks.origins(row)[0][1],
+                Example(columns, length, targets) if targets else Dropped("no token to mask"),
+            )

@@ -12,7 +12,7 @@ from transformers import AddedToken, AutoModelForMaskedLM, PreTrainedTokenizerBa
 from lightning_llm.compat.jsonargparse import Unpack
 from lightning_llm.console import say
 from lightning_llm.core.datamodule.task import TaskDataModule
-from lightning_llm.core.module.metrics import Sums
+from lightning_llm.core.module.metrics import Sums, by_record
 from lightning_llm.core.module.task import TaskModule
 from lightning_llm.core.options import Inputs, TextOptions, TokenizerChoice
 from lightning_llm.data.dataset import IGNORE, Batch
@@ -109,6 +109,7 @@ class MLMModule(TaskModule):
     auto_class = AutoModelForMaskedLM
     batch_kinds = ("masked",)
 
+    @by_record
     def compute_loss(self, batch: Any) -> Sums:
         if "input_ids" in batch and "labels" not in batch:
             raise UserError("A batch has no labels. Mask it first, such as with DataCollatorForLanguageModeling.")

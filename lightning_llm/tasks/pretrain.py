@@ -1,5 +1,7 @@
 """Pretraining a causal language model."""
 
+import math
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +10,20 @@ from transformers import PreTrainedModel
 from lightning_llm.compat.jsonargparse import Unpack
 from lightning_llm.core.datamodule.task import TaskDataModule
 from lightning_llm.core.module.distillation import use_teacher
-from lightning_llm.core.module.metrics import Sums
+from lightning_llm.core.module.metrics import Sums, by_record, with_count
 from lightning_llm.core.module.task import TaskModule
 from lightning_llm.core.options import Inputs, ModuleOptions, TextOptions
 from lightning_llm.data.dataset import IGNORE, Batch
 from lightning_llm.data.encoding import Columns, Dropped, Encoder
+from lightning_llm.data.hashing import Ints
 from lightning_llm.data.planning.best_fit import WholeDocuments
 from lightning_llm.data.planning.packing import Packer
 from lightning_llm.data.stream import Unit
+from lightning_llm.modeling.packed.segments import row_of
+from lightning_llm.runtime.batch_info import info_of, step_of
 from lightning_llm.text.documents import DocumentEncoder
 from lightning_llm.text.packed import sequences_of
+from lightning_llm.text.tokenization.byte_counts import bytes_of_tokens
 
 
 class PretrainDataModule(TaskDataModule):
@@ -100,5 +106,16 @@ class PretrainModule(TaskModule):
         super().__init__(model, **kwargs)
         self._teaching = use_teacher(self, teacher, teacher_kwargs, distillation_weight, distillation_temperature)
 
+    @by_record
     def compute_loss(self, batch: Any) -> Sums:
-        return self.packed.loss_with_metrics(batch, **self._teaching)
+        sums = self.packed.loss_with_metrics(batch, accuracy="mean_token_accuracy", **self._teaching)
+        if info_of(batch) is not None and step_of(batch) is None:
+            _, positions, labels, _ = row_of(batch)
+            predicted = labels[(labels != IGNORE) & (positions > 0)].numpy()
+            bits = sums.get("nll_loss", sums["loss"]) / math.log(2)
+            sums |= with_count("bits_per_byte", bits, int(self._bytes_of_tokens[predicted].sum()))
+        return sums
+
+    @cached_property
+    def _bytes_of_tokens(self) -> Ints:
+        return bytes_of_tokens(self.tokenizer)

@@ -3,6 +3,8 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,7 +55,7 @@ class ChunkEncoder:
             raise UserError(f"max_length is {max_length}, which leaves no room between the special tokens. Raise it.")
         if masking.whole_words and not tokenizer.is_fast:
             raise UserError("whole_word_mask needs a fast tokenizer, which tells where each token lies in the text.")
-        self.masking, self._normalize = masking, normalize
+        self.masking, self._normalize, self._joint = masking, normalize, " "
         self._bulk = BulkTokenizer(tokenizer, use_tokie)
         self.key = digest("documents to join", tokenizer_digest(tokenizer), normalize, masking.whole_words)
 
@@ -62,7 +64,7 @@ class ChunkEncoder:
 
     def encode(self, values: Sequence[Any], source: Source) -> list[Outcome]:
         """For records whose place in their shard is unknown, so that each may follow another."""
-        outcomes = dict(self.encode_shard([values], source, space=" "))
+        outcomes = dict(self.encode_shard([values], source, self._joint))
         return [outcomes[number] for number in range(len(values))]
 
     def encode_shard(
@@ -74,7 +76,7 @@ class ChunkEncoder:
             texts: dict[int, str] = {}
             for number, value in enumerate(batch, count):
                 if isinstance(text := self._text(value, source), str):
-                    texts[number], space = space + text, " "
+                    texts[number], space = space + text, self._joint
                 else:
                     yield number, text
             count += len(batch)
@@ -82,7 +84,12 @@ class ChunkEncoder:
                 yield number, self._document(text.removeprefix(" "), tokens)
 
     def join(self, shard: PreparedShard, rows: Ints, skipped: Ints) -> "Chunks":
-        return Chunks(shard, rows, skipped, self.room, self._frame, self.masking)
+        return Chunks(shard, rows, skipped, self.room, self._frame, self.masking, self._joint)
+
+    def apart(self) -> "ChunkEncoder":
+        encoder = copy(self)
+        encoder._joint, encoder.key = "", digest("apart", self.key)
+        return encoder
 
     def _text(self, value: Any, source: Source) -> Any:
         if not isinstance(text := find_text(value, source), str):
@@ -108,7 +115,10 @@ class ChunkEncoder:
 
 
 class Chunks:
-    """Documents end to end, cut every `room` tokens and framed. Only the last is short. No token is copied ahead."""
+    """Documents end to end, cut every `room` tokens and framed. No token is copied ahead.
+
+    Only the last is short. Without a `joint` between documents, each begins a chunk of its own.
+    """
 
     def __init__(
         self,
@@ -118,14 +128,16 @@ class Chunks:
         room: int,
         frame: Sequence[NDArray[Any]],
         masking: Masking,
+        joint: str,
     ) -> None:
         self._shard, self._rows, self._skipped, self._frame = shard, rows, skipped, frame
         offsets = np.concatenate([[0], np.cumsum(shard.lengths[rows] - skipped)])
-        starts = np.arange(0, offsets[-1], room)
-        stops = np.minimum(starts + room, offsets[-1])
+        stretches = [(0, offsets[-1])] if joint else pairwise(offsets)
+        starts = np.concatenate([offsets[:0], *(np.arange(*stretch, room) for stretch in stretches)])
+        stops = np.append(starts, offsets[-1])[1:]
         self._line = Concatenation(np.arange(len(rows)), offsets, starts, stops)
         self.lengths: Ints = stops - starts + sum(map(len, frame))
-        special = np.bincount(self._special_places(masking) // room, minlength=len(starts))
+        special = np.bincount(starts.searchsorted(self._special_places(masking), "right") - 1, minlength=len(starts))
         self.targets: Ints = masking.counts(stops - starts - special)
 
     def columns(self, row: int) -> Columns:
@@ -136,8 +148,8 @@ class Chunks:
             columns[name] = np.pad(np.concatenate([piece[name] for piece in pieces]), (len(opening), len(closing)))
         return columns
 
-    def origin(self, row: int) -> tuple[str, int]:
-        return self._shard.origin(int(self._rows[self._line.spans(row)[0].record]))
+    def origins(self, row: int) -> list[tuple[str, int]]:
+        return [self._shard.origin(int(self._rows[span.record])) for span in self._line.spans(row)]
 
     def digest(self) -> str:
         parts = self._shard.hashes.high[self._rows], self._line.offsets, self._line.stops

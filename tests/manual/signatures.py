@@ -45,7 +45,7 @@ def _constructor(bases):
     found = {}
     for number, init in enumerate(vars(base)["__init__"] for base in bases if "__init__" in vars(base)):
         found |= {name: way for name, way in _parameters(init, 1, by_position=number == 0).items() if name not in found}
-        if inspect.getfullargspec(init).varkw is None:
+        if inspect.getfullargspec(init).varkw != "kwargs":
             break
     return found
 

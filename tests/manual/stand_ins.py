@@ -14,6 +14,7 @@ from lightning_llm.demos.data import sums
 from lightning_llm.demos.speech import speak
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 from tests.audio.clips import write_audio
+from tests.cli.test_handing_on import write_task
 from tests.harness.tiny import documents, write_jsonl
 from tests.tasks.chats import conversations, pairs, saved_model
 from tests.tasks.pictures import IDEFICS, SMOLVLM
@@ -43,6 +44,7 @@ def write_stand_ins(folder):
     for name in ("photo.jpg", "cat.jpg"):
         Image.new("RGB", (32, 32), "red").save(folder / name)
     _clips(folder)
+    write_task(folder).rename(folder / "my_task.yaml")
 
 
 def remote_files():

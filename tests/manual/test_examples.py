@@ -124,6 +124,8 @@ def run_command(words):
             assert find_spec(module)
         case ["pytest", *arguments]:
             assert all((ROOT / name).exists() for name in arguments if "/" in name)
+        case ["hf" | "modelscope", "upload", _, folder]:
+            assert Path(folder, "README.md").is_file()
         case ["cd", folder]:
             os.chdir(folder)
         case ["cp", "-r", "path/to/Cortex/tokens", "tokens"]:

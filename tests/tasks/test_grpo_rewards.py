@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from lightning_llm import UserError, length_reward, numeric_answer_reward, think_format_reward
+from lightning_llm.core.module.rewards import Rewards
 from lightning_llm.tasks.grpo.loss import PolicyLoss
-from lightning_llm.tasks.grpo.scoring import Rewards
 
 
 @pytest.mark.parametrize(

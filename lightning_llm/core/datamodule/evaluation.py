@@ -55,7 +55,7 @@ def held_out_windows(corpus: Corpus, on_every_rank: OnEveryRank) -> Iterator[Lab
     held_out = on_every_rank(lambda: corpus.held_out)
     stats: dict[str, DataStats] = {}
     for label, rows in held_out.rows.items():
-        window = Window([Selection.of(held_out.shard, rows, corpus.preparer.encoder, np.zeros_like(rows))])
+        window = Window([Selection.of(held_out.shard, rows, corpus.preparer.encoder, np.zeros_like(rows), label)])
         stats = stats | {label: DataStats(len(window), int(window.lengths.sum()))}
         yield label, window, stats
 
@@ -63,8 +63,9 @@ def held_out_windows(corpus: Corpus, on_every_rank: OnEveryRank) -> Iterator[Lab
 def evaluation_infos(
     windows: Iterable[Labelled], packer: Packer, seed: int, rank: int, world: int
 ) -> Iterator[BatchInfo]:
-    content = 0
+    content = records = 0
     for label, window, stats in windows:
         content += sum(int(shard.hashes.high.sum()) for shard in window.shards)
-        for micro_batch in evaluation_batches(window, packer, seed, rank, world):
+        for micro_batch in evaluation_batches(window, packer, seed, rank, world, records):
             yield BatchInfo(micro_batch, source=label, stats=stats, content=content)
+        records += len(window)

@@ -128,6 +128,9 @@ class OverrideEncoder:
     def fields(self, source: Source) -> None:
         return None
 
+    def apart(self) -> "OverrideEncoder":
+        return OverrideEncoder(self._data, self._inner.apart())
+
     def take_files(self) -> list[str]:
         files, self._files = self._files, []
         return files

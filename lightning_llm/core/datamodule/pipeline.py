@@ -13,12 +13,15 @@ from lightning_llm.core.datamodule.position import Position, place_in_job
 from lightning_llm.core.datamodule.splits import Splits, without_tag_files
 from lightning_llm.data.corpus import Corpus, CorpusOptions
 from lightning_llm.data.dataset import scratch_folder
+from lightning_llm.data.encoding import JoinsRecords
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.migrations import ordering_of, packer_of
+from lightning_llm.data.planning.apart import Apart
 from lightning_llm.data.planning.cursor import Cursor
 from lightning_llm.data.planning.ordering import Ordering, OrderSettings
 from lightning_llm.data.planning.packing import Packer
 from lightning_llm.data.planning.shards import Listing
+from lightning_llm.data.skipping import Skip
 from lightning_llm.data.sources.listing import Listed, Pins
 from lightning_llm.data.stats import announce, total
 from lightning_llm.data.stream import Stream
@@ -30,6 +33,8 @@ from lightning_llm.runtime.distributed import on_every_rank
 
 if TYPE_CHECKING:
     from lightning_llm.core.datamodule.task import TaskDataModule
+
+STEPS_AN_EPOCH = "limit_train_batches, in steps,"
 
 
 @dataclass(frozen=True)
@@ -46,14 +51,16 @@ class Order:
 class Pipeline:
     """Lists and opens each split at its first use, with the encoder and the packer that `data` makes."""
 
-    def __init__(self, data: "TaskDataModule", splits: Splits, options: CorpusOptions, step_size: int | None) -> None:
+    def __init__(
+        self, data: "TaskDataModule", splits: Splits, options: CorpusOptions, step_size: int | None, skip: Skip
+    ) -> None:
         self.splits, self.options = splits, options
         self.position = Position(step_size)
         self.version = data.state_version
         """The task's `state_version`, or that with which a resumed run began."""
         self._order = Order(cache_limit=options.cache_limit)
         self.evaluations: dict[str, SourceWindows] = {}
-        self._data, self._chosen_step_size = data, step_size
+        self._data, self._chosen_step_size, self._skip = data, step_size, skip
         self._stream: Stream | None = None
         self._restored_folder = ""
 
@@ -64,9 +71,10 @@ class Pipeline:
         """The steps of training. Under a Trainer, what they must remember lies in the run's folder."""
         if self._stream is None:
             trainer = self._data.trainer
-            corpus = self._corpus("train", self.splits.listing("train", trainer))
+            corpus = self._corpus("train", listing := self.splits.listing("train", trainer))
+            skipper = self._skip.among([file.name for entry in listing for file in entry.files])
             self._stream = Stream(corpus, self._packer(), on_every_rank=self.on_every_rank)
-            self._stream.repeats = self._data.steps_per_batch()
+            self._stream.repeats, self._stream.skipper = self._data.steps_per_batch(), skipper
             if trainer is not None and "://" not in str(trainer.default_root_dir):
                 # Of a copy, as a task's `setup` may not have ended, and the encoder would keep the key that it has now.
                 content = self._settings(), copy(corpus.preparer.encoder).key, corpus.version_digest()
@@ -77,6 +85,14 @@ class Pipeline:
     def evaluation(self, split: str) -> Iterator[BatchInfo]:
         windows, packer = self._windows_of(split), self._packer()
         return evaluation_infos(windows, packer, self.options.seed, *place_in_job(self._data.trainer))
+
+    def prediction(self, alone: bool) -> Iterator[BatchInfo]:
+        """Of the first of `predict`, `test`, `val` and `train` that is set. With `alone`, each record is a batch."""
+        split = next((each for each in ("predict", "test", "val", "train") if each in self.splits), "predict")
+        corpora = {e.label: self._corpus("predict", [e]) for e in self.splits.listing(split, self._data.trainer)}
+        windows, packer = SourceWindows(corpora, 0, self.on_every_rank), Apart(self._data.make_packer(), alone)
+        yield from evaluation_infos(windows, packer, self.options.seed, *place_in_job(self._data.trainer))
+        announce(split, total(windows.stats), self._data.unit)
 
     def corpora(self) -> Iterator[tuple[str, Corpus]]:
         """Each split that is set. The sources of an evaluation stay apart, as they do when it runs."""
@@ -163,7 +179,7 @@ class Pipeline:
             **{name: getattr(self.options, name) for name in ("val_size", "seed", "shuffle", "dedup", "window_size")},
             "shuffle_buffer": self.options.shuffle_buffer,
             **self._data.resume_settings(),
-            "limit_train_batches, in steps,": trainer and loop.steps_an_epoch(trainer),
+            STEPS_AN_EPOCH: trainer and loop.steps_an_epoch(trainer),
         }
 
     def _follow(self, version: int, keeps_apart: bool) -> None:
@@ -184,6 +200,7 @@ class Pipeline:
 
     def _corpus(self, split: str, listing: Sequence[Listed]) -> Corpus:
         encoder = self._data.encoder_for_cache(split == "train")
+        encoder = encoder.apart() if split == "predict" and isinstance(encoder, JoinsRecords) else encoder
         options = self.options if split == "train" else self.options.for_evaluation()
         listing = [without_tag_files(entry, encoder) for entry in listing]
         return Corpus(listing, encoder, options, scratch_folder(self), self._order.ordering)

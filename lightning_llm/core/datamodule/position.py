@@ -21,7 +21,7 @@ class Position:
     """
 
     def __init__(self, batches_per_step: int | None, cursor: Cursor | None = None) -> None:
-        self._batches_per_step, self._is_restored = batches_per_step, cursor is not None
+        self.chosen_step_size, self._is_restored = batches_per_step, cursor is not None
         self._before = self._after = cursor or Cursor()
         self._global_step = 0
         self._announced: DataStats | None = None
@@ -30,16 +30,16 @@ class Position:
         return self._after if trainer and trainer.global_step > self._global_step else self._before
 
     def step_size(self, trainer: Trainer | None) -> int:
-        return self._batches_per_step or (trainer.world_size * trainer.accumulate_grad_batches if trainer else 1)
+        return self.chosen_step_size or (trainer.world_size * trainer.accumulate_grad_batches if trainer else 1)
 
     def set_accumulation(self, trainer: Trainer | None) -> None:
         """A new run refuses an accumulation that does not fit. A resumed one may be on other hardware, and sets it."""
-        if trainer is None or self._batches_per_step is None:
+        if trainer is None or self.chosen_step_size is None:
             return
-        given, needed = trainer.accumulate_grad_batches, -(-self._batches_per_step // trainer.world_size)
+        given, needed = trainer.accumulate_grad_batches, -(-self.chosen_step_size // trainer.world_size)
         if not self._is_restored and given not in (1, needed):
             raise UserError(
-                f"batches_per_step is {self._batches_per_step}, which on {trainer.world_size} device(s) needs an "
+                f"batches_per_step is {self.chosen_step_size}, which on {trainer.world_size} device(s) needs an "
                 f"accumulation of {needed}, but trainer.accumulate_grad_batches is {given}. "
                 "Leave accumulate_grad_batches unset."
             )
@@ -63,7 +63,10 @@ class Position:
             if (epochs := trainer.max_epochs or 0) > 0:
                 stream.last_epoch = epochs - 1
         stream.steps_an_epoch = loop.steps_an_epoch(trainer) if trainer else None
-        for step, micro_batches in stream.steps(self.cursor(trainer), self.step_size(trainer), *place_in_job(trainer)):
+        taken = trainer.global_step if trainer else self._global_step
+        steps = stream.steps(self.cursor(trainer), self.step_size(trainer), *place_in_job(trainer), taken)
+        for step, micro_batches in steps:
+            taken += 1
             if step.before.start.epoch == 0:
                 name = "train" if step.all_counted else "train, so far"
                 self._announced = announce(name, total(step.stats), unit, self._announced)
@@ -71,6 +74,7 @@ class Position:
                 yield BatchInfo(micro_batch, step, ends_step=micro_batch is micro_batches[-1])
         if trainer is None:
             self._before = self._after = step.after
+            self._global_step = taken
 
     def hand_out(self, info: BatchInfo, trainer: Trainer) -> None:
         if info.step is not None:

@@ -27,10 +27,15 @@ class Report(Tabular, dict[str, Any]):
         self._unit = unit
 
     def _tables(self) -> Iterator[Table]:
-        for split, counts in [("train", self), *((split, self[split]) for split in ("val", "test") if split in self)]:
-            yield _sources(split, counts, self._unit)
-            yield from (_reasons(kind, counts) for kind in ("dropped", "changed") if counts[kind])
-            yield _histogram(counts["lengths"], self._unit)
+        return tables_of_report(self, self._unit)
+
+
+def tables_of_report(report: Mapping[str, Any], unit: str) -> Iterator[Table]:
+    """A run's own report has no `lengths`."""
+    for split, counts in [("train", report), *((name, report[name]) for name in ("val", "test") if name in report)]:
+        yield _sources(split, counts, unit)
+        yield from (_reasons(kind, counts) for kind in ("dropped", "changed") if counts[kind])
+        yield from [_histogram(counts["lengths"], unit)] if "lengths" in counts else ()
 
 
 class Preview(Tabular, list[Sample]):

@@ -1,7 +1,7 @@
 """Tables that are described once, and drawn in a terminal, as plain text or as a notebook's HTML."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
@@ -57,6 +57,17 @@ class Tabular:
     def _repr_html_(self) -> str:
         # The classes keep MathJax from reading the text between two dollar signs as a formula.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(_as_html, self._tables()))}</div>'
+
+
+class Tables(Tabular):
+    def __init__(self, tables: Iterable[Table]) -> None:
+        self._given = list(tables)
+
+    def _tables(self) -> Iterator[Table]:
+        return iter(self._given)
+
+    def as_html(self) -> str:
+        return "".join(map(_as_html, self._given))
 
 
 def _for_terminal(given: Table) -> Iterator[RenderableType]:

@@ -19,7 +19,9 @@ from lightning_llm.core.datamodule.pipeline import Pipeline
 from lightning_llm.core.datamodule.splits import Splits
 from lightning_llm.core.datamodule.survey import Preview, Report, samples_of
 from lightning_llm.core.datamodule.tables import Sample
+from lightning_llm.core.datamodule.tracing import Start, records_at
 from lightning_llm.core.descriptions import ModelInfo
+from lightning_llm.core.module.metrics import splits_by_record
 from lightning_llm.core.options import Inputs, TokenizerChoice, refuse_unknown
 from lightning_llm.data.corpus import CorpusOptions
 from lightning_llm.data.dataset import IGNORE, Batch
@@ -27,8 +29,11 @@ from lightning_llm.data.encoding import Columns, Dropped, Encoder, Example
 from lightning_llm.data.hashing import tokenizer_digest
 from lightning_llm.data.planning.cursor import Cursor
 from lightning_llm.data.planning.packing import Packer, WholeRecords, default_budget, require_room
+from lightning_llm.data.skipping import Skip, SkipOption
+from lightning_llm.data.sources.source import hub_repository
 from lightning_llm.data.stream import Stream, Unit
 from lightning_llm.errors import UserError, require_not_negative, require_positive
+from lightning_llm.runtime import loop
 from lightning_llm.runtime.batch_info import BatchInfo, info_of
 from lightning_llm.runtime.checkpoint_state import is_plain
 from lightning_llm.text.packed import pack_records
@@ -51,9 +56,12 @@ class TaskDataModule(LightningDataModule):
         train: A file, folder, glob, URL, `Source`, `Dataset` or `DataFrame`, or a list of them or of records.
         val: The same, for validation.
         test: The same, for testing.
+        predict: The same, for `trainer.predict`, which scores each record. Default: `test`, else `val`, else `train`.
         val_size: Instead of `val`: hold this many records out of `train`. No copy of one stays in training.
         columns: From the data's names for its fields to ours, such as `{body: text}`. Dots lead into nested ones.
         transform: A function, or its import path, from a record to one, a list of them or None. It follows `columns`.
+        skip: Records (`chats.jsonl:41`) and optimiser steps (`120`, `120-130`) that get no weight, or a file of lines
+            from `score`. All other batches stay as they are, so it may be added on a resume.
         tokenizer: A Hub name, a folder, or `bytes`. Default: the model's, or `bytes` for a model from a config.
         max_length: The longest sequence, in tokens.
         batch_tokens: The budget of one micro-batch. Default: 4096, or `max_length` if that is more.
@@ -86,9 +94,11 @@ class TaskDataModule(LightningDataModule):
         *,
         val: Inputs | None = None,
         test: Inputs | None = None,
+        predict: Inputs | None = None,
         val_size: int | None = None,
         columns: dict[str, str | None] | None = None,
         transform: str | Callable[[Any], Any] | None = None,
+        skip: SkipOption = None,
         tokenizer: TokenizerChoice = None,
         max_length: int = 1024,
         batch_tokens: int | None = None,
@@ -114,8 +124,9 @@ class TaskDataModule(LightningDataModule):
         require_room(self.max_length, self.batch_tokens)
         self.collating = Collating()
         options = CorpusOptions.of(locals())
-        splits = Splits(options.cache(), {"columns": columns, "transform": transform}, train=train, val=val, test=test)
-        self._pipeline = Pipeline(self, splits, options, batches_per_step)
+        inputs = {"train": train, "val": val, "test": test, "predict": predict}
+        splits = Splits(options.cache(), {"columns": columns, "transform": transform}, **inputs)
+        self._pipeline = Pipeline(self, splits, options, batches_per_step, Skip.of(skip))
         self._given_tokenizer, self._workers = tokenizer, num_workers
         self._encoders: dict[bool, Encoder | None] = {}
         self._met: object = None
@@ -223,6 +234,18 @@ class TaskDataModule(LightningDataModule):
         encoder = self._encoder(training)
         return OverrideEncoder(self, encoder) if encoder is None or self._overrides_encoding() else encoder
 
+    def description(self) -> dict[str, Any]:
+        """For a model card: the `settings`, the `unit` of lengths, and the `hub_datasets` that `train` names."""
+        pipeline = self._pipeline
+        shared = {name: getattr(pipeline.options, name) for name in ("val_size", "seed", "shuffle", "dedup")}
+        shared["batches_per_step"] = pipeline.position.step_size(self.trainer)
+        names = (hub_repository(entry.source) for entry in pipeline.splits.listing("train", self.trainer))
+        return {
+            "settings": public_settings(self) | shared,
+            "unit": self.unit,
+            "hub_datasets": sorted({*filter(None, names)}),
+        }
+
     def report(self) -> dict[str, Any]:
         """Read all the data, and count what is kept and what is dropped, by reason and by source.
 
@@ -239,6 +262,15 @@ class TaskDataModule(LightningDataModule):
         batches = (self._collate(True, each.read(), each.seed) for _, (each,) in steps)
         samples = (sample for batch in batches for sample in self.preview_of(batch))
         return Preview(islice(samples, max(count, 0)), self.roles)
+
+    def records_at(self, step: int) -> list[dict[str, Any]]:
+        """The `file`, `line`, `source`, `tokens` and `micro_batch` of each record of an optimiser step, from 1.
+
+        After a `fit`, the steps are those of its Trainer. No batch is made for this, and no model is needed.
+        """
+        pipeline, trainer = self.data_pipeline, self.trainer
+        start = Start(pipeline.position.step_size(trainer), loop.steps_an_epoch(trainer) if trainer else None)
+        return records_at(pipeline.stream(), step, start)
 
     # Lightning's hooks.
 
@@ -267,6 +299,11 @@ class TaskDataModule(LightningDataModule):
 
     def test_dataloader(self) -> BatchLoader:
         return self._loader(partial(self.data_pipeline.evaluation, "test"), False)
+
+    def predict_dataloader(self) -> BatchLoader:
+        """A loss that gives no value for each record gets one record at a time."""
+        module = self.trainer and self.trainer.lightning_module
+        return self._loader(partial(self.data_pipeline.prediction, not splits_by_record(module)), False)
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """Lightning reads a batch ahead, so this is the first moment at which a batch is known to be trained on."""

@@ -11,13 +11,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_llm.compat.lightning import attached_trainer, is_spawned
-from lightning_llm.core.module.metrics import Sums, Totals, per_target
+from lightning_llm.core.module.history import History, ancestor_of
+from lightning_llm.core.module.metrics import ByRecord, Sums, Totals, per_target, splits_by_record
 from lightning_llm.core.module.optimizers import DEFAULT_LEARNING_RATE, OptimizerRecipe, place_counters
+from lightning_llm.core.module.records import Scored, lines_of, split_by_source, sums_by_source
 from lightning_llm.core.module.schedules import Schedule, ScheduleName
 from lightning_llm.core.module.skipping import Skips
 from lightning_llm.core.module.step import Stepper
 from lightning_llm.core.options import refuse_unknown
 from lightning_llm.errors import UserError
+from lightning_llm.modeling.loading.card import Facts
 from lightning_llm.modeling.packed.flops import counting
 from lightning_llm.modeling.state import exact_frequencies
 from lightning_llm.modeling.transfer import send_ahead
@@ -30,6 +33,7 @@ from lightning_llm.runtime.checkpoint_state import (
     is_plain,
     require_same_settings,
 )
+from lightning_llm.runtime.distributed import of_all_ranks
 from lightning_llm.runtime.hardware import advise_on_precision
 from lightning_llm.runtime.strategies import adopt
 from lightning_llm.runtime.strategies.shard_files import as_one_file
@@ -66,6 +70,7 @@ class BaseModule(LightningModule):
         self._recipe = OptimizerRecipe(optimizer, learning_rate, weight_decay, self._default_learning_rate())
         self._schedule = Schedule(schedule, warmup_steps, min_lr_ratio, decay_share)
         self._skips = Skips()
+        self._history = History()
         self._stepper: Stepper | None = None
         self._evaluation: dict[str, Totals] = defaultdict(Totals)
         self._saved_optimizer: str | None = None
@@ -85,6 +90,18 @@ class BaseModule(LightningModule):
     def sums_outside_batches(self, split: str, source: str) -> Mapping[str, float]:
         """What to add, once, to the sums of a source of `val` or `test`, such as for the records that it left out."""
         return {}
+
+    def training_facts(self) -> Facts:
+        """What the model card of an export says."""
+        return {"module": type(self).__name__, "base_model": ancestor_of(self.base_model_name())} | self._history.facts
+
+    def base_model_name(self) -> str | None:
+        """The Hub name or the folder of the model that training starts from."""
+        return None
+
+    def remember_training(self, state: Mapping[str, Any]) -> None:
+        """Take the `training_facts` in a checkpoint's state of this module."""
+        self._history = History(state.get("card"))
 
     def built_model(self) -> Any:
         """`self.model`, or None before it has been built."""
@@ -139,6 +156,7 @@ class BaseModule(LightningModule):
         place_counters(self.trainer.optimizers[0])
         advise_on_precision(self.trainer)
         self._end_fit()
+        self._history.begin(self, self.base_model_name(), self._recipe.learning_rate)
         self._stepper = Stepper(self.trainer, self._schedule, self._recipe.learning_rate, self._skips)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -152,7 +170,8 @@ class BaseModule(LightningModule):
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         assert self._stepper is not None
-        self._log(self._stepper.finish(optimizer, self.compute_metrics))
+        self._history.note_step(self.trainer.global_step + 1, self._stepper.planned)
+        self._log(self._stepper.finish(optimizer, self._metrics_of_step))
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -165,6 +184,18 @@ class BaseModule(LightningModule):
         self._evaluation[info.source if info else str(dataloader_idx)].add(self._run_compute_loss(batch))
 
     test_step = validation_step
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        """Scores the records of a `TaskDataModule`. `trainer.predict` then gives a dict for each, on every rank."""
+        if (info := info_of(batch)) is None:
+            return super().predict_step(batch, batch_idx, dataloader_idx)
+        return Scored(self._run_compute_loss(batch), info)
+
+    def on_predict_epoch_end(self) -> None:
+        predictions: list[Any] = self.trainer.predict_loop.predictions
+        if predictions and all(isinstance(each, Scored) for each in predictions):
+            of_ranks = of_all_ranks(predictions, self.trainer.world_size)
+            predictions[:] = lines_of(each for own in of_ranks for each in own)
 
     def on_validation_epoch_start(self) -> None:
         self._evaluation.clear()
@@ -189,9 +220,11 @@ class BaseModule(LightningModule):
             "optimizer": self._optimizer_name,
             "skipped_steps": self._skips.count,
             "precision": trainer and trainer.precision,
+            "card": self.training_facts(),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.remember_training(checkpoint[STATE_KEY])
         self._saved_optimizer = checkpoint[STATE_KEY]["optimizer"]
         self._skips.count = checkpoint[STATE_KEY]["skipped_steps"]
 
@@ -220,13 +253,21 @@ class BaseModule(LightningModule):
 
     def _run_compute_loss(self, batch: Any) -> Sums:
         """`compute_loss`, with the plan's counts. A filler, which only keeps its rank in step, adds zero."""
-        sums, info = dict(self.compute_loss(batch)), info_of(batch)
+        given, info = self.compute_loss(batch), info_of(batch)
+        sums = dict(given)
         if info is None:
             if "targets" not in sums:
                 raise UserError("With your own DataLoader, compute_loss must also return the number of targets.")
             return sums
         sums = {"targets": batch.get("num_targets", info.micro_batch.targets), "tokens": info.micro_batch.tokens} | sums
-        return {name: value * 0 for name, value in sums.items()} if info.micro_batch.is_filler else sums
+        sums = {name: value * 0 for name, value in sums.items()} if info.micro_batch.is_filler else sums
+        if not isinstance(given, ByRecord) or not splits_by_record(self):
+            return sums
+        return ByRecord(sums | sums_by_source(given, info), given.of_records)
+
+    def _metrics_of_step(self, totals: Mapping[str, float], prefix: str) -> dict[str, float]:
+        totals, by_source = split_by_source(totals)
+        return self.compute_metrics(totals, prefix) | by_source
 
     def _end_fit(self) -> None:
         """Under ZeRO and FSDP the stepper's gradient would keep the sharded copy on the device."""
@@ -247,6 +288,8 @@ class BaseModule(LightningModule):
                 self._log(self.compute_metrics(own, f"{split}/{source}"))
 
     def _log(self, metrics: Mapping[str, float]) -> None:
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self._history.note_metrics(metrics)
         for name, value in metrics.items():
             # The values are the same on every rank. Taking their maximum says so to Lightning, and changes nothing.
             synced = self.trainer.world_size > 1 and not self.trainer.training

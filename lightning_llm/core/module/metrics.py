@@ -1,7 +1,8 @@
 """Metrics as sums and a count. Means of means would depend on how the data fell to ranks and batches."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from lightning import Trainer
@@ -13,6 +14,29 @@ Sums = dict[str, Tensor | float]
 """What `compute_loss` gives: `loss` and any other metric, each summed over the targets of a micro-batch."""
 
 _COUNT = "count of "
+_BY_RECORD = "splits_by_record"
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+class ByRecord(dict[str, Tensor | float]):
+    """Sums that can also give one value for each record of the batch, by name.
+
+    A record's `loss` is summed over its `targets`, if those are given. The first value is logged for each source.
+    """
+
+    def __init__(self, sums: Mapping[str, Tensor | float], of_records: Callable[[], Mapping[str, Any]]) -> None:
+        super().__init__(sums)
+        self.of_records = of_records
+
+
+def by_record(compute_loss: _Method) -> _Method:
+    """Marks a `compute_loss` that returns `ByRecord`. An override of it may change the loss, and so loses the mark."""
+    vars(compute_loss)[_BY_RECORD] = True
+    return compute_loss
+
+
+def splits_by_record(module: Any) -> bool:
+    return getattr(getattr(module, "compute_loss", None), _BY_RECORD, False)
 
 
 class Totals:
@@ -54,7 +78,11 @@ def _widest(device: torch.device) -> torch.dtype:
 
 def mean_of(name: str, values: Tensor, count: int | None = None) -> Sums:
     """The sums of a metric whose mean is over its own values, or `count`, and not over targets. NaN is no value."""
-    return {name: values.nansum(), _COUNT + name: (~values.isnan()).sum() if count is None else count}
+    return with_count(name, values.nansum(), (~values.isnan()).sum() if count is None else count)
+
+
+def with_count(name: str, total: Tensor | float, count: Tensor | float) -> Sums:
+    return {name: total, _COUNT + name: count}
 
 
 def per_target(totals: Mapping[str, float], prefix: str) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """`self.packed` and `self.reference`: a task's models on a batch whose sequences never see each other."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,7 +11,7 @@ from transformers import AutoModelForMaskedLM, PreTrainedModel
 
 from lightning_llm.compat.lightning import attached_trainer
 from lightning_llm.console import say
-from lightning_llm.core.module.metrics import Sums
+from lightning_llm.core.module.metrics import ByRecord
 from lightning_llm.errors import UserError, require_positive, require_share
 from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.loading.lora import base_of
@@ -22,6 +22,7 @@ from lightning_llm.modeling.packed.model import MaskedLM, PackedModel
 from lightning_llm.modeling.packed.outputs import HiddenStates, LogProbs, Loss
 from lightning_llm.modeling.packed.segments import row_of, token_types_of, weights_of
 from lightning_llm.modeling.state import exact_frequencies
+from lightning_llm.runtime.batch_info import info_of
 
 if TYPE_CHECKING:
     from lightning_llm.core.module.task import TaskModule
@@ -66,7 +67,7 @@ class Packed:
         """
         return self._loss(batch, False, weights, label_smoothing, teacher, distillation_weight, temperature).total
 
-    def loss_with_metrics(self, batch: Any, *, accuracy: str | None = None, **options: Any) -> Sums:
+    def loss_with_metrics(self, batch: Any, *, accuracy: str | None = None, **options: Any) -> ByRecord:
         """`loss` with the same options, and all else that `compute_loss` may return from the same pass.
 
         That is `targets`, `tokens`, the right guesses under the name `accuracy`, and a teacher's `nll_loss` and `kl`.
@@ -77,7 +78,7 @@ class Packed:
         sums["tokens"] = batch["input_ids"].numel() if mask is None else mask.count_nonzero()
         sums |= {"nll_loss": found.nll, "kl": found.kl} if options.get("teacher") else {}
         sums |= {accuracy: found.correct} if accuracy else {}
-        return sums
+        return ByRecord(sums, lambda: found.of_parts(_lengths_of_records(batch)))
 
     def log_probs(self, batch: Any, temperature: float = 1.0, *, slopes: Tensor | None = None) -> LogProbs:
         """Each label's log-probability (`of_labels`), their sums (`of_sequences`), and how many each has (`counts`).
@@ -205,6 +206,13 @@ class Reference(Packed):
     def _running(self, path: PackedModel, batch: Mapping[str, Any]) -> Iterator[None]:
         with torch.no_grad(), super()._running(path, batch):
             yield
+
+
+def _lengths_of_records(batch: Any) -> Sequence[int]:
+    """Those of its sequences, unless the plan knows that several records make up one."""
+    lengths, info = row_of(batch)[3], info_of(batch)
+    planned = [piece.length for piece in info.micro_batch.pieces] if info else []
+    return planned if len(planned) > len(lengths) and sum(planned) == sum(lengths) else lengths
 
 
 def _announce(name: str, precision: str, parts: str) -> None:

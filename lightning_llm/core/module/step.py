@@ -40,7 +40,7 @@ class Stepper:
         is_ddp = isinstance(trainer.strategy.model, DistributedDataParallel)
         self._unused = UnusedWeights(trainer.lightning_module) if is_ddp else None
         self._totals = Totals()
-        self._planned: Step | None = None
+        self.planned: Step | None = None
         self._gradient: Gradient | None = None
         self._norm = 0.0
         self.restart_clock()
@@ -51,7 +51,7 @@ class Stepper:
     def add(self, sums: Sums, info: BatchInfo | None, flops: float) -> Tensor:
         """Count a micro-batch, and give the loss whose backward pass adds its share of the gradient."""
         self._totals.add(sums | {_FLOPS: 0 if info and info.micro_batch.is_filler else flops})
-        self._planned = info.step if info else None
+        self.planned = info.step if info else None
         self._skips.note(info, sums["loss"])
         # Lightning divides the loss by the accumulation, and DDP averages over ranks, so both are undone.
         undo = self._trainer.world_size * self._trainer.accumulate_grad_batches
@@ -73,6 +73,10 @@ class Stepper:
         metrics |= self._use_of_hardware(totals.get("tokens", 0), flops, memory)
         if self._skips.decide(self._trainer, math.isfinite(metrics["train/loss"] + self._norm)):
             gradient.drop()
+        elif self.planned and not self.planned.tokens:
+            # All of its records are skipped. Momentum and decay would still move the weights.
+            gradient.drop()
+            metrics["train/loss"] = math.nan
         self._totals = Totals()
         return metrics | ({"train/skipped_steps": self._skips.count} if self._skips.count else {})
 
@@ -90,7 +94,7 @@ class Stepper:
             self._unused.close()
 
     def _assumed_targets(self) -> int:
-        return max(self._planned.targets, 1) if self._planned else _GUESSED_TARGETS
+        return max(self.planned.targets, 1) if self.planned else _GUESSED_TARGETS
 
     def _read(self, gradient: Gradient) -> tuple[dict[str, float], float]:
         """All that the host needs of a step, in one read: its sums over the ranks, and the peak memory of any."""
@@ -113,7 +117,7 @@ class Stepper:
 
     def _set_learning_rate(self, optimizer: Optimizer) -> float:
         taken = self._trainer.global_step
-        total = loop.steps_in_run(self._trainer, self._planned, taken + 1)
+        total = loop.steps_in_run(self._trainer, self.planned, taken + 1)
         if total is None and self._schedule.needs_length:
             raise _no_length(self._schedule)
         factor = self._schedule.factor(taken, total or math.inf)

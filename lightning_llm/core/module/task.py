@@ -28,6 +28,7 @@ from lightning_llm.demos.models import with_demo_folder, with_demo_model
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.modeling.generation.replies import complete, reply
 from lightning_llm.modeling.loading.configs import require_known_kwargs, require_known_settings
+from lightning_llm.modeling.loading.exports import notes_of
 from lightning_llm.modeling.loading.lora import base_of, has_adapter, lora_for, lora_settings
 from lightning_llm.modeling.loading.pretrained import position_limit
 from lightning_llm.modeling.loading.quantization import Quantization
@@ -194,9 +195,10 @@ class TaskModule(BaseModule):
         A LoRA adapter is merged into the weights, unless `adapter` asks for it alone, in peft's format. The folder
         must be new, empty or an earlier export, which is replaced. While a Trainer runs, call it on every rank.
         """
+        facts = self.training_facts()
         with_whole_weights(
             attached_trainer(self),
-            lambda: save_model(self.model, self.tokenizer, expand_home(folder), self._extras, adapter=adapter),
+            lambda: save_model(self.model, self.tokenizer, expand_home(folder), self._extras, facts, adapter=adapter),
         )
 
     def export_lightly(self, folder: Path) -> None:
@@ -208,7 +210,11 @@ class TaskModule(BaseModule):
 
     def export_merged(self, adapter: Path, folder: Path) -> None:
         """What `export` would have written when `export_lightly` wrote `adapter`. The model must be whole."""
-        save_model(self.model, self.tokenizer, folder, self._extras, adapter=False, earlier=adapter)
+        facts = notes_of(adapter).get("card", {})
+        save_model(self.model, self.tokenizer, folder, self._extras, facts, adapter=False, earlier=adapter)
+
+    def base_model_name(self) -> str | None:
+        return self._builder.source.model or getattr(self.built_model(), "name_or_path", None)
 
     def model_owners(self) -> list[Any]:
         if self._reference_source is not None and self._builder.reference is None:
@@ -256,6 +262,7 @@ class TaskModule(BaseModule):
             self.model, self._tokenizer = restore(checkpoint, bool(saved.model_kwargs.get("trust_remote_code")))
             self._builder, self._extras = ModelBuilder(saved, is_restored=True), Extras.of(state)
             self._given_name = None
+            self.remember_training(state)
             self.forget_paths()
             return
         if self.trainer.state.fn == "fit":

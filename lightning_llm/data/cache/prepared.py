@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from lightning_llm.data.atomic import atomic
 from lightning_llm.data.dedup import Hashes
-from lightning_llm.data.encoding import Columns, Dropped, Example
+from lightning_llm.data.encoding import UNHASHED, Columns, Dropped, Example
 from lightning_llm.data.formats import Malformed, place
 from lightning_llm.data.hashing import Ints
 from lightning_llm.data.stats import EXAMPLES_OF_A_REASON, DataStats
@@ -25,6 +25,8 @@ _INDEX = ("_length", "_targets", "_file", "_position")
 _COUNTS = ("dropped", "malformed", "changed", "missed")
 _HASH = np.dtype([("high", "<u8"), ("low", "<u4"), ("unused", "<u4")])
 _CHECKSUM_SIZE = 16
+JOINED = "_joined"
+"""A column of the copy of a chunk: the file and the position of each of its records after the first, in turn."""
 # What a table takes on disk besides its columns.
 TABLE_OVERHEAD = 2000
 
@@ -44,8 +46,8 @@ class ShardBuilder:
         """A copy brings its `known` hash, since a table may have widened the type that its numbers were hashed in."""
         for name, values in example.columns.items():
             self._columns.setdefault(name, []).append(values)
-        content = 0
-        for values in [example.columns["identity"]] if "identity" in example.columns else example.columns.values():
+        content, hashed_columns = 0, [values for name, values in example.columns.items() if name != UNHASHED]
+        for values in [example.columns["identity"]] if "identity" in example.columns else hashed_columns:
             hashed = xxhash.xxh3_128_digest(values.data, seed=content)
             content = int.from_bytes(hashed[:8])
         self._hashes += hashed if known is None else np.array((known.high[0], known.low[0], 0), _HASH).tobytes()
@@ -115,6 +117,10 @@ class PreparedShard:
     def origin(self, row: int) -> tuple[str, int]:
         """The file and the position that a row came from."""
         return self.names[self.table["_file"][row].as_py()], self.table["_position"][row].as_py()
+
+    def origins(self, row: int) -> list[tuple[str, int]]:
+        joined = self.table[JOINED][row].as_py() if JOINED in self.table.schema.names else []
+        return [self.origin(row), *zip((self.names[file] for file in joined[::2]), joined[1::2], strict=True)]
 
     def digest(self) -> str:
         """A digest of the examples, whichever files held them."""

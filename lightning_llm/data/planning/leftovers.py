@@ -2,14 +2,15 @@
 
 import base64
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
 
-from lightning_llm.data.cache.prepared import PreparedShard, ShardBuilder, parse_table, serialise
-from lightning_llm.data.encoding import Example
+from lightning_llm.data.cache.prepared import JOINED, PreparedShard, ShardBuilder, parse_table, serialise
+from lightning_llm.data.encoding import UNHASHED, Example
 from lightning_llm.data.planning.plan import Plan
-from lightning_llm.data.planning.window import Window
+from lightning_llm.data.planning.window import Selection, Window
 from lightning_llm.errors import UserError
 
 
@@ -19,6 +20,8 @@ class Leftovers:
 
     table: str
     names: list[str]
+    sources: list[str]
+    """That of each record."""
     done: float
     """The share of the epoch that is done without them."""
     folders: str
@@ -29,16 +32,24 @@ class Leftovers:
         """A piece of a document becomes a record of its own."""
         if len(plan.left_over) == 0:
             return None
-        builder = ShardBuilder()
+        builder, sources = ShardBuilder(), []
         names: dict[str, int] = {}
         for record, start, stop in (span for unit in plan.left_over.tolist() for span in plan.layout.spans(unit)):
-            columns = {name: np.ascontiguousarray(each) for name, each in window.piece(record, start, stop).items()}
+            piece = window.piece(record, start, stop).items()
+            columns = {name: np.ascontiguousarray(values) for name, values in piece if name != UNHASHED}
             targets = int(window.targets[record]) if stop - start == window.lengths[record] else stop - start - 1
-            name, position = window.origin(record)
-            builder.keep(Example(columns, stop - start, targets), names.setdefault(name, len(names)), position)
-        return cls(base64.b64encode(b"".join(serialise(builder.table()))).decode(), list(names), done, folders)
+            first, *others = ((names.setdefault(name, len(names)), at) for name, at in window.origins(record))
+            columns[JOINED] = np.array(others, np.int64).flatten()
+            builder.keep(Example(columns, stop - start, targets), *first)
+            sources.append(window.source(record))
+        table = base64.b64encode(b"".join(serialise(builder.table()))).decode()
+        return cls(table, list(names), sources, done, folders)
 
-    def shard(self) -> PreparedShard:
+    def selections(self) -> list[Selection]:
+        shard, runs = self._shard(), groupby(range(len(self.sources)), self.sources.__getitem__)
+        return [Selection(shard, np.array(list(rows)), source=source) for source, rows in runs]
+
+    def _shard(self) -> PreparedShard:
         if (table := parse_table(pa.py_buffer(base64.b64decode(self.table)))) is None:
             raise UserError("The records that this checkpoint holds are damaged. Resume from an earlier one.")
         # Anyone can write a checksum, and NumPy would follow an offset that points outside the buffer.

@@ -1,6 +1,6 @@
 """The plan of a window: which units make each micro-batch of each optimiser step. It never sees the world size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,8 @@ class Plan:
     shortest_unit: int
     left_over: Ints
     """The units that are in no step, and join the next window."""
+    skipped: frozenset[int] = frozenset()
+    """The records that keep their place in the plan, and are left out of their micro-batch."""
 
     @classmethod
     def of(cls, layout: Layout, batches: Ints, left_over: Ints) -> "Plan":
@@ -35,8 +37,29 @@ class Plan:
 
     def units(self, step: int, slot: int) -> list[list[RecordSlice]]:
         """A filler borrows the shortest unit: a rank with nothing to train must still run the model."""
-        units = [self.shortest_unit] if self.is_filler(step, slot) else range(*self.batches[step, slot])
-        return [self.layout.spans(unit) for unit in units]
+        if self.is_filler(step, slot):
+            return [self.layout.spans(self.shortest_unit)]
+        units = map(self.layout.spans, range(*self.batches[step, slot]))
+        return [kept for spans in units if (kept := [span for span in spans if span.record not in self.skipped])]
+
+    def records(self, step: int) -> list[int]:
+        """Those of all of a step's micro-batches, each once."""
+        units = (unit for batch in self.batches[step] for unit in range(*batch))
+        return list(dict.fromkeys(span.record for unit in units for span in self.layout.spans(unit)))
+
+    def without(self, step: int, records: frozenset[int]) -> "Plan":
+        """The plan for one step that skips these records."""
+        targets, tokens = self.targets.copy(), self.tokens.copy()
+        for slot, batch in enumerate(self.batches[step]):
+            for unit in range(*batch):
+                spans, own = self.layout.spans(unit), int(self.layout.targets[unit])
+                sizes = [span.stop - span.start for span in spans]
+                lost = [size for span, size in zip(spans, sizes, strict=True) if span.record in records]
+                # In a block of several documents, either each one's first token is no target, or only the block's.
+                firsts = len(lost) if own == sum(sizes) - len(sizes) else 0
+                targets[step, slot] -= own if len(lost) == len(spans) else sum(lost) - firsts
+                tokens[step, slot] -= sum(lost)
+        return replace(self, targets=targets, tokens=tokens, skipped=records)
 
 
 def plan_window(layout: Layout, batches_per_step: int, seed: int | None, *, is_last: bool = True) -> Plan:

@@ -18,13 +18,14 @@ class Selection(NamedTuple):
     shard: PreparedShard
     rows: Ints
     joined: Rows | None = None
+    source: str = ""
 
     @classmethod
-    def of(cls, shard: PreparedShard, rows: Ints, encoder: Encoder, skipped: Ints) -> "Selection":
+    def of(cls, shard: PreparedShard, rows: Ints, encoder: Encoder, skipped: Ints, source: str) -> "Selection":
         if not isinstance(encoder, JoinsRecords):
-            return cls(shard, rows)
+            return cls(shard, rows, None, source)
         chunks = encoder.join(shard, rows, skipped)
-        return cls(shard, np.flatnonzero(chunks.targets), chunks)
+        return cls(shard, np.flatnonzero(chunks.targets), chunks, source)
 
     @property
     def records(self) -> Rows:
@@ -48,6 +49,7 @@ class Window:
         """Holds on the cache entries that must stay for as long as this window is in use."""
         self.shards = [each.shard for each in selections]
         self._records = [each.records for each in selections]
+        self._sources = [each.source for each in selections]
         self._rows = np.concatenate([nothing, *(each.rows for each in selections)])
         self._owners = np.repeat(np.arange(len(selections), dtype=np.int32), [len(each.rows) for each in selections])
 
@@ -63,14 +65,14 @@ class Window:
         window._rows, window._owners = window._rows[order], window._owners[order]
         return window
 
-    def after(self, leftovers: PreparedShard) -> "Window":
+    def after(self, leftovers: Sequence[Selection]) -> "Window":
         """The same window, with these records before its own."""
-        window, count = copy(self), len(leftovers)
-        window.lengths = np.concatenate([leftovers.lengths, self.lengths])
-        window.targets = np.concatenate([leftovers.targets, self.targets])
-        window._records = [*self._records, leftovers]
-        window._rows = np.concatenate([np.arange(count), self._rows])
-        window._owners = np.concatenate([np.full(count, len(self._records), np.int32), self._owners])
+        window, first = copy(self), Window(leftovers)
+        window.lengths = np.concatenate([first.lengths, self.lengths])
+        window.targets = np.concatenate([first.targets, self.targets])
+        window._records, window._sources = first._records + self._records, first._sources + self._sources
+        window._rows = np.concatenate([first._rows, self._rows])
+        window._owners = np.concatenate([first._owners, self._owners + len(leftovers)])
         return window
 
     def __len__(self) -> int:
@@ -86,9 +88,12 @@ class Window:
         # A single value is of the whole record, and stays with each of its pieces.
         return {name: values if len(values) == 1 else values[start:stop] for name, values in columns.items()}
 
-    def origin(self, record: int) -> tuple[str, int]:
-        """The file and the position that a record came from."""
-        return self._records[int(self._owners[record])].origin(int(self._rows[record]))
+    def origins(self, record: int) -> list[tuple[str, int]]:
+        """The file and the position that a record came from. A chunk of several documents has those of each."""
+        return self._records[int(self._owners[record])].origins(int(self._rows[record]))
+
+    def source(self, record: int) -> str:
+        return self._sources[int(self._owners[record])]
 
     def place(self, record: int) -> str:
-        return place(*self.origin(record))
+        return place(*self.origins(record)[0])

@@ -151,6 +151,12 @@ def is_hub_dataset(source: Source) -> bool:
     return (source.config, source.split, source.max_records) != (None, None, None)
 
 
+def hub_repository(source: Source) -> str | None:
+    """The `owner/name` of a source on the Hugging Face Hub."""
+    found = re.match(r"(hf://datasets/)?([\w.-]+/[\w.-]+)", source.path) if scheme_of(source) == "hf" else None
+    return found[2] if found else None
+
+
 def scheme_of(source: Source) -> str:
     """The scheme of a source's URL, such as `s3`. Empty for a local path."""
     return "hf" if is_hub_dataset(source) else source.path.partition("://")[0].lower() if "://" in source.path else ""

@@ -9,11 +9,15 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from lightning_llm.data.atomic import INSIDE, PARTIAL, atomic, flush_to_disk, partial_name, remove
 from lightning_llm.errors import UserError
+from lightning_llm.modeling.loading.card import Facts, card_of
 
 NOTES = "lightning_llm.json"
 """What an export says of itself, with the list of its files."""
+CARD = "README.md"
 # What `save_pretrained` writes, which would load in place of a new export's files.
 _OF_ANY_MODEL = ("config.json", "generation_config.json", "model.safetensors*", "model-*-of-*.safetensors", NOTES)
 # What an export of the first release may hold, since it has no list.
@@ -58,7 +62,9 @@ def obstacle_in(folder: Path) -> str | None:
         listed = notes_of(folder).get("contents", [])
     ours = _OF_ANY_MODEL if listed else _OF_UNLISTED
     others = [path.name for path in entries if path.name not in listed and not _is_named(path, ours)]
-    return f"{folder} holds an earlier export, but also {others[0]}, which would be lost." if others else None
+    if others:
+        return f"{folder} holds an earlier export, but also {others[0]}, which would be lost."
+    return f"{folder / CARD} has been edited, which would be lost." if listed and _has_edited_card(folder) else None
 
 
 def is_export(folder: Path) -> bool:
@@ -87,6 +93,24 @@ def notes_of(folder: Path) -> dict[str, Any]:
 
 def add_notes(folder: Path, **notes: Any) -> None:
     (folder / NOTES).write_text(json.dumps(notes_of(folder) | notes) + "\n", encoding="utf-8")
+
+
+def write_card(folder: Path, facts: Facts) -> None:
+    """The notes keep the facts, so that scores can be added, and the card's digest, so that an edit is noticed."""
+    content = card_of(facts).encode()
+    (folder / CARD).write_bytes(content)
+    add_notes(folder, card=facts, card_digest=xxhash.xxh3_64_hexdigest(content))
+
+
+def add_to_card(folder: Path, **facts: Any) -> None:
+    """Unless the export has no card, or its owner has edited it."""
+    if (known := notes_of(folder).get("card")) and not _has_edited_card(folder):
+        write_card(folder, known | facts)
+
+
+def _has_edited_card(folder: Path) -> bool:
+    path = folder / CARD
+    return path.is_file() and xxhash.xxh3_64_hexdigest(path.read_bytes()) != notes_of(folder).get("card_digest")
 
 
 @contextmanager

@@ -18,7 +18,8 @@ from lightning_llm.data.atomic import published_name, remove
 from lightning_llm.data.hashing import tokenizer_digest
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.blueprint import unpacked
-from lightning_llm.modeling.loading.exports import NOTES, add_notes, exporting
+from lightning_llm.modeling.loading.card import Facts
+from lightning_llm.modeling.loading.exports import NOTES, add_notes, exporting, write_card
 from lightning_llm.modeling.loading.lora import base_of, has_adapter, trained_rows
 from lightning_llm.modeling.loading.merging import INDEX, save_base, save_merged, shard_name
 from lightning_llm.modeling.loading.quantization import quantization_of
@@ -53,6 +54,7 @@ def save_model(
     tokenizer: PreTrainedTokenizerBase,
     folder: Path,
     extras: Extras,
+    facts: Facts,
     *,
     adapter: bool,
     earlier: Path | None = None,
@@ -75,8 +77,16 @@ def save_model(
         add_notes(partial, chat=extras.chat, chat_template_kwargs=extras.chat_template_kwargs)
         if adapter:
             _add_base(model, partial)
+        kind = {"library": "peft" if adapter else "transformers", "pipeline": _pipeline_of(model, extras)}
+        write_card(partial, facts | kind | {"is_adapter": adapter})
         if adapter and (kind := quantization_of(model)):
             add_notes(partial, quantize=kind)
+
+
+def _pipeline_of(model: Any, extras: Extras) -> str | None:
+    if model.can_generate():
+        return "image-text-to-text" if extras.files else "text-generation"
+    return "fill-mask" if type(base_of(model)).__name__.endswith("MaskedLM") else None
 
 
 def _require_adapter(model: Any, folder: Path) -> None:
@@ -96,7 +106,7 @@ def _save_adapter(model: Any, folder: Path) -> None:
         save_file(
             {name + ".weight" * name.endswith("_vector"): w.clone() for name, w in weights}, path, {"format": "pt"}
         )
-    # peft's is a blank form. Without it, a README in an export is the user's, and is never replaced.
+    # peft's is a blank form.
     remove(folder / "README.md")
     if model.can_generate():
         model.generation_config.save_pretrained(folder)

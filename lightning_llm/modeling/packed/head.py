@@ -73,13 +73,14 @@ def fused_cross_entropy(
     size = 1.0 if weights is None else _largest(weights)
     log_probs = chunked.run(targets, None if weights is None else weights / size)
     if isinstance(chunked, SoftTargetLoss):
-        nll, kl = _sum(smoothing * chunked.uniform - (1 - smoothing) * log_probs, weights), _sum(chunked.kl, weights)
-        total = teaching.blend(nll, kl) if teaching else nll
+        terms = smoothing * chunked.uniform - (1 - smoothing) * log_probs
+        nll, kl = _sum(terms, weights), _sum(chunked.kl, weights)
+        total, terms = (teaching.blend(nll, kl), teaching.blend(terms, chunked.kl)) if teaching else (nll, terms)
     else:
-        total, nll, kl = _sum(-log_probs, weights), None, None
+        total, nll, kl = _sum(terms := -log_probs, weights), None, None
     if chunked.learns:
         total = _KnownGradient.apply(total, chunked.gradients, chunked.factor * size, *inputs)
-    return Loss(total, len(targets), None, chunked.correct, nll, kl)
+    return Loss(total, len(targets), None, chunked.correct, nll, kl, _weighted(terms, weights))
 
 
 def fused_log_probs(
@@ -116,17 +117,20 @@ def soft_cross_entropy(
     smoothing: float,
 ) -> Loss:
     """The same loss for a model whose own head has made its `logits` [N, vocabulary]."""
-    nll = _sum(functional.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing), weights)
-    total, kl = nll, logits.new_zeros(())
+    terms = functional.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+    total = nll = _sum(terms, weights)
+    kl = logits.new_zeros(())
     if teaching:
         tempered = (logits / teaching.temperature).log_softmax(1)
+        parts = [terms[:0]]
         for rows in chunked_loss.chunks(logits):
             taught = teaching.log_probs(rows, logits.shape[1])
-            terms = functional.kl_div(tempered[rows, : taught.shape[1]], taught, reduction="none", log_target=True)
-            kl = kl + _sum(terms.sum(1), None if weights is None else weights[rows])
-        total = teaching.blend(nll, kl)
+            gaps = functional.kl_div(tempered[rows, : taught.shape[1]], taught, reduction="none", log_target=True)
+            parts.append(gaps.sum(1))
+        kl = _sum(divergences := torch.cat(parts), weights)
+        total, terms = teaching.blend(nll, kl), teaching.blend(terms, divergences)
     correct = (logits.argmax(1) == targets).sum() if count_correct else None
-    return Loss(total, len(targets), None, correct, nll.detach(), kl.detach())
+    return Loss(total, len(targets), None, correct, nll.detach(), kl.detach(), _weighted(terms.detach(), weights))
 
 
 def chunked_logits(
@@ -154,7 +158,11 @@ def _largest(weights: Tensor) -> Tensor:
 
 
 def _sum(terms: Tensor, weights: Tensor | None) -> Tensor:
-    return (terms if weights is None else terms * weights).sum()
+    return _weighted(terms, weights).sum()
+
+
+def _weighted(terms: Tensor, weights: Tensor | None) -> Tensor:
+    return terms if weights is None else terms * weights
 
 
 def _narrowed(hidden: Tensor, head: Head) -> Tensor:

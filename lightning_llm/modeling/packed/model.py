@@ -87,7 +87,7 @@ class PackedModel:
         else:
             fused = states, self._linear(states), targets, transform, count_correct
             loss = head.fused_cross_entropy(*fused, weights=weights, smoothing=smoothing, teaching=teaching)
-        return loss._replace(aux=aux)
+        return loss._replace(aux=aux, places=places + self.causal)
 
     def log_probs(
         self,

@@ -26,6 +26,18 @@ class Loss(NamedTuple):
     correct: Tensor | None = None
     nll: Tensor | None = None
     kl: Tensor | None = None
+    terms: Tensor | None = None
+    """Each label's part of `total`, without a gradient."""
+    places: Tensor | None = None
+    """Where in the row those labels lie, on the host."""
+
+    def of_parts(self, lengths: Sequence[int]) -> dict[str, Tensor]:
+        """The `loss` and the `targets` of each of the stretches that make up the row."""
+        assert self.terms is not None
+        assert self.places is not None
+        owners = torch.searchsorted(torch.tensor(lengths).cumsum(0), self.places, right=True)
+        losses = self.terms.new_zeros(len(lengths)).index_add_(0, send(owners, self.terms.device), self.terms)
+        return {"loss": losses, "targets": owners.bincount(minlength=len(lengths))}
 
 
 class Pass(NamedTuple):

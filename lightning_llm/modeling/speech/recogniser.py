@@ -20,7 +20,8 @@ from lightning_llm.audio.features import BINS
 from lightning_llm.audio.frontend import Frontend
 from lightning_llm.errors import UserError, one_line, require_readable_version
 from lightning_llm.modeling.loading.blueprint import pack_files, unpacked
-from lightning_llm.modeling.loading.exports import exporting, is_recogniser
+from lightning_llm.modeling.loading.card import Facts
+from lightning_llm.modeling.loading.exports import exporting, is_recogniser, write_card
 from lightning_llm.modeling.loading.source import export_in
 from lightning_llm.modeling.speech.conformer import Conformer, ConformerConfig
 from lightning_llm.modeling.speech.ctc import best_paths
@@ -30,6 +31,7 @@ from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 FORMAT_VERSION = 1
 KIND = "speech"
 _PROBED_FRAMES = 192
+_CARD = {"library": "lightning-llm", "pipeline": "automatic-speech-recognition"}
 
 
 class Recogniser(nn.Module):
@@ -63,10 +65,11 @@ class Recogniser(nn.Module):
         texts = (self.tokenizer.decode(ids, skip_special_tokens=True) for ids in best_paths(logits, lengths))
         return [" ".join(str(text).split()) for text in texts]
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, facts: Facts | None = None) -> None:
         with exporting(folder) as partial:
             self._save_description(partial)
             _save_weights(self.state_dict(), partial)
+            write_card(partial, (facts or {}) | _CARD)
 
     def description(self) -> dict[str, str]:
         """The files of an export but for the weights, as plain values for a checkpoint."""
@@ -140,6 +143,7 @@ def export_checkpoint(checkpoint: Mapping[str, Any], folder: Path) -> None:
         shutil.copytree(described / "tokenizer", partial / "tokenizer")
         shutil.copyfile(described / "config.json", partial / "config.json")
         _save_weights({name.removeprefix("model."): w for name, w in weights if name.startswith("model.")}, partial)
+        write_card(partial, checkpoint["lightning_llm"].get("card", {}) | _CARD)
 
 
 def _save_weights(weights: Mapping[str, Tensor], folder: Path) -> None:

@@ -1,7 +1,6 @@
 """A run's `model/` and `best/`."""
 
 import json
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -19,10 +18,8 @@ from lightning_llm.console import say
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.exports import exporting, is_export, obstacle_in
 from lightning_llm.runtime.callbacks.journal import write_json
+from lightning_llm.runtime.callbacks.monitor import Score, is_same_contest
 from lightning_llm.runtime.strategies import with_whole_weights
-
-Score = dict[str, Any]
-"""The content of `best.json`: `step` and `val/loss`, and the `val_tokens` and `val_content` of the validation set."""
 
 
 class Exports:
@@ -73,8 +70,8 @@ class Exports:
 
     def _write_best(self, write: Callable[[Path], None], score: Score) -> None:
         earlier = self._read_score()
-        # A loss on other data is nothing to beat, and its model may well be the better one.
-        kept_as = f"best-step-{earlier['step']}" if earlier and not _is_of_same_data(earlier, score) else None
+        # A loss on other data, or another metric, is nothing to beat, and its model may well be the better one.
+        kept_as = f"best-step-{earlier['step']}" if earlier and not is_same_contest(earlier, score) else None
         with _replacing(self._best, kept_as) as folder:
             write(folder)
             write_json(folder / "best.json", score)
@@ -82,10 +79,6 @@ class Exports:
     def _read_score(self) -> Score:
         path = self._best / "best.json"
         return dict(json.loads(path.read_bytes())) if self._trainer.is_global_zero and path.is_file() else {}
-
-
-def beats(score: Score, best: Score) -> bool:
-    return bool(score["val/loss"] < (best["val/loss"] if best and _is_of_same_data(best, score) else math.inf))
 
 
 def content_of(batch: Any) -> int:
@@ -100,18 +93,17 @@ def content_of(batch: Any) -> int:
     return sum(hashes)
 
 
-def _is_of_same_data(earlier: Score, score: Score) -> bool:
-    """Whether two scores are of one validation set. The first release's `best.json` has no `val_content`."""
-    return all(earlier[key] == score.get(key) for key in ("val_tokens", "val_content") if key in earlier)
-
-
 @contextmanager
 def _replacing(folder: Path, kept_as: str | None = None) -> Iterator[Path]:
     """Export to `folder`. What may not be replaced there is moved aside, since a refusal would end the run."""
     if name := kept_as or (obstacle_in(folder) and f"{folder.name}-earlier"):
         names = (folder.with_name(name + f"-{number}" * (number > 1)) for number in count(1))
         aside = folder.rename(next(path for path in names if not path.exists()))
-        reason = "was chosen on other validation data" if kept_as else "holds files that the run did not write"
+        reason = (
+            "was chosen on other validation data or by another metric"
+            if kept_as
+            else "holds files that the run did not write"
+        )
         say(f"{folder} {reason}, and is kept as {aside}.")
     with exporting(folder) as partial:
         yield partial

@@ -15,6 +15,10 @@ def read_metrics(path: Path) -> list[dict[str, str]]:
     return list(csv.DictReader(_whole_lines(path)))
 
 
+def read_samples(path: Path) -> list[dict[str, Any]]:
+    return list(map(json.loads, _whole_lines(path)))
+
+
 class MetricsFile:
     """`metrics.csv`, with one row a step. Opening it drops the rows after `step`, which will be trained again."""
 

@@ -60,13 +60,18 @@ class StepProgressBar(ProgressBar):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, *_: int, **__: int
     ) -> None:
         if self._enabled and time.monotonic() - self._evaluation_began > _BRIEF_SECONDS:
-            self._evaluation = self._evaluation or Meter("Testing" if trainer.testing else "Validating")
+            self._evaluation = self._evaluation or Meter(
+                "Testing" if trainer.testing else "Scoring" if trainer.predicting else "Validating"
+            )
             self._evaluation.update(None, f"batch {batch_idx + 1:,}")
 
     on_test_start, on_test_batch_end = on_validation_start, on_validation_batch_end
+    on_predict_start, on_predict_batch_end = on_validation_start, on_validation_batch_end
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close_evaluation()
+
+    on_predict_end = on_test_end
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close_evaluation()

@@ -1,7 +1,7 @@
 """The run folder, and the automatic resume that comes with it."""
 
 import json
-import math
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,12 @@ from lightning_llm.data.stats import StatsBySource, as_report, total
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.runtime import loop
 from lightning_llm.runtime.batch_info import info_of, step_of
-from lightning_llm.runtime.callbacks.exports import Exports, Score, beats, content_of
-from lightning_llm.runtime.callbacks.journal import MetricsFile, SamplesFile, write_json
+from lightning_llm.runtime.callbacks.exports import Exports, content_of
+from lightning_llm.runtime.callbacks.journal import MetricsFile, SamplesFile, read_metrics, write_json
 from lightning_llm.runtime.callbacks.lock import RunLock
+from lightning_llm.runtime.callbacks.monitor import Monitor, MonitorMode, Score, beats
 from lightning_llm.runtime.callbacks.signals import SignalWatch, leave_saved
+from lightning_llm.runtime.callbacks.spikes import SpikeWatch
 from lightning_llm.runtime.checkpoints import Checkpoints
 from lightning_llm.runtime.distributed import largest_of_all_ranks, of_all_ranks, on_first_rank
 from lightning_llm.runtime.launch import require_matching_processes, require_shared_folder
@@ -38,11 +40,20 @@ class RunFolder(Checkpoint):
         save_every: Optimiser steps between checkpoints.
         validate_every: Optimiser steps between validations. Default: the Trainer's own rule, at each epoch's end.
         keep_checkpoints: How many of the latest checkpoints to keep. `None` keeps all.
+        monitor: The metric of validation that `best/` follows.
+        monitor_mode: Whether its `min` or its `max` is best. Default: `min` for a loss or an error rate, else `max`.
     """
 
     def __init__(
-        self, *, save_every: int = 500, validate_every: int | None = None, keep_checkpoints: int | None = 2
+        self,
+        *,
+        save_every: int = 500,
+        validate_every: int | None = None,
+        keep_checkpoints: int | None = 2,
+        monitor: str = "val/loss",
+        monitor_mode: MonitorMode | None = None,
     ) -> None:
+        self._monitor = Monitor.of(monitor, monitor_mode)
         require_positive(save_every=save_every, validate_every=validate_every, keep_checkpoints=keep_checkpoints)
         self._save_every = save_every
         self._validate_every = validate_every
@@ -116,6 +127,8 @@ class RunFolder(Checkpoint):
             self._checkpoints.set_aside_after(step)
             self._metrics = MetricsFile(self._folder / "metrics.csv", logged)
             self._samples = SamplesFile(self._folder / "samples.jsonl", logged)
+            rows = read_metrics(self._folder / "metrics.csv")
+            self._spikes = SpikeWatch(float(row["train/loss"]) for row in rows if row.get("train/loss"))
         report = self._folder / "data_report.json"
         self._report = dict(json.loads(report.read_bytes())) if step and report.is_file() else {}
         if self._row:
@@ -134,6 +147,8 @@ class RunFolder(Checkpoint):
         self._row = {"step": trainer.global_step, "epoch": trainer.current_epoch} | _metrics(trainer, validation=False)
         if (step := step_of(batch)) is not None and step.before.start.epoch == 0:
             self._update_report(trainer, {**as_report(step.stats), "whole_epoch": step.all_counted})
+        if trainer.is_global_zero and step is not None and "train/loss" in self._row:
+            self._report_spike(trainer.global_step, self._row["train/loss"])
         self._update_report(trainer, {"skipped_steps": int(self._row.get("train/skipped_steps", 0))})
         self._is_last = loop.ends_training(trainer) or trainer.should_stop
         due = None if self._validate_every is None else trainer.global_step % self._validate_every == 0
@@ -164,6 +179,7 @@ class RunFolder(Checkpoint):
         self._row |= {"step": trainer.global_step} | _metrics(trainer, validation=True)
         if self._validation_stats:
             self._update_report(trainer, {"val": as_report(self._validation_stats)})
+        logged = list(self._row)
         if is_best := beats(score := self._score(trainer), self._best):
             self._best = score
         self._write_samples(trainer, pl_module)
@@ -171,6 +187,7 @@ class RunFolder(Checkpoint):
         # After the checkpoint, from which it can be made again.
         if is_best:
             self._exports.write_best(self._best)
+        self._monitor.require_among(logged)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._active:
@@ -191,6 +208,12 @@ class RunFolder(Checkpoint):
                 "Raise trainer.max_steps or trainer.max_epochs to train on."
             )
         self._trained = False
+
+    def _report_spike(self, step: int, loss: float) -> None:
+        if (usual := self._spikes.usual_below(loss)) is not None:
+            command = f"lightning-llm inspect --config {shlex.quote(str(config := self._folder / 'config.yaml'))}"
+            way = f"{command} --step {step}" if config.is_file() else f"datamodule.records_at({step})"
+            say(f"The loss of step {step:,} is {loss:.3g}, after about {usual:.3g}. To see its records: {way}")
 
     def _leave_if_told(self, trainer: Trainer, validates: bool) -> None:
         """Save and exit after a signal. A due validation may outlast the notice, so the next start makes up for it."""
@@ -253,7 +276,7 @@ class RunFolder(Checkpoint):
             self._validation_content = sum(of_all_ranks(self._own_content, trainer.world_size))
         return {
             "step": trainer.global_step,
-            "val/loss": self._row.get("val/loss", math.inf),
+            **self._monitor.score(self._row),
             "val_tokens": total(self._validation_stats).tokens,
             "val_content": f"{self._validation_content % 2**64:016x}",
         }
@@ -264,5 +287,6 @@ def _has_validation(trainer: Trainer) -> bool:
 
 
 def _metrics(trainer: Trainer, *, validation: bool) -> dict[str, float]:
-    metrics = trainer.callback_metrics.items()
-    return {name: float(value) for name, value in metrics if name.startswith("val") == validation}
+    """A source that has no record in a step logs NaN, so that its last value does not stand. Its cell stays empty."""
+    metrics = {k: float(value) for k, value in trainer.callback_metrics.items() if k.startswith("val") == validation}
+    return {name: value for name, value in metrics.items() if value == value or name.count("/") != 2 or validation}

@@ -17,6 +17,7 @@ from lightning_llm.audio.transcripts import characters_of
 from lightning_llm.compat.jsonargparse import Unpack
 from lightning_llm.compat.lightning import attached_trainer, given_datasets
 from lightning_llm.core.module.base import BaseModule
+from lightning_llm.core.module.metrics import ByRecord, by_record
 from lightning_llm.core.options import OptimizerOptions
 from lightning_llm.data.hashing import tokenizer_digest
 from lightning_llm.data.sources.local import expand_home
@@ -96,12 +97,15 @@ class ASRModule(BaseModule):
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write the weights, the tokenizer and the feature settings, for `transcribe` or to start from as `model`."""
-        with_whole_weights(attached_trainer(self), lambda: self._built().save(expand_home(folder)))
+        with_whole_weights(
+            attached_trainer(self), lambda: self._built().save(expand_home(folder), self.training_facts())
+        )
 
     def samples(self) -> list[dict[str, str]]:
         """The first clips of the last validation, with what the model heard."""
         return self._samples
 
+    @by_record
     def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
         logits, lengths = self._built()(batch["mel"], batch["mel_lengths"])
         losses, fits = ctc_loss(logits, lengths, batch["txt"], batch["txt_lengths"])
@@ -111,17 +115,15 @@ class ASRModule(BaseModule):
             "tokens": batch["mel_lengths"].sum(),
             "unaligned_clips": (~fits).sum(),
         }
+        of_clips = {"loss": losses, "targets": batch["txt_lengths"] * fits}
         if self.trainer.training:
-            return sums
+            return ByRecord(sums, lambda: of_clips)
         heard = self.model.decode(logits, lengths)
         if not ((info := info_of(batch)) and info.micro_batch.is_filler):
             self._keep_samples(batch, heard)
         real = [number for number, said in enumerate(batch["transcripts"]) if said]
-        return {
-            **sums,
-            "clips": len(real),
-            **error_counts([batch["transcripts"][n] for n in real], [heard[n] for n in real]),
-        }
+        errors = error_counts([batch["transcripts"][n] for n in real], [heard[n] for n in real])
+        return ByRecord({**sums, "clips": len(real), **errors}, lambda: of_clips | _errors_of_clips(batch, heard))
 
     def configure_model(self) -> None:
         if attached_trainer(self) is None:
@@ -165,6 +167,7 @@ class ASRModule(BaseModule):
             super().on_load_checkpoint(checkpoint)
         else:
             self.model = saved.to(self.device)
+            self.remember_training(state)
 
     def compute_metrics(self, totals: Mapping[str, float], prefix: str) -> dict[str, float]:
         metrics = {"loss": totals["loss"] / max(totals["targets"], 1)}
@@ -233,6 +236,13 @@ class ASRModule(BaseModule):
                 "or give it a checkpoint or an export."
             )
         return self.model
+
+
+def _errors_of_clips(batch: Any, heard: list[str]) -> dict[str, Any]:
+    counts = [error_counts([said], [text]) for said, text in zip(batch["transcripts"], heard, strict=True)]
+    rates = {rate: [own[errors] / max(own[count], 1) for own in counts] for rate, (errors, count) in _RATES.items()}
+    texts = {"audio": batch["audio_paths"], "reference": batch["transcripts"], "transcript": heard}
+    return {name: [own[name] for own in counts] for name in _RATES["wer"]} | rates | texts
 
 
 def _meaning(frontend: Frontend, tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from lightning_llm.compat.jsonargparse import Unpack
-from lightning_llm.core.module.metrics import Sums
+from lightning_llm.core.module.metrics import ByRecord, Sums, by_record
 from lightning_llm.core.module.task import TaskModule
 from lightning_llm.core.options import ModuleOptions
 from lightning_llm.errors import UserError
@@ -56,6 +56,7 @@ class DPOModule(TaskModule):
             raise UserError(f"ref_model is set, but {loss_type} uses no reference. Set it to null.")
         self._scores = ReferenceScores(self.reference)
 
+    @by_record
     def compute_loss(self, batch: Any) -> Sums:
         if "shared" not in batch:
             raise UserError("DPOModule needs batches of pairs. Give it a DPODataModule.")
@@ -63,7 +64,8 @@ class DPOModule(TaskModule):
         reference = self._scores.of(batch, self.device) if self._loss.needs_reference else None
         policy = self.packed.log_probs(batch)
         of_pairs = self._loss(policy.of_sequences.view(-1, 2), reference, policy.counts.view(-1, 2))
-        return {name: values.sum() for name, values in of_pairs.items()} | {"targets": len(batch["shared"]) // 2}
+        sums = {name: values.sum() for name, values in of_pairs.items()} | {"targets": len(batch["shared"]) // 2}
+        return ByRecord(sums, lambda: {"loss": of_pairs["loss"], "margin": of_pairs["rewards/margins"]} | of_pairs)
 
     def on_train_epoch_end(self) -> None:
         self._scores.share(self.trainer.world_size)

@@ -1,6 +1,7 @@
 """Training on groups of sampled completions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +13,8 @@ from transformers import PreTrainedModel
 from lightning_llm.compat.jsonargparse import Unpack
 from lightning_llm.compat.lightning import attached_trainer
 from lightning_llm.console import say
-from lightning_llm.core.module.metrics import Sums, mean_of
+from lightning_llm.core.module.metrics import ByRecord, Sums, by_record, mean_of
+from lightning_llm.core.module.rewards import Functions, Rewards
 from lightning_llm.core.module.task import TaskModule
 from lightning_llm.core.options import ModuleOptions
 from lightning_llm.errors import UserError, require_positive
@@ -24,7 +26,6 @@ from lightning_llm.tasks.grpo.data import RolloutSize
 from lightning_llm.tasks.grpo.generator import RolloutGenerator, idle_rollout, prompts_of
 from lightning_llm.tasks.grpo.loss import PolicyLoss, RatioLevel, Reduction, RewardScale
 from lightning_llm.tasks.grpo.rollouts import Rollout, RolloutStore, completion_batch
-from lightning_llm.tasks.grpo.scoring import Rewards
 
 
 class GRPOModule(TaskModule):
@@ -66,7 +67,7 @@ class GRPOModule(TaskModule):
         self,
         model: str | Path | PreTrainedModel | None = None,
         *,
-        reward_funcs: str | list[str | Callable[..., Any]] | Callable[..., Any] | None = None,
+        reward_funcs: Functions = None,
         reward_weights: list[float] | None = None,
         num_generations: int = 8,
         max_completion_length: int = 256,
@@ -110,6 +111,7 @@ class GRPOModule(TaskModule):
         self._latest_group: list[dict[str, Any]] = []
         self._said: set[str] = set()
 
+    @by_record
     def compute_loss(self, batch: Any) -> Sums:
         if (info := info_of(batch)) is None or "records" not in batch:
             raise UserError("GRPOModule needs batches of prompts. Give it a GRPODataModule.")
@@ -122,19 +124,19 @@ class GRPOModule(TaskModule):
         elif info.micro_batch.is_filler:
             rollout = idle_rollout(len(prompts) * self._size.num_generations, self._rewards)
         else:
-            rollout = self._store.of(info)
+            rollout = self._store.of(info, len(prompts) * self._size.num_generations)
         rewards = self._rewards.total(rollout.scores)
         advantages, spreads = self._loss.compare(rewards.view(len(prompts), -1))
         sums = self._rollout_sums(rollout, rewards, spreads)
         sums["tokens"] = sum(map(len, prompts)) + sum(map(len, rollout.completions))
         if info.step is None:
-            return sums | mean_of("loss", -rewards)
+            return ByRecord(sums | mean_of("loss", -rewards), partial(self._of_prompts, rollout))
         if info.micro_batch.slot == 0:
             self._note_group(records[0]["prompt"], rollout, rewards, advantages)
         sums |= self._policy_sums(prompts, rollout, advantages, is_fresh)
         if is_fresh:
             self._store.add(info, rollout, self.trainer)
-        return sums
+        return ByRecord(sums, partial(self._of_prompts, rollout))
 
     def compute_metrics(self, totals: Mapping[str, float], prefix: str) -> dict[str, float]:
         metrics = super().compute_metrics(totals, prefix)
@@ -220,6 +222,13 @@ class GRPOModule(TaskModule):
         for name, scores in zip(self._rewards.names, rollout.scores.T, strict=True):
             of_each |= {f"rewards/{name}/mean": scores, f"rewards/{name}/missing": scores.isnan()}
         return {key: total for name, values in of_each.items() for key, total in mean_of(name, values).items()}
+
+    def _of_prompts(self, rollout: Rollout) -> dict[str, Tensor]:
+        """The means over each prompt's completions. The policy's loss would be about zero for any group."""
+        scores = torch.cat([self._rewards.total(rollout.scores)[:, None], rollout.scores], 1)
+        reward, *others = scores.view(-1, self._size.num_generations, scores.shape[1]).nanmean(1).T
+        by_function = {f"rewards/{name}": values for name, values in zip(self._rewards.names, others, strict=True)}
+        return {"reward": reward, "loss": -reward, **by_function}
 
     def _note_group(self, prompt: Any, rollout: Rollout, rewards: Tensor, advantages: Tensor) -> None:
         group = zip(rollout.completions[: self._size.num_generations], rewards, advantages, strict=False)

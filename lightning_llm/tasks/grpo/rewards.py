@@ -32,6 +32,16 @@ def numeric_answer_reward(completions: Sequence[Completion], answer: Sequence[An
     return [None if right is None else float(given == right) for given, right in zip(found, wanted, strict=True)]
 
 
+def exact_match(completions: Sequence[Completion], answer: Sequence[Any], **_: Any) -> list[float | None]:
+    """1 if a completion says the record's `answer`, or one of a list of them, else 0. Without an answer it gives None.
+
+    Reasoning, answer tags and the amount of white space do not count.
+    """
+    wanted = [{_said(str(each)) for each in (own if isinstance(own, list) else [own])} for own in answer]
+    given = zip(map(_text, completions), wanted, answer, strict=True)
+    return [None if own is None else float(_said(text) in right) for text, right, own in given]
+
+
 def think_format_reward(completions: Sequence[Completion], **_: Any) -> list[float]:
     """1 for `<think>...</think><answer>...</answer>` with only white space around the parts and an answer, else 0."""
     return [float(_is_formatted(_text(completion))) for completion in completions]
@@ -41,6 +51,12 @@ def length_reward(completion_ids: Sequence[Sequence[int]], max_completion_length
     """DAPO's soft penalty: 0 up to four fifths of `max_completion_length`, then falling evenly to -1 at that length."""
     free = _FREE_SHARE * max_completion_length
     return [min(0.0, (free - len(ids)) / (max_completion_length - free)) for ids in completion_ids]
+
+
+def _said(text: str) -> str:
+    """What a text says outside its reasoning, and inside its answer tags if it has any."""
+    said = text.rpartition("</think>")[2].partition("<think>")[0]
+    return " ".join([said, *_ANSWER.findall(said)][-1].split())
 
 
 def _given_number(completion: str) -> Fraction | None:
@@ -61,8 +77,7 @@ def _conclusion(text: str) -> tuple[str, bool]:
     """The part of a text that holds its result, and whether `####` announced it."""
     # Full-width digits count, but a full-width comma between them separates two numbers.
     text = normalize("NFKC", text.replace("，", "; ")).replace("−", "-").replace("{,}", ",").replace("\\$", "$")
-    said = text.rpartition("</think>")[2].partition("<think>")[0]
-    said = _LATEX_FRACTION.sub(r"\1/\2", [said, *_ANSWER.findall(said)][-1])
+    said = _LATEX_FRACTION.sub(r"\1/\2", _said(text))
     boxed, (_, marked, rest) = _BOXED.findall(said), said.rpartition("####")
     return (boxed[-1], False) if boxed else (rest, bool(marked))
 

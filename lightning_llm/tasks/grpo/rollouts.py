@@ -80,10 +80,11 @@ class RolloutStore:
             self._of_step = {seed: rollout for own in gathered for seed, rollout in own.items()}
             self._own, self._first_step = {}, trainer.global_step
 
-    def of(self, info: BatchInfo) -> Rollout:
-        if info.micro_batch.seed not in self._of_step:
+    def of(self, info: BatchInfo, completions: int) -> Rollout:
+        """A `skip` that is added between two steps of a rollout changes its number of `completions`."""
+        if (rollout := self._of_step.get(info.micro_batch.seed)) is None or len(rollout.completions) != completions:
             raise UserError("The checkpoint lacks the completions that its next step trains on. Use an earlier one.")
-        return self._of_step[info.micro_batch.seed]
+        return rollout
 
     def state(self, global_step: int) -> dict[str, Any] | None:
         if not self._of_step or not self._first_step < global_step < self._first_step + self._iterations:

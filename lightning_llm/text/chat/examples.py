@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from lightning_llm.data.encoding import Dropped, Example, Fatal, Outcome
+from lightning_llm.data.encoding import UNHASHED, Dropped, Example, Fatal, Outcome
 from lightning_llm.data.formats import Malformed
 from lightning_llm.data.hashing import digest, tokenizer_digest
 from lightning_llm.data.sources.source import Source
@@ -20,6 +20,7 @@ from lightning_llm.errors import UserError
 from lightning_llm.text.chat import shapes
 from lightning_llm.text.chat.conversations import FIELDS, Conversation, Dialogue, Templated, read_dialogue, read_pair
 from lightning_llm.text.chat.messages import IMAGE, NO_IMAGES, UnusableConversation
+from lightning_llm.text.chat.records import Transcriber, question_of
 from lightning_llm.text.chat.rendering import Renderer
 from lightning_llm.text.chat.template import ChatTemplate
 from lightning_llm.text.fields import folded, foreign_id
@@ -42,6 +43,8 @@ class ChatOptions:
     """The date that the template prints, in ISO format."""
     adds_eos: bool = True
     rewrites_shapes: bool = True
+    keeps_questions: bool = False
+    """Whether a conversation also keeps what it takes to have its last answer given anew, and judged."""
 
     def renderer(self, tokenizer: PreTrainedTokenizerBase, image_token: str | None = None) -> Renderer:
         today = date.fromisoformat(self.today) if self.today else None
@@ -78,7 +81,7 @@ class ChatEncoder(ABC):
         for value, sides in zip(values, drafts, strict=True):
             if isinstance(sides, list):
                 encoded = [next(tokenised) if isinstance(side, Rendered) else side for side in sides]
-                outcomes.append(_attempt(partial(self._example_of, value, encoded)))
+                outcomes.append(_attempt(partial(self._example_of, value, encoded, source)))
             else:
                 outcomes.append(self._with_hint(sides, value))
         return outcomes
@@ -89,13 +92,17 @@ class ChatEncoder(ABC):
     @abstractmethod
     def _example(self, *sides: Encoded) -> Example: ...
 
-    def _example_of(self, record: Any, sides: Sequence[Encoded]) -> Example:
+    def _example_of(self, record: Any, sides: Sequence[Encoded], source: Source) -> Example:
         return self._example(*sides)
 
     @cached_property
     def _renderer(self) -> Renderer:
         """The renderer is built on first use, since records that bring their own labels need no template."""
         return self._options.renderer(self._tokenizer)
+
+    @cached_property
+    def _transcribe(self) -> Transcriber:
+        return Transcriber(self._tokenizer)
 
     @cached_property
     def _spans(self) -> SpanTokenizer:
@@ -186,6 +193,18 @@ class ConversationEncoder(ChatEncoder):
             if answers and not any(a["content"].strip() or a.get("think") or "tool_calls" in a for a in answers):
                 raise UnusableConversation(Dropped("empty answer"))
         return [dialogue]
+
+    def _example_of(self, record: Any, sides: Sequence[Encoded], source: Source) -> Example:
+        return self._with_question(self._example(*sides), record, sides[0], source)
+
+    def _with_question(self, example: Example, record: Any, side: Encoded, source: Source) -> Example:
+        if not self._options.keeps_questions:
+            return example
+        (dialogue,) = self._read(self._standard(record, source))
+        turns = self._renderer.turns_in(side.ids) if side.turns is None else side.turns
+        start = len(side.ids) - example.length if self._options.truncation_mode == "keep_end" else 0
+        question = question_of(record, dialogue, side.ids, turns, (start, start + example.length), self._transcribe)
+        return example._replace(columns={**example.columns, UNHASHED: question})
 
     def _example(self, *sides: Encoded) -> Example:
         (side,) = sides

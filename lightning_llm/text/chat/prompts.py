@@ -1,13 +1,10 @@
 """Records as prompts to sample from, with their other fields kept for the reward functions."""
 
 from collections.abc import Sequence
-from datetime import timedelta
-from decimal import Decimal
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import orjson
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
@@ -16,27 +13,14 @@ from lightning_llm.data.sources.source import Source
 from lightning_llm.text.chat.conversations import DIALOGUES, Conversation, Dialogue, Tokenised, read_dialogue
 from lightning_llm.text.chat.examples import ChatEncoder, ChatOptions, refuse_images
 from lightning_llm.text.chat.messages import UnusableConversation, first_of, malformed
+from lightning_llm.text.chat.records import as_json
 from lightning_llm.text.chat.shapes.problems import known_answer
-from lightning_llm.text.chat.template import ANSWER_TAGS
 from lightning_llm.text.fields import as_ids, folded, foreign_id, names_of, other_task, starts_as_ids
 from lightning_llm.text.tokenization.spans import Encoded, Rendered
 
 _PROMPTS = (*DIALOGUES, "instruction", "prompt", "question", "query", "problem", "input")
 _NO_ANSWER = "\ufdd1"
 _TURN_DROPPED = "the assistant's last turn dropped"
-
-
-class Transcriber:
-    """Ids as a reward function sees them: without special tokens, apart from the think and answer tags."""
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
-        added = tokenizer.added_tokens_decoder.items()
-        self._hidden = {number for number, token in added if token.special and token.content not in ANSWER_TAGS}
-
-    def __call__(self, ids: Sequence[int]) -> str:
-        shown = [token for token in ids if token not in self._hidden]
-        return str(self._tokenizer.decode(shown, clean_up_tokenization_spaces=False))
 
 
 class _Prompt(NamedTuple):
@@ -101,7 +85,7 @@ class PromptEncoder(ChatEncoder):
         if prompt.dropped_answer is not None and not any(map(_is_answer, fields)):
             fields["answer"] = prompt.dropped_answer
         fields = {str(key): value for key, value in fields.items() if key != "prompt"}
-        return [prompt.draft, Encoded(_as_json({"prompt": prompt.shown, "fields": fields}), None)]
+        return [prompt.draft, Encoded(as_json({"prompt": prompt.shown, "fields": fields}), None)]
 
     def _example(self, *sides: Encoded) -> Example:
         prompt, record = sides
@@ -155,10 +139,6 @@ class PromptEncoder(ChatEncoder):
         return self._transcribe(self._checked(np.asarray(value, np.int64)).tolist()) if _is_ids(value) else value
 
     @cached_property
-    def _transcribe(self) -> Transcriber:
-        return Transcriber(self._tokenizer)
-
-    @cached_property
     def _opening(self) -> NDArray[np.int64]:
         """The ids with which the template hands the word to the assistant."""
         messages = [{"role": "user", "content": "?"}]
@@ -172,16 +152,3 @@ def _is_answer(key: object) -> bool:
 
 def _is_ids(value: Any) -> bool:
     return starts_as_ids(value) and isinstance(as_ids(value), np.ndarray)
-
-
-def _as_json(value: Any) -> NDArray[Any]:
-    def as_text(item: Any) -> str:
-        if not isinstance(item, Decimal | timedelta):
-            raise TypeError
-        return str(item)
-
-    try:
-        options = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
-        return np.frombuffer(orjson.dumps(value, as_text, options), np.uint8)
-    except TypeError as error:
-        raise malformed("a field that is not JSON", str(error)) from error

@@ -18,19 +18,19 @@ from lightning_llm.errors import UserError, import_function
 from lightning_llm.text.fields import folded
 
 RewardFunction = Callable[..., Any]
+Functions = str | list[str | RewardFunction] | RewardFunction | None
 
 
 class Rewards:
-    """Weighted reward functions, each given as itself or by its import path."""
+    """Weighted reward functions, each given as itself or by its import path. `option` is what messages call them."""
 
-    def __init__(
-        self, given: str | RewardFunction | Sequence[str | RewardFunction] | None, weights: Sequence[float] | None
-    ) -> None:
+    def __init__(self, given: Functions, weights: Sequence[float] | None = None, option: str = "reward_funcs") -> None:
         functions = [given] if isinstance(given, str) or callable(given) else list(given or ())
         self.weights = [1.0] * len(functions) if weights is None else [float(weight) for weight in weights]
         if functions and (len(self.weights) != len(functions) or not all(map(math.isfinite, self.weights))):
             raise UserError(f"reward_weights is {weights}, but it must be {len(functions)} number(s), one a function.")
-        self._functions = [_function(each) for each in functions]
+        self._functions = [_function(each, option) for each in functions]
+        self._kind = "reward" if option == "reward_funcs" else "metric"
         self.names = distinct([_name(function) for function in self._functions])
 
     def score(self, arguments: Mapping[str, Any], records: Sequence[Mapping[str, Any]], places: list[str]) -> Tensor:
@@ -44,7 +44,7 @@ class Rewards:
             try:
                 columns.append(_checked(_call(function, _arguments_for(function, arguments, records)), len(records)))
             except _Fault as fault:
-                raise UserError(f"The reward function {name} failed{where}: {fault}") from fault.__cause__
+                raise UserError(f"The {self._kind} function {name} failed{where}: {fault}") from fault.__cause__
         return torch.tensor(columns, dtype=torch.float64, device="cpu").T
 
     def total(self, scores: Tensor) -> Tensor:
@@ -56,9 +56,9 @@ class _Fault(Exception):
     """What a reward function did wrong, and the way out."""
 
 
-def _function(given: str | RewardFunction) -> RewardFunction:
-    if isinstance(found := import_function("reward_funcs", given), torch.nn.Module):
-        raise UserError(f"reward_funcs: {given if isinstance(given, str) else _name(given)} is not a function.")
+def _function(given: str | RewardFunction, option: str) -> RewardFunction:
+    if isinstance(found := import_function(option, given), torch.nn.Module):
+        raise UserError(f"{option}: {given if isinstance(given, str) else _name(given)} is not a function.")
     return found
 
 

@@ -1,0 +1,78 @@
+"""Metrics of the greedy answers that a model gives to the prompts of an evaluation."""
+
+import math
+from typing import Any
+
+import orjson
+import torch
+from torch import Tensor
+
+from lightning_llm.core.module.answering import Answering
+from lightning_llm.core.module.metrics import ByRecord, mean_of
+from lightning_llm.core.module.rewards import Rewards
+from lightning_llm.core.module.task import TaskModule
+from lightning_llm.errors import UserError
+from lightning_llm.modeling import lockstep
+from lightning_llm.modeling.generation.completions import Prompts
+from lightning_llm.modeling.generation.replies import continuation
+from lightning_llm.modeling.generation.sampling import Sampling
+from lightning_llm.modeling.loading.pretrained import position_limit
+from lightning_llm.modeling.packed.segments import row_of
+from lightning_llm.runtime.batch_info import info_of
+from lightning_llm.runtime.distributed import of_all_ranks
+
+_GREEDY = Sampling(top_k=1)
+
+
+class AnswerMetrics:
+    """A batch has the JSON of each sequence under `records`, with the `prompt_length` after which its answer begins."""
+
+    def __init__(self, module: TaskModule, functions: Rewards, most_tokens: int) -> None:
+        self._module, self._functions, self._most_tokens = module, functions, most_tokens
+        self._answering = Answering(module, _GREEDY, functions, most_tokens)
+
+    def added_to(self, sums: ByRecord, batch: Any) -> ByRecord:
+        if (info := info_of(batch)) is None or "records" not in batch:
+            raise UserError("val_metrics needs the prompts of conversations. Give the module an SFTDataModule.")
+        records = [] if info.micro_batch.is_filler else list(map(orjson.loads, batch["records"]))
+        ids, _, _, lengths = row_of(batch)
+        prompts = [own[: record["prompt_length"]] for own, record in zip(ids[0].split(lengths), records, strict=False)]
+        answers = self._seeing(prompts, batch["images"]) if "images" in batch else self._of_text(prompts)
+        names = self._functions.names
+        scores = torch.full((1, len(names)), math.nan)
+        if records:
+            scores = self._answering.score(records, answers, info.micro_batch.places())
+        by_name = dict(zip(names, scores.T, strict=True))
+        means = {key: total for name, values in by_name.items() for key, total in mean_of(name, values).items()}
+        texts = {"completion": list(map(self._answering.text_of, answers))}
+        return ByRecord(sums | means, lambda: {**sums.of_records(), **by_name, **texts})
+
+    def _of_text(self, prompts: list[Tensor]) -> list[list[int]]:
+        """An answer that would pass the model's last position stops there, and is drawn alone so that no other does."""
+        model, sampler = self._module.packed.model, self._answering.sampler
+        limit = position_limit(model) or math.inf
+        groups: dict[int, list[int]] = {self._most_tokens: []}
+        for place, prompt in enumerate(prompts):
+            groups.setdefault(int(min(self._most_tokens, limit - len(prompt))), []).append(place)
+        answers: dict[int, list[int]] = {}
+        for most_tokens, places in _in_step(model, groups):
+            batches = [Prompts([prompts[place] for place in places], 0)] * bool(places)
+            answers |= dict(zip(places, next(iter(sampler.sample(batches, 1, most_tokens)), []), strict=True))
+        return [answers[place] for place in range(len(prompts))]
+
+    def _seeing(self, prompts: list[Tensor], images: list[Any]) -> list[list[int]]:
+        """Each has inputs of its own, and goes through transformers."""
+        model, tokenizer = self._module.packed.model, self._module.tokenizer
+        options: dict[str, Any] = {"max_new_tokens": self._most_tokens, "more_stops": self._answering.stops}
+        return [
+            continuation(model, tokenizer, prompt.tolist(), image_inputs=inputs, **options)
+            for prompt, inputs in zip(prompts, images, strict=False)
+        ]
+
+
+def _in_step(model: Any, groups: dict[int, list[int]]) -> list[tuple[int, list[int]]]:
+    """The ranks of a sharded model make equally many passes, so each takes part in the groups of all."""
+    if not lockstep.is_sharded(model):
+        return [group for group in groups.items() if group[1]]
+    wanted = {most for own in of_all_ranks(list(groups), torch.distributed.get_world_size()) for most in own}
+    return [(most, groups.get(most, [])) for most in sorted(wanted)]
