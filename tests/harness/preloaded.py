@@ -8,11 +8,11 @@ from importlib import import_module
 
 gc.disable()
 
-_TASKS = ("pretrain", "sft", "dpo", "grpo", "asr", "mlm")
+_TASKS = ("pretrain", "sft", "mlm", "dpo.data", "dpo.module", "grpo.module", "asr.module")
 _MODELS = ("bert", "gpt2", "llama", "mixtral")
 for name in [
     "lightning_llm.cli.run",
-    *(f"lightning_llm.{part}.{task}" for part in ("datamodules", "modules") for task in _TASKS),
+    *(f"lightning_llm.tasks.{task}" for task in _TASKS),
     *(f"transformers.models.{model}.modeling_{model}" for model in _MODELS),
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.ops.op_builder.all_ops",
