@@ -64,6 +64,17 @@ def just_stepped(trainer: Trainer) -> bool:
     return not trainer.fit_loop._should_accumulate()
 
 
+def before_backward(trainer: Trainer, see: Callable[[Any], None]) -> None:
+    """Show `see` the loss of the next backward pass as the loop holds it, which is before any loss scale."""
+    own = trainer.strategy.pre_backward
+
+    def pre_backward(closure_loss: Any) -> None:
+        see(closure_loss)
+        own(closure_loss)
+
+    _replace_once(trainer.strategy, "pre_backward", pre_backward)
+
+
 def validate_by_steps(trainer: Trainer) -> None:
     """Tell the callbacks that watch a validation metric to expect it at validations, and not at each epoch's end."""
     trainer.check_val_every_n_epoch = None

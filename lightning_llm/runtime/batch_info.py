@@ -1,6 +1,6 @@
 """The note that travels with a batch, under its key `batch_info`, and says where it stands in the plan."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning_llm.data.stats import StatsBySource
@@ -12,7 +12,11 @@ class BatchInfo:
     """`step` is set in training; `source`, `stats` and the hash `content` describe the evaluation so far.
 
     A loader hands out its batches in groups, by default of one. `ahead` holds the others for the first of a group,
-    and is None for those.
+    and is None for those. A batch can be split by records only if it has `sequences_a_record` for each of its
+    `records`, or for each of their `pieces`.
+
+    A run's first batch has `worst`, which makes the largest micro-batch of the run. That one's info `is_trial`, and
+    nothing that is computed from it may be kept.
     """
 
     def __init__(
@@ -32,6 +36,10 @@ class BatchInfo:
         self.stats = stats or {}
         self.content = content
         self.ahead: list[Any] | None = []
+        self.records = self.pieces = 0
+        self.sequences_a_record = 1
+        self.worst: Callable[[], Any] | None = None
+        self.is_trial = False
 
 
 def info_of(batch: Any) -> BatchInfo | None:

@@ -98,9 +98,7 @@ class UnusedWeights:
         self._hooks = [weight.register_hook(partial(self._note, number)) for number, weight in enumerate(self._weights)]
 
     def reaching_all(self, loss: Tensor) -> Tensor:
-        """The same loss, whose backward pass comes by every weight."""
-        reaching: Tensor = _Reach.apply(loss, *self._weights)
-        return reaching
+        return reaching(loss, self._weights)
 
     def take_uses(self) -> list[float]:
         """For each weight, 1 if this rank has given it a gradient since the last call."""
@@ -120,6 +118,12 @@ class UnusedWeights:
     def _note(self, number: int, gradient: Tensor | None) -> None:
         if gradient is not None:
             self._used[number] = 1.0
+
+
+def reaching(loss: Tensor, weights: Iterable[nn.Parameter]) -> Tensor:
+    """The same loss, whose backward pass comes by each of `weights`, be it with no gradient."""
+    same: Tensor = _Reach.apply(loss, *weights)
+    return same
 
 
 class _Reach(torch.autograd.Function):

@@ -90,6 +90,12 @@ def test_a_batch_knows_whether_the_optimiser_stepped(fit):
     assert found == [False, False, True, True]
 
 
+def test_the_loss_is_seen_before_its_backward_pass(fit):
+    seen = []
+    fit(on_train_start=lambda trainer, _: compat.before_backward(trainer, seen.append))
+    assert [loss.grad_fn is not None for loss in seen] == [True]
+
+
 def test_validation_runs_when_it_is_told_to_and_otherwise_by_lightnings_rule(fit):
     def decide(fitting, *_):
         assert compat.decide_validation(fitting, {2: True}.get(fitting.global_step)) == (fitting.global_step % 2 == 0)

@@ -11,6 +11,7 @@ import time
 import torch
 from lightning import Callback, LightningModule
 
+from lightning_llm.core.module import base
 from lightning_llm.runtime import checkpoints
 
 
@@ -99,3 +100,40 @@ class PoisonLastRank(Callback):
             return sums
 
         pl_module.compute_loss = poisoned
+
+
+class RunOutOfMemory(Callback):
+    """As a small device would: the last rank fails on a pass of more than `tokens`, from step `first_step` on.
+
+    It fails `where` the model's last layer begins its `forward` pass, or its `backward` pass has just ended. With
+    `once`, only the first such pass fails.
+    """
+
+    def __init__(self, where: str, tokens: int, first_step: int = 1, once: bool = False):
+        self.where, self.tokens, self.first_step, self.once, self.faults = where, tokens, first_step, once, 0
+
+    def on_train_start(self, trainer, pl_module):
+        def fail(*_):
+            if not (self.once and self.faults):
+                self.faults += 1
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+
+        def before(layer, arguments):
+            states = arguments[0]
+            if states.shape[:-1].numel() <= self.tokens or trainer.global_step + 1 < self.first_step:
+                return
+            if self.where == "forward":
+                fail()
+            elif states.requires_grad:
+                states.register_hook(fail)
+
+        if trainer.global_rank == trainer.world_size - 1:
+            layers = next(part for part in pl_module.modules() if isinstance(part, torch.nn.ModuleList))
+            layers[-1].register_forward_pre_hook(before)
+
+
+class TryOnCpu(Callback):
+    """Has the run try its worst micro-batch, as it would on a GPU."""
+
+    def on_train_start(self, trainer, pl_module):
+        base.is_worth_trying = lambda trainer: True

@@ -75,6 +75,7 @@ class Module:
     Stream = Stream
     name = "NVIDIA H100 80GB HBM3"
     has_bfloat16 = True
+    capacity = float("inf")
 
     def __init__(self):
         self._main = self._current = Stream()
@@ -88,6 +89,8 @@ class Module:
         self._current = before
 
     def allocate(self, storage):
+        if self._allocated + storage.nbytes() > self.capacity:
+            raise torch.OutOfMemoryError("The simulated device is out of memory.")
         self._allocated += storage.nbytes()
         self._peak = max(self._peak, self._allocated)
         weakref.finalize(storage, self._free, storage.nbytes())

@@ -104,6 +104,7 @@ class Watch(Callback):
 def _command(arguments):
     device.install()
     device.module.has_bfloat16 = "NO_BFLOAT16" not in os.environ
+    device.module.capacity = float(os.environ.get("CAPACITY", "inf"))
     sys.argv[1:] = arguments
     main()
 

@@ -1,5 +1,6 @@
 """Whole runs on a simulated accelerator. It has a GPU's rules, but it is no GPU, and shows nothing about speed."""
 
+import csv
 import math
 
 import pytest
@@ -17,7 +18,7 @@ from tests.simulated.runs import fit
 pytestmark = pytest.mark.slow
 
 # A vision model's own forward pass reads the device for each image, and so does torch's CTC loss for each batch.
-READ_BY_OTHERS = {"images": ("llava/", "utils/", "transformers/", "core/module"), "speech": ("objectives/ctc",)}
+READ_BY_OTHERS = {"images": ("llava/", "utils/", "transformers/", "core/module"), "speech": ("speech/ctc",)}
 WITHOUT_KERNEL = ("fallback", "speech")
 
 
@@ -64,6 +65,20 @@ def test_in_float32_it_ends_with_the_weights_of_the_cpu(task, tmp_path):
     succeed(["fit", f"--config={config}", f"--trainer.default_root_dir={tmp_path / 'cpu'}", *settings])
     fit(config, tmp_path / "simulated", *settings)
     check_same_weights(exported(tmp_path / "simulated" / "model"), exported(tmp_path / "cpu" / "model"))
+
+
+def test_a_device_with_too_little_memory_trains_in_parts_to_the_same_weights(tmp_path):
+    """The parts fit only if the pass that failed has let go of its tensors."""
+    config = config_of("pretraining", tmp_path, sample_prompts=None)
+    settings = ["--trainer.max_steps=2", "--trainer.precision=32-true", "--data.batch_tokens=512"]
+    settings += ["--data.batches_per_step=1"]
+    fit(config, tmp_path / "large", *settings)
+    with (tmp_path / "large" / "metrics.csv").open() as file:
+        peak = max(float(row["train/peak_memory_gb"]) for row in csv.DictReader(file)) * 1e9
+    output, _ = fit(config, tmp_path / "small", *settings, env={"CAPACITY": str(0.7 * peak)})
+    assert "The largest micro-batch fits only in" in output
+    assert metrics(tmp_path / "small")[-1]["train/split_batches"] > 0
+    check_same_weights(exported(tmp_path / "small" / "model"), exported(tmp_path / "large" / "model"))
 
 
 def test_sampling_reads_once_in_16_tokens_and_casts_each_weight_once(tmp_path):

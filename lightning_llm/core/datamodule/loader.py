@@ -44,6 +44,7 @@ class BatchLoader:
         def work() -> Iterator[_Work]:
             for info in self._infos():
                 units, info.micro_batch = info.micro_batch.read(), info.micro_batch.released()
+                info.records, info.pieces = len(units), sum(map(len, units))
                 under_way.append(info)
                 yield units, info.micro_batch.seed, info.micro_batch.is_filler
 

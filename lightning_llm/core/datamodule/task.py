@@ -20,6 +20,7 @@ from lightning_llm.core.datamodule.splits import Splits
 from lightning_llm.core.datamodule.survey import Preview, Report, samples_of
 from lightning_llm.core.datamodule.tables import Sample
 from lightning_llm.core.datamodule.tracing import Start, records_at
+from lightning_llm.core.datamodule.worst import Limits, WorstBatch
 from lightning_llm.core.descriptions import ModelInfo
 from lightning_llm.core.module.metrics import splits_by_record
 from lightning_llm.core.options import Inputs, TokenizerChoice, refuse_unknown
@@ -272,6 +273,17 @@ class TaskDataModule(LightningDataModule):
         start = Start(pipeline.position.step_size(trainer), loop.steps_an_epoch(trainer) if trainer else None)
         return records_at(pipeline.stream(), step, start)
 
+    def worst_batch(self, first: BatchInfo, accumulation: int) -> WorstBatch:
+        """The micro-batches that take the most memory, made from the longest record in the window of `first`."""
+        own = self._overrides_encoding() or self._encoder(True) is None
+        window = first.micro_batch.window
+        stored = {name: values.copy() for name, values in window.columns(int(window.lengths.argmax())).items()}
+        sizes = self.max_length, self.batch_tokens, min(self.batches_at_once(), accumulation)
+        limits = Limits(self.measure, self.data_pipeline.stream().packer, *sizes)
+        # Only the records of a built-in task on text are known to make sense at another length.
+        stretches = not own and getattr(self, "images", None) is None
+        return WorstBatch(stored if own else self.expand(stored), limits, stretches, self._collate_trial, first)
+
     # Lightning's hooks.
 
     def setup(self, stage: str) -> None:
@@ -373,10 +385,22 @@ class TaskDataModule(LightningDataModule):
         records = [record for unit in units for record in self.records_of(unit)]
         return self.collate(records if self._overrides_encoding() else list(map(self.expand, records)))
 
+    def _collate_trial(self, records: list[Columns]) -> Batch:
+        self.collating = Collating()
+        return self.collate(records)
+
+    def _described(self, infos: Callable[[], Iterator[BatchInfo]]) -> Iterator[BatchInfo]:
+        for number, info in enumerate(infos()):
+            info.sequences_a_record = len(self.roles)
+            if number == 0 and info.step is not None and self.trainer is not None and self.trainer.global_step == 0:
+                info.worst = self.worst_batch(info, self.trainer.accumulate_grad_batches).of_data
+            yield info
+
     def _loader(self, infos: Callable[[], Iterator[BatchInfo]], training: bool) -> BatchLoader:
         # The tokenizer is settled before the workers start, or each would read an alphabet for itself.
         _ = self.tokenizer
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        infos = partial(self._described, infos)
         return BatchLoader(infos, partial(self._collate, training), self._workers, on_gpu, self.batches_at_once())
 
 

@@ -49,7 +49,7 @@ class AnswerMetrics:
 
     def _of_text(self, prompts: list[Tensor]) -> list[list[int]]:
         """An answer that would pass the model's last position stops there, and is drawn alone so that no other does."""
-        model, sampler = self._module.packed.model, self._answering.sampler
+        model = self._module.packed.model
         limit = position_limit(model) or math.inf
         groups: dict[int, list[int]] = {self._most_tokens: []}
         for place, prompt in enumerate(prompts):
@@ -57,7 +57,7 @@ class AnswerMetrics:
         answers: dict[int, list[int]] = {}
         for most_tokens, places in _in_step(model, groups):
             batches = [Prompts([prompts[place] for place in places], 0)] * bool(places)
-            answers |= dict(zip(places, next(iter(sampler.sample(batches, 1, most_tokens)), []), strict=True))
+            answers |= dict(zip(places, next(iter(self._answering.sample(batches, 1, most_tokens)), []), strict=True))
         return [answers[place] for place in range(len(prompts))]
 
     def _seeing(self, prompts: list[Tensor], images: list[Any]) -> list[list[int]]:

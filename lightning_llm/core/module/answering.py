@@ -1,20 +1,25 @@
 """Having a task's model answer prompts, and showing the answers to functions as TRL does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from lightning_llm.console import say
 from lightning_llm.core.module.rewards import Rewards
 from lightning_llm.core.module.task import TaskModule
-from lightning_llm.modeling.generation.completions import Sampler
+from lightning_llm.modeling.generation.completions import Prompts, Sampler
 from lightning_llm.modeling.generation.sampling import Sampling
 from lightning_llm.modeling.loading.vocabulary import stop_tokens, vocabulary_size
 from lightning_llm.modeling.packed.model import CausalLM
+from lightning_llm.runtime.out_of_memory import attempt, reclaim
+from lightning_llm.runtime.strategies import sharding_weights
 from lightning_llm.text.chat.records import Transcriber
 from lightning_llm.text.chat.template import ChatTemplate
+
+T = TypeVar("T")
 
 
 class Answering:
@@ -26,10 +31,20 @@ class Answering:
         assert isinstance(path, CausalLM)
         ends = ChatTemplate(tokenizer, module.template_variables).end_ids() if tokenizer.chat_template else []
         self.stops = [*stop_tokens(path.model, tokenizer), *ends]
-        self.sampler = Sampler(path, sampling, self.stops, vocabulary_size(tokenizer))
+        self._at_once: int | None = None
+        self._sampler = Sampler(path, sampling, self.stops, vocabulary_size(tokenizer))
         self._transcribe = Transcriber(tokenizer)
-        if self.sampler.fallback:
-            say(self.sampler.fallback)
+        if self._sampler.fallback:
+            say(self._sampler.fallback)
+
+    def sample(self, prompts: Sequence[Prompts], copies: int, most_tokens: int | None = None) -> list[list[list[int]]]:
+        """For each batch of prompts, `copies` completions of each prompt."""
+        run = partial(self._sampler.sample, prompts, copies, self._most_tokens if most_tokens is None else most_tokens)
+        return self._in_memory(run, sum(len(each.ids) for each in prompts))
+
+    def try_out(self, prompts: Sequence[Tensor], copies: int) -> None:
+        """Take the memory that `sample` would, if no completion stopped early."""
+        self._in_memory(partial(self._sampler.try_out, prompts, copies, self._most_tokens), len(prompts))
 
     def text_of(self, completion: Sequence[int]) -> str:
         return self._transcribe(completion[:-1] if completion and completion[-1] in self.stops else completion)
@@ -49,3 +64,13 @@ class Answering:
             "trainer_state": SimpleNamespace(**progress),
         }
         return self._rewards.score(arguments, [record["fields"] for record in records], places)
+
+    def _in_memory(self, sample: Callable[[int | None], T], count: int) -> T:
+        """Where the cache of `count` prompts does not fit, fewer are sampled at once from then on."""
+        while (at_once := min(self._at_once or count, count)) > 1 and not sharding_weights(self._trainer):
+            if done := attempt(partial(sample, self._at_once)):
+                return done[0]
+            self._at_once = at_once // 2
+            reclaim(self._trainer.strategy.root_device)
+            say(f"Memory ran out in sampling, which goes on with {self._at_once:,} prompts at once.")
+        return sample(self._at_once)

@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -15,13 +16,15 @@ from lightning_llm.core.module.history import History, ancestor_of
 from lightning_llm.core.module.metrics import ByRecord, Sums, Totals, per_target, splits_by_record
 from lightning_llm.core.module.optimizers import DEFAULT_LEARNING_RATE, OptimizerRecipe, place_counters
 from lightning_llm.core.module.records import Scored, lines_of, split_by_source, sums_by_source
+from lightning_llm.core.module.passes import Passes, sums_in_parts
 from lightning_llm.core.module.schedules import Schedule, ScheduleName
 from lightning_llm.core.module.skipping import Skips
+from lightning_llm.core.module.splitting import halves, pieces_of, planned_counts
 from lightning_llm.core.module.step import Stepper
+from lightning_llm.core.module.trial import is_worth_trying, try_worst
 from lightning_llm.core.options import refuse_unknown
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.card import Facts
-from lightning_llm.modeling.packed.flops import counting
 from lightning_llm.modeling.state import exact_frequencies
 from lightning_llm.modeling.transfer import send_ahead
 from lightning_llm.runtime.batch_info import info_of
@@ -35,6 +38,7 @@ from lightning_llm.runtime.checkpoint_state import (
 )
 from lightning_llm.runtime.distributed import of_all_ranks
 from lightning_llm.runtime.hardware import advise_on_precision
+from lightning_llm.runtime.out_of_memory import explaining
 from lightning_llm.runtime.strategies import adopt
 from lightning_llm.runtime.strategies.shard_files import as_one_file
 
@@ -72,6 +76,7 @@ class BaseModule(LightningModule):
         self._skips = Skips()
         self._history = History()
         self._stepper: Stepper | None = None
+        self._passes: Passes | None = None
         self._evaluation: dict[str, Totals] = defaultdict(Totals)
         self._saved_optimizer: str | None = None
         self._optimizer_name: str | None = None
@@ -86,6 +91,10 @@ class BaseModule(LightningModule):
     def compute_metrics(self, totals: Mapping[str, float], prefix: str) -> dict[str, float]:
         """What is logged, from the sums of a step or an evaluation over all ranks. By default, means over targets."""
         return per_target(totals, prefix)
+
+    def split_batch(self, batch: Any) -> list[Any]:
+        """When memory runs out: smaller batches whose sums add up to this one's, or none if there are no such."""
+        return halves(batch)
 
     def sums_outside_batches(self, split: str, source: str) -> Mapping[str, float]:
         """What to add, once, to the sums of a source of `val` or `test`, such as for the records that it left out."""
@@ -132,7 +141,7 @@ class BaseModule(LightningModule):
         return [] if has_one else [KeepFreedMemory()]
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        with exact_frequencies(self):
+        with exact_frequencies(self), explaining(self, "for the model's weights"):
             return super().to(*args, **kwargs)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
@@ -158,15 +167,29 @@ class BaseModule(LightningModule):
         self._end_fit()
         self._history.begin(self, self.base_model_name(), self._recipe.learning_rate)
         self._stepper = Stepper(self.trainer, self._schedule, self._recipe.learning_rate, self._skips)
+        self._passes = Passes(self.trainer, self._stepper, self._run_compute_loss, self.split_batch)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        info = info_of(batch)
+        if self._stepper and self._passes and info and info.worst and is_worth_trying(self.trainer):
+            state_bytes = self._recipe.state_bytes(self, self.device)
+            try_worst(self.trainer, info.worst(), self._passes.try_out, state_bytes)
+            self._stepper.restart_clock()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        assert self._stepper is not None
+        assert self._passes is not None
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             # Lightning drops the last step's gradients only after this forward pass, at the peak of memory.
             self.zero_grad()
-        with counting() as count:
-            sums = self._run_compute_loss(batch)
-        return self._stepper.add(sums, info_of(batch), count.flops)
+        return self._passes.forward(batch)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        plain = partial(super().backward, loss, *args, **kwargs)
+        return self._passes.backward(loss, plain) if self._passes else plain()
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        with explaining(self, "in the optimiser's step"):
+            super().optimizer_step(*args, **kwargs)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         assert self._stepper is not None
@@ -181,7 +204,8 @@ class BaseModule(LightningModule):
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         info = info_of(batch)
-        self._evaluation[info.source if info else str(dataloader_idx)].add(self._run_compute_loss(batch))
+        for sums in sums_in_parts(self, batch, self._run_compute_loss, self.split_batch):
+            self._evaluation[info.source if info else str(dataloader_idx)].add(sums)
 
     test_step = validation_step
 
@@ -219,6 +243,7 @@ class BaseModule(LightningModule):
             "version": FORMAT_VERSION,
             "optimizer": self._optimizer_name,
             "skipped_steps": self._skips.count,
+            "split_batches": self._skips.splits,
             "precision": trainer and trainer.precision,
             "card": self.training_facts(),
         }
@@ -227,6 +252,7 @@ class BaseModule(LightningModule):
         self.remember_training(checkpoint[STATE_KEY])
         self._saved_optimizer = checkpoint[STATE_KEY]["optimizer"]
         self._skips.count = checkpoint[STATE_KEY]["skipped_steps"]
+        self._skips.splits = checkpoint[STATE_KEY].get("split_batches", 0)
 
     def teardown(self, stage: str) -> None:
         self._end_fit()
@@ -246,7 +272,7 @@ class BaseModule(LightningModule):
         return super().load_state_dict(checkpoint["state_dict"], strict, assign)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_stepper": None}
+        return super().__getstate__() | {"_stepper": None, "_passes": None}
 
     def _default_learning_rate(self) -> float:
         return DEFAULT_LEARNING_RATE
@@ -259,11 +285,11 @@ class BaseModule(LightningModule):
             if "targets" not in sums:
                 raise UserError("With your own DataLoader, compute_loss must also return the number of targets.")
             return sums
-        sums = {"targets": batch.get("num_targets", info.micro_batch.targets), "tokens": info.micro_batch.tokens} | sums
+        sums = planned_counts(batch, info) | sums
         sums = {name: value * 0 for name, value in sums.items()} if info.micro_batch.is_filler else sums
         if not isinstance(given, ByRecord) or not splits_by_record(self):
             return sums
-        return ByRecord(sums | sums_by_source(given, info), given.of_records)
+        return ByRecord(sums | sums_by_source(given, info, pieces_of(batch, info)), given.of_records)
 
     def _metrics_of_step(self, totals: Mapping[str, float], prefix: str) -> dict[str, float]:
         totals, by_source = split_by_source(totals)
@@ -271,9 +297,9 @@ class BaseModule(LightningModule):
 
     def _end_fit(self) -> None:
         """Under ZeRO and FSDP the stepper's gradient would keep the sharded copy on the device."""
-        if self._stepper:
-            self._stepper.close()
-        self._stepper = None
+        for part in filter(None, (self._stepper, self._passes)):
+            part.close()
+        self._stepper = self._passes = None
 
     def _log_evaluation(self, split: str) -> None:
         for source, totals in self._evaluation.items():

@@ -1,6 +1,7 @@
 """From a module's optimiser settings to a torch optimiser."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from pkgutil import resolve_name
@@ -42,6 +43,28 @@ class OptimizerRecipe:
 
     def build(self, module: nn.Module, *, fused: bool) -> Optimizer:
         """Matrices decay; norms and biases do not. `fused` allows AdamW's single-kernel step."""
+        arguments = self._arguments
+        if self._factory is torch.optim.AdamW and fused and not arguments.keys() & {"fused", "foreach"}:
+            arguments = arguments | {"fused": True}
+        groups = self._groups(module)
+        try:
+            return self._factory(groups, **arguments)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"optimizer cannot be built: {error}") from error
+
+    def state_bytes(self, module: nn.Module, device: torch.device) -> float:
+        """What the state of all weights will take, judged by a step on one small matrix for each group."""
+        total = 0.0
+        for group in self._groups(module):
+            sample = nn.Parameter(torch.zeros(256, 256, dtype=group["params"][0].dtype, device=device))
+            sample.grad = torch.zeros_like(sample)
+            optimizer = self._factory([group | {"params": [sample]}], **self._arguments)
+            optimizer.step(lambda: 0.0)
+            size = sum(value.nbytes for value in optimizer.state[sample].values() if isinstance(value, torch.Tensor))
+            total += size / sample.numel() * sum(math.prod(shape_of(weight)) for weight in group["params"])
+        return total
+
+    def _groups(self, module: nn.Module) -> list[dict[str, Any]]:
         trained = [weight for weight in module.parameters() if weight.requires_grad]
         if not trained:
             raise UserError("Every parameter of the model is frozen, so there is nothing to train.")
@@ -52,15 +75,7 @@ class OptimizerRecipe:
             {"params": [weight for weight in matrices if weight not in apart], **decaying},
             {"params": [weight for weight in trained if not _is_matrix(weight)], "weight_decay": 0.0},
         ]
-        arguments = self._arguments
-        if self._factory is torch.optim.AdamW and fused and not arguments.keys() & {"fused", "foreach"}:
-            arguments = arguments | {"fused": True}
-        try:
-            return self._factory(
-                [group | {"lr": self.learning_rate} for group in groups if group["params"]], **arguments
-            )
-        except (TypeError, ValueError) as error:
-            raise UserError(f"optimizer cannot be built: {error}") from error
+        return [group | {"lr": self.learning_rate} for group in groups if group["params"]]
 
     def _set_apart(self, module: nn.Module) -> tuple[set[nn.Parameter], dict[str, Any]]:
         """The matrices that the optimiser treats in another way than the rest, and the settings of their group."""

@@ -1,7 +1,7 @@
 """From the values of a batch's records to the training loss of each source, and to one line for each record."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_llm.core.module.metrics import ByRecord, Sums, per_target, with_count
 from lightning_llm.data.skipping import as_fields
+from lightning_llm.data.stream import Piece
 from lightning_llm.modeling.transfer import send
 from lightning_llm.runtime.batch_info import BatchInfo
 
@@ -19,7 +20,7 @@ Line = dict[str, Any]
 _OF_SOURCE = " of source "
 
 
-def sums_by_source(sums: ByRecord, info: BatchInfo) -> Sums:
+def sums_by_source(sums: ByRecord, info: BatchInfo, pieces: Sequence[Piece]) -> Sums:
     """For the first value of the records. Every rank gives the same names, whichever sources its batch holds."""
     labels = list(info.step.stats) if info.step else []
     if len(labels) < 2:
@@ -28,7 +29,7 @@ def sums_by_source(sums: ByRecord, info: BatchInfo) -> Sums:
     values = values.detach().float()
     counts = torch.as_tensor(of_records.get("targets", ~values.isnan()))
     both = torch.stack([values.nan_to_num(0, math.inf, -math.inf), send(counts, values.device).float()], 1)
-    owners = [labels.index(piece.source) for piece in info.micro_batch.pieces]
+    owners = [labels.index(piece.source) for piece in pieces]
     totals = both.new_zeros(len(labels), 2)
     if len(owners) == len(both):
         totals.index_add_(0, send(torch.tensor(owners), both.device), both)

@@ -17,14 +17,25 @@ _MOST_NAMED = 5
 
 
 class Skips:
+    """It also keeps the run's other count of mishaps: `splits`, the micro-batches that were done again in parts."""
+
     def __init__(self) -> None:
-        self.count = self.in_a_row = 0
+        self.count = self.in_a_row = self.splits = 0
         self._losses: list[tuple[BatchInfo, Tensor]] = []
 
     def note(self, info: BatchInfo | None, loss: Tensor | float) -> None:
         """A micro-batch of the step under way."""
         if info is not None:
             self._losses.append((info, torch.as_tensor(loss).detach()))
+
+    def note_splits(self, trainer: Trainer, count: int) -> None:
+        """Those of the step under way, over all ranks."""
+        if count and not self.splits:
+            say(
+                f"Memory ran out in step {trainer.global_step + 1:,}, so a micro-batch was done again in parts. "
+                "train/split_batches counts such micro-batches."
+            )
+        self.splits += count
 
     def decide(self, trainer: Trainer, is_finite: bool) -> bool:
         """Whether to skip the step. `is_finite` is of the sums over all ranks, so it is the same on each."""

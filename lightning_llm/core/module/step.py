@@ -26,11 +26,11 @@ from lightning_llm.runtime.strategies import gradient_of
 # Stands in for a step's number of targets until it is known. A likely size keeps float16 gradients in range.
 _GUESSED_TARGETS = 4096
 # Read with a step's sums, under names that no task would give one of its own.
-_NORM, _FLOPS = " gradient norm", " flops"
+_NORM, _FLOPS, _SPLITS = " gradient norm", " flops", " splits"
 
 
 class Stepper:
-    """Takes the steps of one fit: `add` for each micro-batch, then `finish`, then `clip`."""
+    """Takes the steps of one fit: `begin` and `add` for each micro-batch, then `finish`, then `clip`."""
 
     def __init__(self, trainer: Trainer, schedule: Schedule, peak_rate: float, skips: Skips) -> None:
         if schedule.needs_length and trainer.max_steps < 0 and trainer.max_epochs == -1:
@@ -40,6 +40,7 @@ class Stepper:
         is_ddp = isinstance(trainer.strategy.model, DistributedDataParallel)
         self._unused = UnusedWeights(trainer.lightning_module) if is_ddp else None
         self._totals = Totals()
+        self._info: BatchInfo | None = None
         self.planned: Step | None = None
         self._gradient: Gradient | None = None
         self._norm = 0.0
@@ -48,14 +49,24 @@ class Stepper:
     def restart_clock(self) -> None:
         self._began = time.perf_counter()
 
-    def add(self, sums: Sums, info: BatchInfo | None, flops: float) -> Tensor:
-        """Count a micro-batch, and give the loss whose backward pass adds its share of the gradient."""
-        self._totals.add(sums | {_FLOPS: 0 if info and info.micro_batch.is_filler else flops})
-        self.planned = info.step if info else None
-        self._skips.note(info, sums["loss"])
+    def begin(self, info: BatchInfo | None) -> None:
+        self._info, self.planned = info, info.step if info else None
+
+    def add(self, sums: Sums, flops: float) -> None:
+        """Count the micro-batch, or a part of it."""
+        self._totals.add(sums | {_FLOPS: 0 if self._info and self._info.micro_batch.is_filler else flops, _SPLITS: 0})
+        self._skips.note(self._info, sums["loss"])
+
+    def count_split(self) -> None:
+        self._totals.add({_SPLITS: 1})
+
+    def scaled(self, loss: Tensor | float) -> Tensor:
+        """From a summed loss to the one whose backward pass adds its share of the gradient."""
         # Lightning divides the loss by the accumulation, and DDP averages over ranks, so both are undone.
         undo = self._trainer.world_size * self._trainer.accumulate_grad_batches
-        loss = torch.as_tensor(sums["loss"]) * (undo / self._assumed_targets())
+        return torch.as_tensor(loss) * (undo / self._assumed_targets())
+
+    def reaching_all(self, loss: Tensor) -> Tensor:
         return self._unused.reaching_all(loss) if self._unused else loss
 
     def finish(
@@ -66,6 +77,7 @@ class Stepper:
         totals, memory = self._read(gradient)
         correction = self._assumed_targets() / max(totals["targets"], 1)
         self._norm, flops = totals.pop(_NORM) * correction, totals.pop(_FLOPS)
+        self._skips.note_splits(self._trainer, int(totals.pop(_SPLITS)))
         if correction != 1:
             gradient.scale(correction)
         metrics = metrics_of(totals, "train")
@@ -78,7 +90,8 @@ class Stepper:
             gradient.drop()
             metrics["train/loss"] = math.nan
         self._totals = Totals()
-        return metrics | ({"train/skipped_steps": self._skips.count} if self._skips.count else {})
+        mishaps = {"train/skipped_steps": self._skips.count, "train/split_batches": self._skips.splits}
+        return metrics | {name: count for name, count in mishaps.items() if count}
 
     def clip(self, limit: float | None, algorithm: Any) -> None:
         """Lightning's own would compute the norm a second time, and refuses a fused optimiser in mixed precision."""

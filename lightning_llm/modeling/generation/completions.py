@@ -50,23 +50,43 @@ class Sampler:
             reason = failure_of(self._check_cache)
         self.fallback = reason and f"{type(self._model).__name__} samples without a key-value cache, as {reason}."
 
-    def sample(self, batches: Sequence[Prompts], copies: int, most_tokens: int) -> list[list[list[int]]]:
+    def sample(
+        self, batches: Sequence[Prompts], copies: int, most_tokens: int, at_once: int | None = None
+    ) -> list[list[list[int]]]:
         """For each batch, `copies` completions of each prompt in turn, each with its stop token if it reached one.
 
         A prompt is computed once for all its copies. Given no batches, it only takes part in a sharded model's passes.
+        With `at_once`, only that many prompts are in the cache at a time, and the draws are the same.
         """
         prompts = [ids for batch in batches for ids in batch.ids]
         counts = [len(batch.ids) * copies for batch in batches]
         completions: list[list[int]] = [[] for _ in range(sum(counts))]
-        dice = Dice(counts or [1], [batch.seed for batch in batches] or [0])
+        size = at_once or len(prompts) or 1
         with self._decoding():
-            # Without a cache each token computes its whole sequence again, which is no useful arithmetic.
-            with counting():
-                self._complete(prompts or [torch.zeros(1, dtype=torch.long)], completions, dice, most_tokens)
+            for start in range(0, len(prompts) or 1, size):
+                dice = Dice(counts or [1], [batch.seed for batch in batches] or [0], first=start * copies)
+                own = prompts[start : start + size] or [torch.zeros(1, dtype=torch.long)]
+                # Without a cache each token computes its whole sequence again, which is no useful arithmetic.
+                with counting():
+                    self._complete(own, completions[start * copies : (start + size) * copies], dice, most_tokens)
             if prompts:
                 self._count(prompts, completions)
         rest = iter(completions)
         return [[next(rest) for _ in range(count)] for count in counts]
+
+    def try_out(self, prompts: Sequence[Tensor], copies: int, most_tokens: int, at_once: int | None = None) -> None:
+        """Take all the memory that `sample` could: the cache has room for every token from the first on."""
+        if self.fallback:
+            return
+        own, decoder = prompts[:at_once], CachingDecoder(self._model, most_tokens)
+        with self._decoding():
+            decoder.start(own)
+            decoder.select(rows := torch.arange(len(own) * copies) // copies)
+            logits = decoder.advance(send(torch.zeros_like(rows), self._model.device))
+            self._sampling.weights(logits[:, : self._vocabulary])
+            # Dropping the rows that have stopped copies the cache, a layer at a time.
+            decoder.select(torch.arange(len(rows)))
+        self._count(list(prompts), [[0] * most_tokens] * (len(prompts) * copies))
 
     def _complete(self, prompts: list[Tensor], completions: list[list[int]], dice: Dice, most_tokens: int) -> None:
         decoder = RecomputingDecoder(self._causal) if self.fallback else CachingDecoder(self._model, most_tokens)

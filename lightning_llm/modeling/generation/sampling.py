@@ -48,9 +48,9 @@ class Dice:
     tokens and then within the winner, which takes 2 sqrt(vocabulary) random numbers instead of one a token.
     """
 
-    def __init__(self, counts: Sequence[int], seeds: Sequence[int]) -> None:
-        """The first seed serves the first `counts[0]` rows, and so on."""
-        self._counts = list(counts)
+    def __init__(self, counts: Sequence[int], seeds: Sequence[int], first: int = 0) -> None:
+        """The first seed serves the first `counts[0]` rows, and so on. `draw` counts its rows from `first`."""
+        self._counts, self._first = list(counts), first
         self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
 
     def draw(self, weights: Tensor, rows: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class Dice:
         noise = torch.empty(sum(self._counts), blocks.shape[1] + size, dtype=torch.float32, device="cpu")
         for part, generator in zip(noise.split(self._counts), self._generators, strict=True):
             part.exponential_(generator=generator)
-        noise = send(noise[rows].clamp_min_(1e-30), weights.device)
+        noise = send(noise[rows + self._first].clamp_min_(1e-30), weights.device)
         block = (blocks.sum(2) / noise[:, size:]).argmax(1)
         within = (blocks[torch.arange(len(blocks), device=block.device), block] / noise[:, :size]).argmax(1)
         return block * size + within

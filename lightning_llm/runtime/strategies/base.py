@@ -25,6 +25,7 @@ from lightning_llm.modeling.loading.sharding import fill, skeleton
 from lightning_llm.modeling.lockstep import layerdrop_setting, mark_sharded
 from lightning_llm.runtime.distributed import on_first_rank
 from lightning_llm.runtime.gradients import Gradient
+from lightning_llm.runtime.out_of_memory import explaining
 from lightning_llm.runtime.strategies.folder import LAYOUT, read_meta, require_resumable, write_meta
 from lightning_llm.runtime.strategies.shard_files import read_whole
 
@@ -43,6 +44,29 @@ class ShardedStrategy(ParallelStrategy):
     @property
     def shards_weights(self) -> bool:
         return True
+
+    @property
+    def share_of_state(self) -> float:
+        """How much of the optimiser's state a device holds."""
+        return 1 / self.world_size
+
+    @property
+    def unsplit(self) -> str:
+        """For a message: where memory has run out. The other ranks are in the middle of a collective by then."""
+        return f"in a micro-batch, which {self.kind} cannot do again in parts"
+
+    def backward(self, *args: Any, **kwargs: Any) -> Tensor:
+        with explaining(self.lightning_module, self.unsplit):
+            return super().backward(*args, **kwargs)
+
+    def run_filler(self, batch: Any, batch_idx: int) -> None:
+        """Both passes of a micro-batch whose loss is zero, outside Lightning's loop."""
+        loss: Any = self.training_step(batch, batch_idx)
+        with explaining(self.lightning_module, self.unsplit):
+            self._backward_of_filler(loss)
+
+    def _backward_of_filler(self, loss: Tensor) -> None:
+        loss.backward()
 
     def gradient(self) -> Gradient:
         raise NotImplementedError

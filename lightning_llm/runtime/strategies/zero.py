@@ -51,6 +51,11 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
     def shards_weights(self) -> bool:
         return self.zero_stage_3
 
+    @property
+    def share_of_state(self) -> float:
+        offload = (self.config or {}).get("zero_optimization", {}).get("offload_optimizer") or {}
+        return 1 / self.world_size if offload.get("device", "none") == "none" else 0
+
     def setup_environment(self) -> None:
         assert self.config is not None
         require_supported(self.config, self.precision_plugin.precision)
@@ -81,6 +86,10 @@ class Zero(ShardedStrategy, DeepSpeedStrategy):  # type: ignore[misc]
     def gradient(self) -> Gradient:
         self._gradient.begin()
         return self._gradient
+
+    def _backward_of_filler(self, loss: Tensor) -> None:
+        self.deepspeed_engine.set_gradient_accumulation_boundary(False)
+        self.deepspeed_engine.backward(loss)
 
     def _stage(self) -> int:
         assert self.config is not None

@@ -11,6 +11,7 @@ from lightning_llm.core.module.packed import Reference
 from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.packed.segments import Row, row_of
 from lightning_llm.modeling.transfer import send
+from lightning_llm.runtime.batch_info import info_of
 from lightning_llm.runtime.distributed import of_all_ranks
 
 _Scores = dict[int, list[float]]
@@ -26,6 +27,8 @@ class ReferenceScores:
 
     def of(self, batch: Any, device: torch.device) -> Tensor:
         """Shape [pairs, 2]. The reference runs only on pairs that it has not seen."""
+        if (info := info_of(batch)) and info.is_trial:
+            return self._reference.log_probs(batch).of_sequences.view(-1, 2).float()
         keys = _pair_keys(row := row_of(batch))
         is_new = [key not in self._known for key in keys]
         scores = send(torch.tensor([self._known.get(key, [0.0, 0.0]) for key in keys], dtype=torch.float32), device)

@@ -28,13 +28,13 @@ class RolloutGenerator:
 
     def roll_out(self, prompts: Sequence[Tensor], records: list[dict[str, Any]], info: BatchInfo) -> Rollout:
         """The first of a group of micro-batches samples for all of them. A filler takes part, and gets nothing."""
+        if info.is_trial:
+            return self._longest_rollout(prompts, info)
         own = [] if info.micro_batch.is_filler else [Prompts(prompts, info.micro_batch.seed)]
         if info.ahead is not None or (own and _key(*own) not in self._sampled):
             later = [(batch, batch["batch_info"].micro_batch) for batch in info.ahead or ()]
             wanted = own + [Prompts(prompts_of(batch), each.seed) for batch, each in later if not each.is_filler]
-            sampled = self._answering.sampler.sample(
-                wanted, self._size.num_generations, self._size.max_completion_length
-            )
+            sampled = self._answering.sample(wanted, self._size.num_generations)
             self._sampled = dict(zip(map(_key, wanted), sampled, strict=True))
         if not own:
             return idle_rollout(len(prompts) * self._size.num_generations, self._rewards)
@@ -42,6 +42,13 @@ class RolloutGenerator:
         stopped = [ids[-1] in self._answering.stops for ids in completions]
         records = [record for record in records for _ in range(self._size.num_generations)]
         return Rollout(completions, stopped, self._answering.score(records, completions, info.micro_batch.places()))
+
+    def _longest_rollout(self, prompts: Sequence[Tensor], info: BatchInfo) -> Rollout:
+        """For a trial: no completion stops early, and each has an advantage. No reward function is called."""
+        self._answering.try_out([*prompts] * (1 + len(info.ahead or ())), self._size.num_generations)
+        count = len(prompts) * self._size.num_generations
+        scores = (torch.arange(count) % 2).double()[:, None].expand(-1, len(self._rewards.names))
+        return Rollout([[0] * self._size.max_completion_length] * count, [True] * count, scores)
 
 
 def idle_rollout(count: int, rewards: Rewards) -> Rollout:

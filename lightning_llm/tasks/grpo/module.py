@@ -20,7 +20,7 @@ from lightning_llm.core.options import ModuleOptions
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.modeling.generation.sampling import Sampling
 from lightning_llm.modeling.transfer import send
-from lightning_llm.runtime.batch_info import info_of
+from lightning_llm.runtime.batch_info import BatchInfo, info_of
 from lightning_llm.runtime.checkpoint_state import STATE_KEY, is_plain
 from lightning_llm.tasks.grpo.data import RolloutSize
 from lightning_llm.tasks.grpo.generator import RolloutGenerator, idle_rollout, prompts_of
@@ -115,28 +115,33 @@ class GRPOModule(TaskModule):
     def compute_loss(self, batch: Any) -> Sums:
         if (info := info_of(batch)) is None or "records" not in batch:
             raise UserError("GRPOModule needs batches of prompts. Give it a GRPODataModule.")
-        prompts, records = prompts_of(batch), [orjson.loads(record) for record in batch["records"]]
+        prompts, records = prompts_of(batch), [] if info.is_trial else [orjson.loads(each) for each in batch["records"]]
         is_fresh = info.step is None or info.step.repeat == 0
-        if is_fresh:
-            if self._generator is None:
-                self._generator = RolloutGenerator(self, self._size, self._rollout_sampling, self._rewards)
-            rollout = self._generator.roll_out(prompts, records, info)
-        elif info.micro_batch.is_filler:
-            rollout = idle_rollout(len(prompts) * self._size.num_generations, self._rewards)
-        else:
-            rollout = self._store.of(info, len(prompts) * self._size.num_generations)
+        rollout = batch.get("rollout") or self._roll_out(prompts, records, info, is_fresh)
         rewards = self._rewards.total(rollout.scores)
         advantages, spreads = self._loss.compare(rewards.view(len(prompts), -1))
         sums = self._rollout_sums(rollout, rewards, spreads)
         sums["tokens"] = sum(map(len, prompts)) + sum(map(len, rollout.completions))
         if info.step is None:
             return ByRecord(sums | mean_of("loss", -rewards), partial(self._of_prompts, rollout))
-        if info.micro_batch.slot == 0:
+        # Should memory run out, the batch's parts train on the same completions.
+        batch["rollout"], part = rollout, batch.get("part", slice(0, len(rollout.completions)))
+        if info.micro_batch.slot == 0 and not info.is_trial:
             self._note_group(records[0]["prompt"], rollout, rewards, advantages)
-        sums |= self._policy_sums(prompts, rollout, advantages, is_fresh)
-        if is_fresh:
+        sums = dict.fromkeys(sums, 0) if part.start else sums
+        sums |= self._policy_sums(prompts, rollout, advantages, part, is_fresh)
+        if is_fresh and part.stop == len(rollout.completions) and not info.is_trial:
             self._store.add(info, rollout, self.trainer)
-        return ByRecord(sums, partial(self._of_prompts, rollout))
+        return sums if part.start else ByRecord(sums, partial(self._of_prompts, rollout))
+
+    def split_batch(self, batch: Any) -> list[Any]:
+        """By completions, once they have been sampled."""
+        if "rollout" not in batch:
+            return []
+        part = batch.get("part", slice(0, len(batch["rollout"].completions)))
+        middle = (part.start + part.stop) // 2
+        halves = (slice(part.start, middle), slice(middle, part.stop)) if middle > part.start else ()
+        return [batch | {"part": half} for half in halves]
 
     def compute_metrics(self, totals: Mapping[str, float], prefix: str) -> dict[str, float]:
         metrics = super().compute_metrics(totals, prefix)
@@ -182,12 +187,26 @@ class GRPOModule(TaskModule):
         if (trainer := attached_trainer(self)) is not None and trainer.state.fn == "fit":
             self._store.load(checkpoint[STATE_KEY]["rollouts"])
 
-    def _policy_sums(self, prompts: Sequence[Tensor], rollout: Rollout, advantages: Tensor, is_fresh: bool) -> Sums:
+    def _roll_out(self, prompts: Sequence[Tensor], records: list[Any], info: BatchInfo, is_fresh: bool) -> Rollout:
+        if is_fresh:
+            if self._generator is None:
+                self._generator = RolloutGenerator(self, self._size, self._rollout_sampling, self._rewards)
+            return self._generator.roll_out(prompts, records, info)
+        if info.micro_batch.is_filler:
+            return idle_rollout(len(prompts) * self._size.num_generations, self._rewards)
+        return self._store.of(info)
+
+    def _policy_sums(
+        self, prompts: Sequence[Tensor], rollout: Rollout, advantages: Tensor, part: slice, is_fresh: bool
+    ) -> Sums:
+        """Of a `part` of the completions. Parts come in their order."""
         lengths = torch.tensor([len(ids) for ids in rollout.completions])
         lengths = lengths * torch.tensor(rollout.stopped) if self._mask_truncated else lengths
         # Without a KL or a balancing loss, a completion with no advantage has no gradient, and is not computed.
         needs_all = bool(self._loss.beta or self.packed.path().route.balanced)
         chosen = ((lengths > 0) & ((advantages != 0) | needs_all)).nonzero()[:, 0]
+        own = slice(*(int(lengths[chosen[chosen < edge]].sum()) for edge in (part.start, part.stop)))
+        chosen = chosen[(chosen >= part.start) & (chosen < part.stop)]
         batch, advantages = completion_batch(prompts, rollout.completions, chosen.tolist()), advantages[chosen]
         mask = torch.arange(int(lengths.max())) < lengths[chosen, None]
         in_mask, temperature = send(mask.flatten().nonzero().flatten(), self.device), self._rollout_sampling.temperature
@@ -197,15 +216,18 @@ class GRPOModule(TaskModule):
             return values.new_zeros(mask.numel()).index_copy(0, in_mask, values).view(mask.shape)
 
         if is_fresh and self._loss.beta:
-            rollout.reference = self.reference.log_probs(batch, temperature).of_labels
+            reference: Tensor | None = self.reference.log_probs(batch, temperature).of_labels
+        else:
+            reference = None if rollout.reference is None else rollout.reference[own]
         slopes = self._loss.first_slopes(advantages, mask) if is_fresh else None
         policy = self.packed.log_probs(batch, temperature, slopes=None if slopes is None else slopes[mask]).of_labels
-        if rollout.old is None:
-            rollout.old = policy.detach()
-        anchor = None if rollout.reference is None else padded(rollout.reference)
+        old = policy.detach() if is_fresh or rollout.old is None else rollout.old[own]
+        if is_fresh and not self._store.has(rollout):
+            rollout.keep(own.start, old, reference)
+        anchor = None if reference is None else padded(reference)
         on_device = send(advantages, self.device), send(mask, self.device)
-        terms = self._loss(padded(policy), padded(rollout.old), anchor, *on_device)
-        tokens = int(lengths.sum())
+        terms = self._loss(padded(policy), padded(old), anchor, *on_device)
+        tokens = int((lengths := lengths[part]).sum())
         ratios = len(lengths) if self._loss.importance_sampling_level == "sequence" else tokens
         sums: Sums = {"loss": terms.loss, "targets": self._loss.targets(lengths)}
         sums |= mean_of("clip_ratio", terms.clipped, ratios)

@@ -27,6 +27,14 @@ class Rollout:
     """The sampling policy's log-probabilities, for the completions that are trained on."""
     reference: Tensor | None = None
 
+    def keep(self, start: int, old: Tensor, reference: Tensor | None) -> None:
+        """The log-probabilities from token number `start` on."""
+
+        def joined(earlier: Tensor | None, values: Tensor | None) -> Tensor | None:
+            return values if earlier is None or values is None else torch.cat([earlier[:start], values])
+
+        self.old, self.reference = joined(self.old, old), joined(self.reference, reference)
+
 
 def completion_batch(prompts: Sequence[Tensor], completions: Sequence[list[int]], chosen: list[int]) -> Batch:
     """The chosen completions after their prompts, which each group shares. Their tokens are the labels.
@@ -67,11 +75,17 @@ class RolloutStore:
         self._own: dict[int, Rollout] = {}
         self._of_step: dict[int, Rollout] = {}
         self._first_step = 0
+        self._latest: Rollout | None = None
+
+    def has(self, rollout: Rollout) -> bool:
+        """A micro-batch that is done again, after memory has run out, may have added its rollout already."""
+        return rollout is self._latest
 
     def add(self, info: BatchInfo, rollout: Rollout, trainer: Trainer) -> None:
         """Called by every rank for each micro-batch of a rollout's first step."""
-        if self._iterations == 1:
+        if self._iterations == 1 or self.has(rollout):
             return
+        self._latest = rollout
         if not info.micro_batch.is_filler:
             self._own[info.micro_batch.seed] = rollout
         if info.ends_step:
