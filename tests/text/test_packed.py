@@ -207,5 +207,7 @@ def test_real_text_fills_its_batches_and_no_paragraph_that_fits_is_cut(real_data
     batches = list(dataset(write_jsonl(tmp_path / "a.jsonl", sorted(texts)), **sizes))
     assert sum(batch["input_ids"].numel() for batch in batches[:-1]) >= 0.99 * 4096 * (len(batches) - 1)
     sequences = [ids for batch in batches for ids in sequences_of(batch)]
-    ended = {tuple(ids[a + 1 : b + 1]) for ids in sequences for a, b in pairwise([-1, *np.flatnonzero(np.equal(ids, EOS))])}
+    ended = {
+        tuple(ids[a + 1 : b + 1]) for ids in sequences for a, b in pairwise([-1, *np.flatnonzero(np.equal(ids, EOS))])
+    }
     assert {tuple(ids) for ids in map(ids_of, texts) if len(ids) <= 1024} <= ended

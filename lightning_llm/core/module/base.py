@@ -15,8 +15,8 @@ from lightning_llm.compat.lightning import attached_trainer, is_spawned
 from lightning_llm.core.module.history import History, ancestor_of
 from lightning_llm.core.module.metrics import ByRecord, Sums, Totals, per_target, splits_by_record
 from lightning_llm.core.module.optimizers import DEFAULT_LEARNING_RATE, OptimizerRecipe, place_counters
-from lightning_llm.core.module.records import Scored, lines_of, split_by_source, sums_by_source
 from lightning_llm.core.module.passes import Passes, sums_in_parts
+from lightning_llm.core.module.records import Scored, lines_of, split_by_source, sums_by_source
 from lightning_llm.core.module.schedules import Schedule, ScheduleName
 from lightning_llm.core.module.skipping import Skips
 from lightning_llm.core.module.splitting import halves, pieces_of, planned_counts
