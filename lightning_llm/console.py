@@ -7,7 +7,9 @@ import os
 import re
 import sys
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from html import escape
 from typing import Any
@@ -24,6 +26,7 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, force
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202d\u202e\ud800-\udfff]")
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_DISPLAYS = 0.5
+_is_silenced = ContextVar("is_silenced", default=False)
 
 
 def is_first_rank() -> bool:
@@ -47,9 +50,18 @@ def printable_json(value: object, indent: int | None = None) -> str:
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    token = _is_silenced.set(True)
+    try:
+        yield
+    finally:
+        _is_silenced.reset(token)
+
+
 def say(message: str) -> None:
     """Print a line once for the whole job."""
-    if not is_first_rank():
+    if not is_first_rank() or _is_silenced.get():
         return
     if _in_notebook():
         # A notebook paints standard error red.

@@ -34,7 +34,7 @@ def main() -> None:
 
     import torch
 
-    from lightning_llm.modeling.packed.flops import peak_flops
+    from lightning_llm.modeling.gpus import peak_flops
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu" and not arguments.tiny:

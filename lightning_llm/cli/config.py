@@ -4,7 +4,7 @@ import argparse
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import chdir
 from importlib.util import find_spec
 from pathlib import Path
@@ -127,8 +127,18 @@ class Config(LightningCLI):
         if "deepspeed" in str(getattr(strategy, "class_path", strategy)).lower() and find_spec("deepspeed") is None:
             # Lightning would name the package itself, at whichever version.
             import_extra("deepspeed", "deepspeed", "ZeRO")
+        return self._instantiate(self.config)
+
+    def section(self, name: str, changes: Mapping[str, Any] | None = None) -> Any:
+        """A new object of the `model` or the `data` section alone, with some of its `init_args` changed."""
+        settings = Namespace({name: self.config[name].clone()})
+        for option, value in (changes or {}).items():
+            settings[f"{name}.init_args.{option}"] = value
+        return self._instantiate(settings)[name]
+
+    def _instantiate(self, settings: Namespace) -> Any:
         try:
-            return self.parser.instantiate(self.config)
+            return self.parser.instantiate(settings)
         except (ValueError, MisconfigurationException) as error:
             raise self._fault_behind(error) from None
 

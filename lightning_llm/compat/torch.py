@@ -11,6 +11,8 @@ __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 multiply_each = torch._foreach_mul_
 no_torch_function = torch._C._disabled_torch_function_impl
 untracked_view = torch.ops.aten._unsafe_view
+grouped_product = torch.ops.aten._grouped_mm.default
+read_number = torch.ops.aten._local_scalar_dense.default
 efficient_attention = torch.ops.aten._efficient_attention_forward
 flash_attention = torch.ops.aten._flash_attention_forward
 flash_attention_backward = torch.ops.aten._flash_attention_backward
@@ -26,6 +28,10 @@ CHECKPOINT_INDEX_NAMES = {
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
     **{module: {"PosixPath"} for module in ("pathlib", "pathlib._local")},
 }
+
+
+def changes_arguments(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
 
 
 def is_checkpointing() -> bool:

@@ -284,6 +284,12 @@ class TaskDataModule(LightningDataModule):
         stretches = not own and getattr(self, "images", None) is None
         return WorstBatch(stored if own else self.expand(stored), limits, stretches, self._collate_trial, first)
 
+    def trial_batch(self, info: BatchInfo) -> Batch:
+        """The micro-batch of `info`, for a pass from which nothing is kept."""
+        units, info.sequences_a_record, info.is_trial = info.micro_batch.read(), len(self.roles), True
+        info.records, info.pieces = len(units), sum(map(len, units))
+        return self._collate(True, units, info.micro_batch.seed) | {"batch_info": info}
+
     # Lightning's hooks.
 
     def setup(self, stage: str) -> None:

@@ -49,13 +49,21 @@ class WorstBatch:
         return self._made(self._limits._replace(longest=self._longest))
 
     def of_settings(self, batch_tokens: int | None = None) -> Batch:
-        """Whatever the data holds. `batch_tokens` replaces the DataModule's, if its packer has that field."""
+        """Whatever the data holds. `batch_tokens` is one of the `smaller_budgets`, in place of the DataModule's."""
         packer: Any = self._limits.packer
-        if batch_tokens is None or "batch_tokens" not in getattr(packer, "__dataclass_fields__", ()):
+        if batch_tokens is None:
             return self._made(self._limits)
         return self._made(
             self._limits._replace(packer=replace(packer, batch_tokens=batch_tokens), batch_tokens=batch_tokens)
         )
+
+    def smaller_budgets(self) -> list[int]:
+        """Halves of `batch_tokens` that still hold the largest record, if the packer has that field."""
+        limits = self._limits
+        if "batch_tokens" not in getattr(limits.packer, "__dataclass_fields__", ()):
+            return []
+        least = max(_size(worst_records(self._example, limits, self._stretches)[0], limits), limits.max_length)
+        return [limits.batch_tokens >> times for times in range(1, (limits.batch_tokens // least).bit_length())]
 
     def _made(self, limits: Limits) -> Batch:
         records, info = worst_records(self._example, limits, self._stretches), copy(self._first)

@@ -16,7 +16,7 @@ from lightning_llm.core.module.schedules import Schedule
 from lightning_llm.core.module.skipping import Skips
 from lightning_llm.data.stream import Step
 from lightning_llm.errors import UserError
-from lightning_llm.modeling.packed.flops import peak_flops
+from lightning_llm.modeling.gpus import peak_flops
 from lightning_llm.runtime import loop
 from lightning_llm.runtime.batch_info import BatchInfo
 from lightning_llm.runtime.gradients import Gradient, UnusedWeights

@@ -17,14 +17,23 @@ _NOTES = 10_000
 def cache_needed(ordering: Ordering, preparer: Preparer) -> int:
     """Two windows, since the next is prepared while this one trains, the files in use, and the largest download."""
     shards = ordering.shards
-    stored, prepared = map(sum, zip((0, 0), *preparer.measured.values(), strict=True))
-    growth = prepared / stored if prepared else _ASSUMED_GROWTH
+    growth = _growth(preparer)
     everything = sum(shard.size for shard in shards)
     waiting = sum(_waiting(lane, ordering, preparer.has_met_whole_files()) for lane in ordering.lanes)
     held = min(everything, 2 * ordering.window_size + waiting)
     tables = held / everything * len(shards) * TABLE_OVERHEAD
     notes = _NOTES + 400 * sum(len(shard.files) for shard in shards if shard.index == 0)
     return int((held * growth + tables) * _MARGIN + notes + max(download_size(shard.files) for shard in shards))
+
+
+def prepared_size(ordering: Ordering, preparer: Preparer) -> int:
+    """Of the whole corpus, judged by the shards that `preparer` has met."""
+    return int(sum(shard.size for shard in ordering.shards) * _growth(preparer))
+
+
+def _growth(preparer: Preparer) -> float:
+    stored, prepared = map(sum, zip((0, 0), *preparer.measured.values(), strict=True))
+    return prepared / stored if prepared else _ASSUMED_GROWTH
 
 
 def _waiting(lane: Sequence[Shard], ordering: Ordering, also_local: bool) -> float:

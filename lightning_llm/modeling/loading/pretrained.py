@@ -14,6 +14,7 @@ from lightning_llm.compat.transformers import has_class_for
 from lightning_llm.data.sources.remote.models import model_folder
 from lightning_llm.data.sources.remote.once import asking_hub_once
 from lightning_llm.errors import UserError, one_line
+from lightning_llm.modeling.fake import is_faking
 from lightning_llm.modeling.loading import quantization
 from lightning_llm.modeling.loading.configs import config_from, require_known_settings
 from lightning_llm.modeling.loading.vocabulary import fit_to_tokenizer
@@ -44,7 +45,7 @@ def load_model(
         loaded = _from_config(auto_class, config, tokenizer, options, dtype)
     elif isinstance(model, str | os.PathLike):
         if str(model).startswith("ms://"):
-            model = model_folder(str(model), options.pop("revision", None))
+            model = model_folder(str(model), options.pop("revision", None), weights=not is_faking())
         dtype = dtype or torch.float32
         loaded = _from_pretrained(auto_class, model, options | {"dtype": "auto" if quantize else dtype})
     else:
@@ -153,6 +154,8 @@ def _from_pretrained(auto_class: Any, model: str | os.PathLike[str], options: di
     try:
         config = AutoConfig.from_pretrained(name, **{key: options[key] for key in HUB_OPTIONS if key in options})
         _require_kind(auto_class, config, place)
+        if is_faking():
+            return _without_weights(auto_class, config, options)
         if quantization.saved_quantization(options.get("quantization_config", config)):
             quantization.library()
             # It would go to the first GPU.
@@ -164,6 +167,19 @@ def _from_pretrained(auto_class: Any, model: str | os.PathLike[str], options: di
         where = "cannot be loaded" if folder.is_dir() else "is not a folder and cannot be loaded from the Hub"
         raise UserError(f"{place} {where}: {one_line(error)}") from error
     return loaded
+
+
+def _without_weights(auto_class: Any, config: PreTrainedConfig, options: dict[str, Any]) -> PreTrainedModel:
+    """What `from_pretrained` would build. As there, an option that names a setting of the config changes it."""
+    kind = quantization.saved_quantization(options.get("quantization_config", config))
+    config.update({name: value for name, value in options.items() if hasattr(config, name) and name != "dtype"})
+    vars(config).pop("quantization_config", None)
+    dtype = (config.dtype if options["dtype"] == "auto" else options["dtype"]) or torch.float32
+    own = {name: options[name] for name in options.keys() & {"trust_remote_code", "attn_implementation"}}
+    built: PreTrainedModel = auto_class.from_config(config, dtype=dtype, **own)
+    if kind:
+        quantization.quantize(built, kind)
+    return built.eval()  # type: ignore[no-untyped-call,no-any-return]
 
 
 def _from_config(

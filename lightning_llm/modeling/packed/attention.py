@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from lightning_llm.compat.torch import untracked_view
+from lightning_llm.modeling.fake import stands_for_gpu
 from lightning_llm.modeling.packed.mixers import Mixing
 from lightning_llm.modeling.packed.segments import Segments
 from lightning_llm.modeling.precision import product_dtype
@@ -129,6 +130,9 @@ def packed_attention(
     shape = HeadShape(*sizes, mask.window, bool(softcap), s_aux is not None, bool(dropout))
     scoring = Scoring(shape.width**-0.5 if scaling is None else scaling, mask.window, dropout, softcap, s_aux)
     mask.seen.append(shape)
+    if stands_for_gpu():
+        # Its kernels drop weights without storing any, where the host's would keep every score.
+        scoring = scoring._replace(dropout=0.0)
     if kernel := mask.kernels.get((shape, dtype)):
         output = kernel(query, key, value, mask.segments, scoring)
     else:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_llm.modeling.fake import stands_for_gpu
+
 # Each chunk reads the head's weight twice and updates its gradient once, so small chunks are bound by memory.
 _CPU_CHUNK = 256
 _GPU_CHUNK = 2048
@@ -71,7 +73,7 @@ class Teaching(NamedTuple):
 def chunks(states: Tensor, size: int | None = None, cpu_size: int = _CPU_CHUNK) -> list[slice]:
     """Of about equal length and at most `size`. A short last one would read the whole weight for a few rows."""
     if size is None:
-        most = cpu_size if states.is_cpu else _GPU_CHUNK
+        most = cpu_size if states.is_cpu and not stands_for_gpu() else _GPU_CHUNK
         size = 16 * math.ceil(len(states) / math.ceil(len(states) / most) / 16) if len(states) else most
     return [slice(start, start + size) for start in range(0, len(states), size)]
 

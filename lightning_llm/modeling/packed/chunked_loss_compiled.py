@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_llm.console import say
 from lightning_llm.errors import one_line
+from lightning_llm.modeling.fake import stands_for_gpu
 from lightning_llm.modeling.packed.chunked_loss import ChunkedLoss, LogitTransform
 
 
@@ -44,11 +45,18 @@ def compiled_kernel(device: torch.device) -> Callable[..., Any] | None:
     return kernel
 
 
+def kernel_for(device: torch.device) -> Callable[..., Any] | None:
+    """On fake tensors it only takes the memory of its results, as the compiled one does."""
+    if stands_for_gpu():
+        return lambda logits, targets, *_: (logits[:, :1].float(), targets)
+    return compiled_kernel(device)
+
+
 class CompiledLoss(ChunkedLoss):
     """For half-precision products, on a device that has a `compiled_kernel`."""
 
     def _add(self, rows: slice, targets: Tensor, weights: Tensor | None) -> None:
-        logits, kernel = self._product(rows), compiled_kernel(targets.device)
+        logits, kernel = self._product(rows), kernel_for(targets.device)
         assert kernel is not None
         if self.learns:
             weights = self.log_probs.new_full(targets.shape, self.boost) if weights is None else weights * self.boost

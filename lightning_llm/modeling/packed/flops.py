@@ -1,11 +1,10 @@
-"""The useful arithmetic of a pass, and the most that a device could do.
+"""The useful arithmetic of a pass.
 
 Useful are the matrix products that the result needs: none for padding, for a masked score, for an expert that a token
 does not visit, for a frozen weight's gradient or for a recomputed activation.
 """
 
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,38 +18,6 @@ from transformers import PreTrainedModel
 from lightning_llm.modeling.loading.quantization import shape_of
 from lightning_llm.modeling.packed.segments import Segments
 from lightning_llm.modeling.precision import holds_experts
-
-# Dense half-precision TFLOP/s with float32 sums, from the makers' data sheets. The first name that matches counts.
-_PEAKS = {
-    "GB200": 2500,
-    "B200": 2250,
-    "H[12]00 NVL": 835,
-    "H[18]00 PCIe": 756,
-    "H[128]00|GH200": 989,
-    "A[18]00": 312,
-    "L40S": 362,
-    "L40": 181,
-    "L4": 121,
-    "A40": 150,
-    "A10": 125,
-    "RTX A6000": 155,
-    "RTX 6000 Ada": 364,
-    "RTX 5090$": 210,
-    "RTX 4090$": 165,
-    "RTX 3090$": 71,
-    "V100-SXM2": 125,
-    "T4": 65,
-    "MI300X": 1307,
-}
-
-
-def peak_flops(device: torch.device) -> float | None:
-    """The device's most FLOPs a second in half precision, whatever the run's is. None if it is not listed."""
-    name_of = getattr(torch.get_device_module(device), "get_device_name", None)
-    # A MIG slice has an unknown share of its GPU.
-    if name_of is None or "MIG" in (name := name_of(device)):
-        return None
-    return next((peak * 1e12 for pattern, peak in _PEAKS.items() if re.search(rf"\b({pattern})\b", name)), None)
 
 
 class Attending(NamedTuple):
@@ -75,6 +42,8 @@ def counting() -> Iterator[Count]:
         yield count
     finally:
         _count.reset(token)
+        if (outer := _count.get()) is not None:
+            outer.flops += count.flops
 
 
 class Cost:

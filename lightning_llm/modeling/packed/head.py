@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_llm.compat.peft import active_part, is_plain_lora, lora_factors, rows_of, trains_rows, with_trained_rows
+from lightning_llm.modeling.fake import stands_for_gpu
 from lightning_llm.modeling.packed import chunked_loss
 from lightning_llm.modeling.packed.attention import Unsupported
 from lightning_llm.modeling.packed.chunked_loss import (
@@ -20,7 +21,7 @@ from lightning_llm.modeling.packed.chunked_loss import (
     SoftTargetLoss,
     Teaching,
 )
-from lightning_llm.modeling.packed.chunked_loss_compiled import CompiledLoss, compiled_kernel
+from lightning_llm.modeling.packed.chunked_loss_compiled import CompiledLoss, kernel_for
 from lightning_llm.modeling.packed.outputs import Loss
 from lightning_llm.modeling.precision import product_dtype
 from lightning_llm.modeling.transfer import send
@@ -147,9 +148,9 @@ def chunked_logits(
 
 
 def _fastest(hidden: Tensor, *arguments: Any, **options: Any) -> ChunkedLoss:
-    if hidden.is_cpu:
+    if hidden.is_cpu and not stands_for_gpu():
         return chunked_loss.TiledLoss(hidden, *arguments, **options)
-    is_compiled = hidden.is_cuda and hidden.itemsize == 2 and compiled_kernel(hidden.device)
+    is_compiled = (hidden.is_cuda or stands_for_gpu()) and hidden.itemsize == 2 and kernel_for(hidden.device)
     return (CompiledLoss if is_compiled else ChunkedLoss)(hidden, *arguments, **options)
 
 

@@ -293,7 +293,7 @@ class _Probe:
             found = self._run().logits
         factors = [factor for name in _SCALES if (factor := getattr(self.config, name, None))]
         caps = [cap for name in _CAPS if (cap := getattr(self.config, name, None))]
-        for scale, cap in product([1.0, *factors, *(1 / factor for factor in factors)], [None, *caps]):
+        for scale, cap in product([1.0, *factors, *(1 / factor for factor in factors)], [*caps, None]):
             expected = LogitTransform(scale, cap)(planted[0])
             if found.shape == expected.shape and torch.allclose(found, expected.to(found.dtype), rtol=1e-5):
                 return LogitTransform(scale, cap)

@@ -5,7 +5,8 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_llm.modeling.packed.flops import counting, peak_flops
+from lightning_llm.modeling.gpus import peak_flops
+from lightning_llm.modeling.packed.flops import counting
 from lightning_llm.modeling.packed.model import CausalLM
 
 WIDTH, LAYERS = 32, 2
