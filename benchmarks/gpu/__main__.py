@@ -20,6 +20,12 @@ from benchmarks.gpu.report import Report
 _PACKAGES = ("torch", "transformers", "lightning", "triton", "trl", "flash_attn", "liger_kernel")
 # Each side is forked from a process that has imported these, and has not touched the GPU.
 _PRELOADED = ["lightning_llm.tasks.sft", "lightning_llm.tasks.pretrain", "transformers.trainer"]
+_UNTIMED = {
+    "CUDA tests": checks.cuda_tests,
+    "kill and resume": checks.kill_and_resume,
+    "QLoRA recipe": partial(checks.recipe, "qlora_7b", "chat"),
+    "Muon recipe": partial(checks.recipe, "muon_pretrain", "text"),
+}
 
 
 def main() -> None:
@@ -43,9 +49,9 @@ def main() -> None:
     report.note(device=name, model=model, versions=_versions())
     with tempfile.TemporaryDirectory() as scratch:
         options = _prepared(Path(scratch), device, model)
-        # These two are not timed, so they share the device.
+        # These are not timed, so they share the device.
         with ThreadPoolExecutor() as pool:
-            for title, check in (("CUDA tests", checks.cuda_tests), ("kill and resume", checks.kill_and_resume)):
+            for title, check in _UNTIMED.items():
                 pool.submit(report.run, title, arguments.minutes * 20, partial(check, options))
         for turn in speed.turns(options):
             take = partial(speed.take, turn, options, peak_flops(torch.device(device)))

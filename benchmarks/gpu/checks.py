@@ -1,4 +1,4 @@
-"""Whether it is right on this device: the tests that are marked `cuda`, and a run that is killed and resumed."""
+"""Whether it is right on this device: the tests that are marked `cuda`, a run that is killed and resumed, recipes."""
 
 import csv
 import json
@@ -12,13 +12,14 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from benchmarks._harness import Options
-from benchmarks._models import TINY_LLAMA
+from benchmarks._models import DRAWN, TINY_LLAMA
 from benchmarks.gpu.report import Entry
 
 ROOT = Path(__file__).parents[2]
 # Every task under every strategy takes an hour.
 _TOO_LONG = "test_strategies.py"
 _STEPS, _KILLED_AFTER = 60, 10
+_RECIPE_STEPS = 12
 
 
 def cuda_tests(options: Options, seconds: float) -> Entry:
@@ -70,9 +71,42 @@ def kill_and_resume(options: Options, seconds: float) -> Entry:
     return entry | {"status": "passed" if weights < 0.01 and losses < 0.005 and is_fast else "failed"}
 
 
+def recipe(name: str, records: str, options: Options, seconds: float) -> Entry:
+    """A shipped recipe on the drawn model and data. It must learn, and on a GPU take the memory that was estimated."""
+    folder, deadline = options.scratch / name, time.monotonic() + seconds
+    model = {"model": None, "model_config": DRAWN[options.model], "sample_prompts": None, "learning_rate": 1e-3}
+    sizes = {"max_length": min(options.batch_tokens // 4, 2048), "batch_tokens": options.batch_tokens // 4}
+    data = {"train": str(options.data / records), "tokenizer": options.tokenizer, "val_size": None}
+    data |= {"cache_dir": str(options.scratch / "cache"), "batches_per_step": 2} | sizes
+    trainer = {"max_steps": _RECIPE_STEPS, "max_epochs": -1, "accelerator": options.device, "devices": 1}
+    # The file of a recipe would be merged with a model_config, and an argument replaces it.
+    sections = {"model": model, "data": data, "trainer": trainer | {"default_root_dir": str(folder)}}
+    arguments = [f"--config=configs/recipes/{name}.yaml"]
+    arguments += [f"--{section}.{key}={_typed(own[key])}" for section, own in sections.items() for key in own]
+    outputs = []
+    for command in (["estimate", "--json"], ["fit"]):
+        code, output = _run(["lightning_llm", *command, *arguments], options.scratch / f"{name}.log", deadline)
+        if code:
+            raise RuntimeError(output)
+        outputs.append(output)
+    estimated = json.JSONDecoder().raw_decode(outputs[0][outputs[0].index("{\n") :])[0]["peak_memory_bytes"] / 1e9
+    (first, *_, last), peak = _losses(folder), _column(folder, "train/peak_memory_gb")[-1]
+    entry = {"first_loss": first, "last_loss": last, "peak_memory_gb": peak, "estimated_gb": estimated}
+    is_foreseen = options.device == "cpu" or peak <= 1.15 * estimated
+    return entry | {"status": "passed" if last < first and is_foreseen else "failed"}
+
+
+def _typed(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
 def _losses(run: Path) -> list[float]:
+    return _column(run, "train/loss")
+
+
+def _column(run: Path, name: str) -> list[float]:
     with (run / "metrics.csv").open() as file:
-        return [float(row["train/loss"]) for row in csv.DictReader(file)]
+        return [float(row[name]) for row in csv.DictReader(file)]
 
 
 def _run(

@@ -176,7 +176,7 @@ def _is_large(size: list[int], options: dict[str, Any]) -> bool:
 
 def _described(values: Any, tensors: list[Tensor]) -> Hashable:
     """All of `values` that decides a result's shape. Their tensors are added to `tensors`."""
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for value in values:
         if isinstance(value, Tensor):
             tensors.append(value)

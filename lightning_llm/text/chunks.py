@@ -133,7 +133,7 @@ class Chunks:
         self._shard, self._rows, self._skipped, self._frame = shard, rows, skipped, frame
         offsets = np.concatenate([[0], np.cumsum(shard.lengths[rows] - skipped)])
         stretches = [(0, offsets[-1])] if joint else pairwise(offsets)
-        starts = np.concatenate([offsets[:0], *(np.arange(*stretch, room) for stretch in stretches)])
+        starts = np.concatenate([offsets[:0], *(np.arange(start, stop, room) for start, stop in stretches)])
         stops = np.append(starts, offsets[-1])[1:]
         self._line = Concatenation(np.arange(len(rows)), offsets, starts, stops)
         self.lengths: Ints = stops - starts + sum(map(len, frame))

@@ -21,7 +21,7 @@ from tests.harness.tiny import check_same_weights, exported, trainer, write_json
 from tests.tasks.chats import BYTES, PLAIN_SGD, Logged, conversations, new_model, saved_model
 
 # The most tokens that fit: one record does, and a whole micro-batch does not.
-ROOM = {"pretraining": 32, "sft with lora": 128, "dpo": 90, "grpo": 30, "masked": 32, "speech": 75}
+ROOM = {"pretraining": 32, "sft with lora": 128, "dpo": 90, "grpo": 30, "masked": 32, "speech": 340}
 TRIAL = "--trainer.callbacks+=tests.harness.faults.TryOnCpu"
 
 

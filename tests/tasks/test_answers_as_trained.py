@@ -140,7 +140,7 @@ def test_lora_trains_the_rows_of_chat_tokens_only_if_the_model_never_learnt_them
 
 @pytest.mark.parametrize("began_without_rows", [False, True])
 def test_a_resumed_run_trains_the_rows_that_it_began_with(tmp_path, monkeypatch, began_without_rows):
-    before, path = untuned(tmp_path / "base", "no stop").state_dict(), write_jsonl(tmp_path / "pairs.jsonl", pairs(6))
+    before, path = untuned(tmp_path / "base", "no stop").state_dict(), write_jsonl(tmp_path / "pairs.jsonl", pairs(16))
 
     def fit(name, steps):
         torch.manual_seed(steps if name == "resumed" else 2)

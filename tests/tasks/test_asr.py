@@ -297,7 +297,8 @@ def test_the_alphabet_has_the_characters_of_every_window_and_costs_no_decoding(c
     with monkeypatch.context() as patch:
         patch.setattr(ClipEncoder, "encode", lambda *_: pytest.fail("audio was decoded"))
         assert {symbol for symbol in data.tokenizer.get_vocab() if len(symbol) == 1} == set("gonzë ")
-    assert [data.tokenizer.decode(batch["txt"][0]) for batch in data.train_dataloader()] == [*texts[:3], "zoë"]
+    rows = (row for batch in data.train_dataloader() for row in zip(batch["txt"], batch["txt_lengths"], strict=True))
+    assert [data.tokenizer.decode(ids[:length]) for ids, length in rows] == [*texts[:3], "zoë"]
 
 
 def test_a_run_of_several_windows_validates_after_its_clips_have_moved(tmp_path):

@@ -132,7 +132,8 @@ def test_validation_is_the_mean_over_all_tokens_of_each_source(tmp_path, corpus,
     (result,) = trainer(tmp_path).validate(PretrainModule(new_model()), ours, verbose=False)
     first, second = ([s for batch in batches_by_hand(texts, True, 16) for s in batch] for texts in (TEXTS, others))
     expected = {"val/loss": first + second, "val/corpus/loss": first, "val/b/loss": second}
-    assert result == pytest.approx({name: mean_loss(new_model(), s).item() for name, s in expected.items()}, abs=1e-5)
+    losses = {name: value for name, value in result.items() if name.endswith("loss")}
+    assert losses == pytest.approx({name: mean_loss(new_model(), s).item() for name, s in expected.items()}, abs=1e-5)
 
 
 def learning_rates(run, module, loader):

@@ -89,7 +89,7 @@ class Estimator:
     ) -> Iterator[tuple[dict[str, Any], Sharing, float]]:
         """Each with the least memory that it could take, which spares the trace of one that is hopeless."""
         held, parameters = sum(cost.memory[:3]), cost.traced.parameters
-        ways = [({}, sharing, held)]
+        ways: list[tuple[dict[str, Any], Sharing, float]] = [({}, sharing, held)]
         if sharing.devices > 1 and sharing.stage < 3 and not now.get("quantize"):
             ways += [({}, Sharing(sharing.devices, "FSDP", 3), cost.checkpoint_bytes / sharing.devices)]
         if adapter := _untried(now, {"lora": True}):

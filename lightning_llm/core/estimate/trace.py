@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lightning import Callback, LightningDataModule, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments import LightningEnvironment
 from torch import Tensor, nn
 
 from lightning_llm.compat.torch import tree_leaves
@@ -103,7 +103,7 @@ class _Reading(Callback):
             gc.collect()
             self._flops, self._weights = self._count.flops, self._tensors.live - state - _size(gradients)
             return
-        held = self._weights, _size(filter(self._tensors.was_there_at_peak, gradients)), state
+        held = self._weights, _size(each for each in gradients if self._tensors.was_there_at_peak(each)), state
         self._peaks.append(Memory(*held, self._tensors.peak - sum(held)))
         trained = [weight for weight in module.parameters() if weight.requires_grad]
         saved = _size(trained if has_adapter(module.model) else module.parameters())

@@ -48,7 +48,8 @@ def workload_of(data: TaskDataModule, step_size: int, accumulation: int, length:
     corpus = pipeline.stream().corpus
     stream = Stream(corpus, pipeline.stream().packer, prefetch=False)
     stream.repeats = data.steps_per_batch()
-    tokens, done = [], 1.0
+    tokens: list[int] = []
+    done = 1.0
     for step, micro_batches in stream.steps(Cursor(), step_size, 0, 1):
         if not tokens:
             info = BatchInfo(micro_batches[0], step)

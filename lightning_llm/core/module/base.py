@@ -297,8 +297,9 @@ class BaseModule(LightningModule):
 
     def _end_fit(self) -> None:
         """Under ZeRO and FSDP the stepper's gradient would keep the sharded copy on the device."""
-        for part in filter(None, (self._stepper, self._passes)):
-            part.close()
+        for part in (self._stepper, self._passes):
+            if part is not None:
+                part.close()
         self._stepper = self._passes = None
 
     def _log_evaluation(self, split: str) -> None:

@@ -61,9 +61,10 @@ class Passes:
         """`run` is the plain backward pass of `loss`."""
         batch, losses, self._batch, self._losses = self._batch, [loss, *self._losses], None, []
         if batch is None:
-            return run()
+            run()
+            return
         if not self._has_failed and attempt(run):
-            return None
+            return
         for held in losses:
             held.detach_()
         left = [weight for weight in self._weights if not self._is_done(weight)]
@@ -71,7 +72,8 @@ class Passes:
             raise no_room(self._module, "at the end of a backward pass, which DDP cannot finish")
         self._stepper.count_split()
         self._again(batch, left, counts=self._has_failed)
-        return reaching(self._zero(), left).backward() if left else None
+        if left:
+            reaching(self._zero(), left).backward()  # type: ignore[no-untyped-call]
 
     def try_out(self, batch: Any, batch_idx: int) -> int:
         """Both passes, in as many parts as they need, which it returns. They add to no sum, and DDP sees neither."""

@@ -74,7 +74,7 @@ def _cut(batch: Mapping[str, Any], cuts: Mapping[int, int], tokens: int | None, 
     def parts_of(value: Any) -> tuple[Any, Any]:
         if isinstance(value, Tensor) and tokens and value.shape[:2] == (1, tokens):
             return value[:, : cuts[tokens]], value[:, cuts[tokens] :]
-        if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+        if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
             if len(value) not in cuts:
                 raise _Uncuttable
             return value[: cuts[len(value)]], value[cuts[len(value)] :]

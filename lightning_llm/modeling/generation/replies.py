@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.generation import BaseStreamer
+from transformers.generation.streamers import BaseStreamer
 
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.images.processing import Images

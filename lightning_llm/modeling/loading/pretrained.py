@@ -179,7 +179,7 @@ def _without_weights(auto_class: Any, config: PreTrainedConfig, options: dict[st
     built: PreTrainedModel = auto_class.from_config(config, dtype=dtype, **own)
     if kind:
         quantization.quantize(built, kind)
-    return built.eval()  # type: ignore[no-untyped-call,no-any-return]
+    return built.train(False)
 
 
 def _from_config(

@@ -79,8 +79,8 @@ def save_model(
             _add_base(model, partial)
         kind = {"library": "peft" if adapter else "transformers", "pipeline": _pipeline_of(model, extras)}
         write_card(partial, facts | kind | {"is_adapter": adapter})
-        if adapter and (kind := quantization_of(model)):
-            add_notes(partial, quantize=kind)
+        if adapter and (quantize := quantization_of(model)):
+            add_notes(partial, quantize=quantize)
 
 
 def _pipeline_of(model: Any, extras: Extras) -> str | None:

@@ -192,9 +192,8 @@ class GRPOModule(TaskModule):
             if self._generator is None:
                 self._generator = RolloutGenerator(self, self._size, self._rollout_sampling, self._rewards)
             return self._generator.roll_out(prompts, records, info)
-        if info.micro_batch.is_filler:
-            return idle_rollout(len(prompts) * self._size.num_generations, self._rewards)
-        return self._store.of(info)
+        count = len(prompts) * self._size.num_generations
+        return idle_rollout(count, self._rewards) if info.micro_batch.is_filler else self._store.of(info, count)
 
     def _policy_sums(
         self, prompts: Sequence[Tensor], rollout: Rollout, advantages: Tensor, part: slice, is_fresh: bool

@@ -55,12 +55,13 @@ def test_a_folder_that_is_no_export_is_refused_and_left_as_it_was(tmp_path, expo
     assert contents(tmp_path) == before
 
 
-def test_an_export_with_a_users_file_in_it_is_refused(tmp_path, export):
+@pytest.mark.parametrize(("name", "cause"), [("NOTES.md", "but also NOTES.md"), ("README.md", "has been edited")])
+def test_an_export_with_a_users_file_in_it_is_refused(tmp_path, export, name, cause):
     export(tmp_path)
-    (tmp_path / "README.md").write_text("Mine.")
-    with pytest.raises(UserError, match=r"but also README\.md"):
+    (tmp_path / name).write_text("Mine.")
+    with pytest.raises(UserError, match=cause):
         export(tmp_path)
-    assert (tmp_path / "README.md").read_text() == "Mine."
+    assert (tmp_path / name).read_text() == "Mine."
 
 
 @pytest.mark.parametrize("name", ["serving_config.json", "model_int8.safetensors", "vocab.csv"])
