@@ -1,7 +1,9 @@
 """`lightning-llm estimate`."""
 
 import json
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
 
@@ -33,8 +35,10 @@ _DEFAULT_EPOCHS = 1000
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
-    config = Config(command, summary, arguments, **_OPTIONS)
-    found, unit = _estimate(config)
+    # DeepSpeed prints when it is imported, and so may a user's task.
+    with redirect_stdout(sys.stderr if "--json" in arguments else sys.stdout):
+        config = Config(command, summary, arguments, **_OPTIONS)
+        found, unit = _estimate(config)
     if config.config.json:
         print(json.dumps(found, indent=2))
     else:

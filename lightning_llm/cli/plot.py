@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import warnings
 from collections.abc import Collection, Sequence
 from itertools import cycle
@@ -28,7 +29,8 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
         help="A .png, .svg or .pdf file, or .html for a whole report. Default: the first run's metrics.png.",
     )
     options = parser.parse_args(arguments)
-    runs = {str(run): read_curves(run.expanduser()) for run in options.runs}
+    folders = _by_short_name(options.runs)
+    runs = {name: read_curves(folder) for name, folder in folders.items()}
     known = list(dict.fromkeys(name for curves in runs.values() for name in curves))
     for name in set(options.metrics or ()) - set(known):
         raise UserError(f"No run has logged {name}.{suggestion(name, known)} They have: {', '.join(known)}.")
@@ -36,7 +38,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     import_extra("matplotlib", "plot", "A plot")
     try:
         if output.suffix.lower() in (".html", ".htm"):
-            _write_page(output, runs, options.metrics or known)
+            _write_page(output, folders, runs, options.metrics or known)
         else:
             draw(runs, options.metrics or known).savefig(output, dpi=120)
     except UserError:
@@ -44,6 +46,13 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     except (OSError, ValueError) as error:
         raise UserError(f"{output} cannot be written: {error}") from error
     print(f"Wrote {output}")
+
+
+def _by_short_name(runs: Sequence[Path]) -> dict[str, Path]:
+    """Each run without the folders that all of them lie in."""
+    folders = [run.expanduser().resolve() for run in runs]
+    common = os.path.commonpath([folder.parent for folder in folders])
+    return {str(folder.relative_to(common)): run.expanduser() for folder, run in zip(folders, runs, strict=True)}
 
 
 def read_curves(run: Path) -> Curves:
@@ -74,13 +83,13 @@ def draw(runs: dict[str, Curves], metrics: Sequence[str]) -> "Figure":
     return figure
 
 
-def _write_page(output: Path, runs: dict[str, Curves], metrics: Sequence[str]) -> None:
+def _write_page(output: Path, folders: dict[str, Path], runs: dict[str, Curves], metrics: Sequence[str]) -> None:
     from lightning_llm.cli.page import page
 
     # The browser draws the text, so it does not matter which letters matplotlib's font lacks.
     with warnings.catch_warnings(action="ignore"):
         figures = [draw(runs, names) for names in _panels(runs, metrics).values()]
-        output.write_text(page({run: Path(run).expanduser() for run in runs}, runs, figures), "utf-8")
+        output.write_text(page(folders, runs, figures), "utf-8")
 
 
 def _panels(runs: dict[str, Curves], metrics: Sequence[str]) -> dict[str, list[str]]:

@@ -169,7 +169,7 @@ def test_the_change_that_it_names_makes_the_run_fit(estimate, tmp_path, monkeypa
     assert changed["peak_memory_bytes"] == pytest.approx(found["change"]["peak_memory_bytes"], rel=0.02)
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_70b_is_told_to_quantise_or_to_shard(estimate, tmp_path):
     data = {"train": "demo://chat", "tokenizer": "bytes", "max_length": 2048, "batch_tokens": 2048}
     config = config_of(tmp_path, "SFT", {"model": llama_without_weights(tmp_path, "70B")}, data, max_steps=9)
@@ -177,7 +177,7 @@ def test_70b_is_told_to_quantise_or_to_shard(estimate, tmp_path):
     assert found["parameters"] == 70_553_706_496
     assert found["checkpoint_bytes"] == pytest.approx(12 * found["parameters"])
     assert "--model.quantize=4bit" in found["change"]["arguments"]
-    assert "--config=configs/trainer/fsdp.yaml" in estimate(config, "--gpu=4090")["change"]["arguments"]
+    assert "--config=configs/trainer/fsdp.yaml" in estimate(config, "--gpu=A100-40GB")["change"]["arguments"]
 
 
 @pytest.mark.parametrize(("name", "share"), [("ddp", 1), ("fsdp", 1 / 8), ("deepspeed_zero2", 2 / 8)])

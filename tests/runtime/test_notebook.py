@@ -10,22 +10,27 @@ DATA = {"tokenizer": "bytes", "max_length": 32, "batch_tokens": 64, "batches_per
 START = f"""
 import lightning as L
 from lightning_llm import PretrainDataModule, PretrainModule
+train = "corpus.jsonl"
 module = PretrainModule("base", **{PLAIN_SGD})
 """
 FIT = f"""
 trainer = L.Trainer(accelerator="cpu", devices=2, strategy="ddp_notebook", max_steps=2, logger=False)
-trainer.fit(module, PretrainDataModule("corpus.jsonl", **{DATA}))
+trainer.fit(module, PretrainDataModule(train, **{DATA}))
+"""
+IN_MEMORY = """
+import datasets, json
+train = datasets.Dataset.from_list([json.loads(line) for line in open(train)])
 """
 
 
 @pytest.mark.slow
-def test_two_ranks_fit_twice_in_one_kernel_which_then_holds_the_weights(tmp_path, monkeypatch):
+def test_two_ranks_fit_on_a_file_and_on_a_dataset_in_one_kernel_which_then_holds_the_weights(tmp_path, monkeypatch):
     """The model is large enough for the kernel to start its own threads when it takes the weights back."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     base = saved_model(tmp_path / "base", LLAMA | {"hidden_size": 256, "initializer_range": 0.02})
     corpus = write_jsonl(tmp_path / "corpus.jsonl", documents(20))
-    cells = [nbformat.v4.new_code_cell(code) for code in (START, FIT, FIT, "module.export('kernels')")]
+    cells = [nbformat.v4.new_code_cell(code) for code in (START, FIT, IN_MEMORY, FIT, "module.export('kernels')")]
     NotebookClient(nbformat.v4.new_notebook(cells=cells), timeout=100).execute(cwd=tmp_path)
     module = PretrainModule(base, **PLAIN_SGD)
     for _ in range(2):

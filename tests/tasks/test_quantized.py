@@ -8,7 +8,7 @@ import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 import lightning_llm
@@ -206,3 +206,39 @@ def test_what_cannot_train_is_refused_by_name(tmp_path, monkeypatch):
     for settings in ({"quantize": "4bit"}, {"optimizer": "adamw_8bit"}):
         with pytest.raises(UserError, match=r"lightning-llm\[quantize\]"):
             fit(tmp_path, base, **settings)
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("task", ["SFT", "DPO"])
+def test_a_real_model_learns_in_four_bits_resumes_exactly_and_answers_the_same_when_merged(task, tmp_path):
+    animals = ["cat", "dog", "fox", "owl", "bee", "ant", "cow", "elk", "eel", "hen", "pig", "rat"]
+    asked = [[{"role": "user", "content": f"What is a {animal}?"}] for animal in animals]
+    good, bad = ([{"role": "assistant", "content": text}] for text in ("Arr, a fine beast!", "It is an animal."))
+    sides = {"completion": good} if task == "SFT" else {"chosen": good, "rejected": bad}
+    name, records = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"prompt": prompt} | sides for prompt in asked]
+
+    def train(steps, checkpoint=None):
+        torch.manual_seed(0)
+        module = getattr(lightning_llm, f"{task}Module")(name, quantize="4bit", learning_rate=1e-3)
+        data = getattr(lightning_llm, f"{task}DataModule")(records, max_length=64, batch_tokens=128)
+        fitting = trainer(tmp_path, max_steps=steps, callbacks=[logged := Logged()], enable_checkpointing=False)
+        fitting.fit(module, data, ckpt_path=checkpoint)
+        fitting.save_checkpoint(tmp_path / f"{steps}.ckpt")
+        return module, [row["train/loss"] for row in logged.rows]
+
+    def answers(model):
+        prompts = [
+            AutoTokenizer.from_pretrained(name).apply_chat_template(each, add_generation_prompt=True)
+            for each in asked[:3]
+        ]
+        ids = (torch.tensor([prompt["input_ids"]]) for prompt in prompts)
+        return [model.eval().generate(input_ids=each, max_new_tokens=8, do_sample=False).tolist() for each in ids]
+
+    (unbroken, losses), _ = train(4), train(2)
+    print(task, losses)
+    assert losses[-1] < losses[0] / 1.5
+    resumed, _ = train(4, tmp_path / "2.ckpt")
+    trained = [{key: w for key, w in each.named_parameters() if w.requires_grad} for each in (resumed, unbroken)]
+    check_same_weights(*trained, 0)
+    resumed.export(tmp_path / "merged")
+    assert answers(AutoModelForCausalLM.from_pretrained(tmp_path / "merged")) == answers(resumed.model)
