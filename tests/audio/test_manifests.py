@@ -119,10 +119,10 @@ def test_remote_shards_rotate_through_a_small_cache_and_give_the_batches_of_loca
     write_shards(tmp_path, [tuple(record.values()) for record in write_clips(tmp_path, 80)[1]])
     files = {path.name: path.read_bytes() for path in sorted(tmp_path.glob(shards), key=lambda path: int(path.stem))}
     size, cache = sum(map(len, files.values())), tmp_path / "cache"
-    options = {"vad": True, "window_size": size // 12, "batch_frames": 500}
+    options = {"vad": True, "window_size": size // 12, "batch_frames": 500, "cache_limit": size * 2 // 3}
     with Server() as server:
         server.commit(files)
-        remote = ASRDataset(server.urls(), cache_dir=cache, cache_limit=size * 2 // 3, **options)
+        remote = ASRDataset(server.urls(), cache_dir=cache, **options)
         for batch, expected in zip(remote, ASRDataset(tmp_path / shards, **options), strict=True):
             assert torch.equal(batch["mel"], expected["mel"])
             assert torch.equal(batch["txt"], expected["txt"])

@@ -56,8 +56,11 @@ def test_the_validation_loss_of_distilgpt2_is_that_of_a_plain_loop(tmp_path, rea
     data = PretrainDataModule(val=write_jsonl(tmp_path / "a.jsonl", texts), max_length=256, isolate_documents=False)
     (ours,) = trainer(tmp_path).validate(PretrainModule(DISTILGPT2), data, verbose=False)
     tokenizer, model = AutoTokenizer.from_pretrained(DISTILGPT2), AutoModelForCausalLM.from_pretrained(DISTILGPT2)
-    line = torch.tensor([[token for text in texts for token in (*tokenizer.encode(text), tokenizer.eos_token_id)]])
-    blocks = line.split(256, dim=1)
+    blocks = []
+    for text in texts:
+        for piece in torch.tensor([[*tokenizer.encode(text), tokenizer.eos_token_id]]).split(256, dim=1):
+            joins = blocks and blocks[-1].numel() + piece.numel() <= 256
+            blocks.append(torch.cat([blocks.pop(), piece], 1) if joins else piece)
     with torch.no_grad():
         total = sum(model(block, labels=block).loss.item() * (block.shape[1] - 1) for block in blocks)
-    assert ours["val/loss"] == pytest.approx(total / (line.shape[1] - len(blocks)), abs=1e-4)
+    assert ours["val/loss"] == pytest.approx(total / sum(block.numel() - 1 for block in blocks), abs=1e-4)

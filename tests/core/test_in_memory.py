@@ -1,6 +1,7 @@
 """Records in memory train as the file of them does."""
 
 import json
+import os
 import pickle
 
 import datasets
@@ -152,11 +153,11 @@ def test_data_that_cannot_be_used_says_why(train, words):
 
 
 class OnADataset(SFTDataModule):
-    """As a script that each rank runs builds it."""
+    """As a script that each rank runs builds it. The ranks here are forked, and would draw the same without a seed."""
 
     def __init__(self, seed_of_order: int | None = 0, cache_dir: str = ""):
         records = datasets.Dataset.from_list([{"talk": each["messages"]} for each in conversations(48)])
-        train = records.shuffle(seed=seed_of_order).select(range(40))
+        train = records.shuffle(seed=os.getpid() if seed_of_order is None else seed_of_order).select(range(40))
         sizes = {"max_length": 128, "batch_tokens": 160, "batches_per_step": 4, "window_size": 3000}
         super().__init__(train, columns={"talk": "messages"}, val_size=3, cache_dir=cache_dir, **sizes)
 

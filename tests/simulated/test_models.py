@@ -107,7 +107,7 @@ def check_sampling(model_type):
     device.log.__init__()
     with torch.autocast(there.type, torch.bfloat16), model.register_forward_hook(note):
         sampler.sample(prompts, 4, 32)
-    assert len([wait for wait in device.log.waits if "sampler.py" in wait]) == 2
+    assert len([wait for wait in device.log.waits if "generation/completions.py" in wait]) == 2
     # A model may read once while it takes in the prompts.
     assert len(device.log.waits) <= 4, device.log.waits
     assert set(caches[1:]) == {(caches[1][0], torch.bfloat16)}

@@ -42,7 +42,9 @@ def test_a_task_trains_in_bfloat16_on_a_fed_device_and_resumes(task, tmp_path):
     output, report = fit(config, unbroken)
     assert (report["precision"], report["tf32"], len(report["steps"])) == ("bf16-mixed", True, STEPS)
     check_fed(report, READ_BY_OTHERS.get(task, ()))
-    assert all(step["kernel_calls"] for step in report["steps"]) == (task not in WITHOUT_KERNEL)
+    # A record with an image takes the model's own attention, and a step may have no other.
+    in_steps = any if task == "images" else all
+    assert in_steps(step["kernel_calls"] for step in report["steps"]) == (task not in WITHOUT_KERNEL)
     assert output.count("runs in bf16-mixed precision") == (task != "speech")
     assert ("kernel and the fused head" in output) == (task not in (*WITHOUT_KERNEL, "images"))
     assert "float32" not in output

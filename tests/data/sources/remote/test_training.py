@@ -44,6 +44,12 @@ def local(corpus, tmp_path_factory):
     return Runs(tmp_path_factory.mktemp("local"), config(str(corpus)))
 
 
+@pytest.fixture(scope="module")
+def local_by_file(corpus, tmp_path_factory):
+    """Only a window's files are in use at a time, so the last steps need few."""
+    return Runs(tmp_path_factory.mktemp("local"), config(str(corpus), shuffle_buffer=DATA["window_size"]))
+
+
 def command(folder, settings):
     return [
         "fit",
@@ -54,8 +60,9 @@ def command(folder, settings):
 
 @pytest.mark.parametrize("kind", ["web", "hf", "dataset", "ms", "s3"])
 def test_each_kind_of_source_trains_as_local_files_do_and_resumes_into_an_empty_cache(
-    local, corpus, server, s3, tmp_path, kind
+    local_by_file, corpus, server, s3, tmp_path, kind
 ):
+    local = local_by_file
     server.commit({"README.md": b""} | {path.name: path.read_bytes() for path in sorted(corpus.iterdir())})
     for path in corpus.iterdir():
         s3.upload_file(path, "corpus", path.name)
@@ -69,7 +76,7 @@ def test_each_kind_of_source_trains_as_local_files_do_and_resumes_into_an_empty_
 
     def fit(cache, **limit):
         torch.manual_seed(0)
-        data = PretrainDataModule(train, **DATA, cache_dir=tmp_path / cache)
+        data = PretrainDataModule(train, **DATA, shuffle_buffer=DATA["window_size"], cache_dir=tmp_path / cache)
         trainer(tmp_path, max_epochs=1, callbacks=[RunFolder()], **limit).fit(PretrainModule(**MODEL), data)
 
     fit("first", max_steps=len(metrics(local.unbroken)) - 2)
@@ -96,7 +103,7 @@ def test_a_killed_run_resumes_on_other_ranks_into_an_empty_cache_and_keeps_no_se
     server.downloads.clear()
     output = succeed(arguments, 3)
     local.check_weights(tmp_path / "run")
-    assert 0 < sum(server.downloads.values()) <= 3
+    assert set(server.downloads.values()) == {1}
     assert "s3cr3t" not in killed.output + output
     assert not any(b"s3cr3t" in path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
     assert yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())["data"]["init_args"]["train"]
@@ -139,7 +146,7 @@ def test_a_machine_that_prepares_for_longer_than_the_groups_timeout_is_waited_fo
 def test_a_fault_on_one_machine_in_the_middle_of_a_run_ends_every_rank_with_its_message(corpus, server, tmp_path):
     server.publish(corpus)
     server.faults["train-6.jsonl"] = [None] + [404] * 9
-    arguments = command(tmp_path, config(server.urls(), shuffle=False))
+    arguments = command(tmp_path, config(server.urls(), shuffle=False, val_size=None))
     outcome = launch(arguments, 2, env={"LIGHTNING_LLM_CACHE": f"{tmp_path}/{{rank}}"}, wait_for_all=True)
     assert outcome.codes == [1, 1]
     assert outcome.output.count("train-6.jsonl: the server answered 404") == 2
