@@ -43,7 +43,7 @@ def _copy_on_host(model: Any) -> Any:
         id(weight): weight if kind_of(weight) else nn.Parameter(weight.detach().to("cpu", copy=True), False)
         for weight in model.parameters()
     }
-    return copy.deepcopy(model, weights)
+    return copy.deepcopy(model, weights | {id(buffer): buffer.to("cpu", copy=True) for buffer in model.buffers()})
 
 
 def _save_in_shards(model: Any, folder: Path, unwrap: Callable[[Any], PreTrainedModel]) -> None:
