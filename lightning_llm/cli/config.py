@@ -159,13 +159,13 @@ class DataConfig(Config):
     _required = ("data",)
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--trainer", type=dict[str, Any] | None, help="No Trainer is made from it.")
+        parser.add_lightning_class_args(self.trainer_class, "trainer")
+        parser.set_defaults({f"trainer.{option}": value for option, value in self.trainer_defaults.items()})
         parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)
         parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
 
     def data(self) -> TaskDataModule:
-        trainer, self.config.trainer = self.config.trainer, None
-        built, self.config.trainer = self.build(), trainer
+        built = self._instantiate(Namespace(data=self.config.data, model=self.config.get("model")))
         if not isinstance(built.data, TaskDataModule):
             raise UserError(f"data is a {type(built.data).__name__}, which is no DataModule of lightning_llm.")
         if built.get("model") is not None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import Namespace
 from rich.console import Console
 
 from lightning_llm.cli.config import DataConfig
@@ -27,7 +28,7 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
     config = DataConfig(command, summary, arguments, **_OPTIONS)
     data = config.data()
     if (step := config.config.step) is not None:
-        _show_step(data, step, config.config.trainer or {}, config.config.json)
+        _show_step(data, step, config.config.trainer, config.config.json)
         return
     report, samples = data.report(), data.preview(config.config.samples)
     if config.config.json:
@@ -37,9 +38,9 @@ def main(command: str, summary: str, arguments: Sequence[str]) -> None:
         Console(force_jupyter=False).print(report, *(["", samples] if samples else []), sep="\n", crop=False)
 
 
-def _show_step(data: TaskDataModule, step: int, trainer: dict[str, Any], as_json: bool) -> None:
+def _show_step(data: TaskDataModule, step: int, trainer: Namespace, as_json: bool) -> None:
     """The run's checkpoints know its steps, whatever it ran on. Without one, the config says what they will be."""
-    pipeline, run = data.data_pipeline, Path(trainer.get("default_root_dir") or "runs/default").expanduser()
+    pipeline, run = data.data_pipeline, Path(trainer.default_root_dir or ".").expanduser()
     start = start_in_run(pipeline, run, step) or _start_of_config(pipeline.position.chosen_step_size, trainer)
     records = records_at(pipeline.stream(), step, start)
     if as_json:
@@ -50,10 +51,8 @@ def _show_step(data: TaskDataModule, step: int, trainer: dict[str, Any], as_json
     say(f"{len(records):,} records, in a step of {start.batches_per_step} micro-batch(es).")
 
 
-def _start_of_config(batches_per_step: int | None, trainer: dict[str, Any]) -> Start:
-    world = count_devices(trainer.get("accelerator", "auto"), trainer.get("devices", "auto")) * trainer.get(
-        "num_nodes", 1
-    )
-    size = batches_per_step or world * trainer.get("accumulate_grad_batches", 1)
-    limit, accumulation = trainer.get("limit_train_batches"), -(-size // world)
+def _start_of_config(batches_per_step: int | None, trainer: Namespace) -> Start:
+    world = count_devices(trainer.accelerator, trainer.devices) * trainer.num_nodes
+    size = batches_per_step or world * trainer.accumulate_grad_batches
+    limit, accumulation = trainer.limit_train_batches, -(-size // world)
     return Start(size, -(-limit // accumulation) if isinstance(limit, int) else None)

@@ -128,6 +128,16 @@ def test_inspect_counts_and_needs_only_the_data_section(run, tmp_path):
     assert report["tokens"] == sum(len(text.encode()) + 1 for text in TEXTS)
 
 
+def test_inspect_joins_the_trainer_sections_of_two_configs(run, tmp_path):
+    data = {"class_path": "lightning_llm.PretrainDataModule"}
+    data["init_args"] = {"train": "corpus.jsonl", "tokenizer": "bytes", "max_length": 64, "batch_tokens": 64}
+    first = {"data": data, "trainer": {"accumulate_grad_batches": 3, "default_root_dir": str(tmp_path)}}
+    (tmp_path / "first.yaml").write_text(yaml.safe_dump(first))
+    (tmp_path / "second.yaml").write_text(yaml.safe_dump({"trainer": {"accelerator": "cpu", "devices": 2}}))
+    configs = [f"--config={tmp_path / name}.yaml" for name in ("first", "second")]
+    assert json.loads(run("inspect", *configs, "--step=1", "--json").out)["batches_per_step"] == 6
+
+
 def test_inspect_marks_the_trained_tokens_and_shows_data_as_text(run, tmp_path):
     source = {"path": str(write_jsonl(tmp_path / "a.jsonl", [{"body": "[bold]\x1b[2Jhi"}])), "text_field": "body"}
     output = run(
