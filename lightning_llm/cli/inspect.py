@@ -1,7 +1,9 @@
 """`lightning-llm inspect`."""
 
 import json
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -25,30 +27,33 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
-    config = DataConfig(command, summary, arguments, **_OPTIONS)
-    data = config.data()
-    if (step := config.config.step) is not None:
-        _show_step(data, step, config.config.trainer, config.config.json)
-        return
-    report, samples = data.report(), data.preview(config.config.samples)
-    if config.config.json:
-        stretches = [[{"text": text, "trained": trained} for text, trained in sample] for sample in samples]
-        print(json.dumps(report | {"samples": stretches}, indent=2))
-    else:
+    # A transform may print, and DeepSpeed does as it is imported.
+    with redirect_stdout(sys.stderr if "--json" in arguments else sys.stdout):
+        config = DataConfig(command, summary, arguments, **_OPTIONS)
+        data, options = config.data(), config.config
+        found = _overview(data, options) if options.step is None else _step(data, options)
+    if options.json:
+        print(json.dumps(found, indent=2))
+
+
+def _overview(data: TaskDataModule, options: Namespace) -> dict[str, Any]:
+    report, samples = data.report(), data.preview(options.samples)
+    if not options.json:
         Console(force_jupyter=False).print(report, *(["", samples] if samples else []), sep="\n", crop=False)
+    return report | {"samples": [[{"text": text, "trained": trained} for text, trained in each] for each in samples]}
 
 
-def _show_step(data: TaskDataModule, step: int, trainer: Namespace, as_json: bool) -> None:
+def _step(data: TaskDataModule, options: Namespace) -> dict[str, Any]:
     """The run's checkpoints know its steps, whatever it ran on. Without one, the config says what they will be."""
+    step, trainer = options.step, options.trainer
     pipeline, run = data.data_pipeline, Path(trainer.default_root_dir or ".").expanduser()
     start = start_in_run(pipeline, run, step) or _start_of_config(pipeline.position.chosen_step_size, trainer)
     records = records_at(pipeline.stream(), step, start)
-    if as_json:
-        print(json.dumps({"step": step, "batches_per_step": start.batches_per_step, "records": records}, indent=2))
-        return
-    rows = [[place_of(each), each["source"], f"{each['tokens']:,}", str(each["micro_batch"])] for each in records]
-    show(Table([f"records of step {step:,}", "source", data.unit, "micro-batch"], "llrr", rows))
-    say(f"{len(records):,} records, in a step of {start.batches_per_step} micro-batch(es).")
+    if not options.json:
+        rows = [[place_of(each), each["source"], f"{each['tokens']:,}", str(each["micro_batch"])] for each in records]
+        show(Table([f"records of step {step:,}", "source", data.unit, "micro-batch"], "llrr", rows))
+        say(f"{len(records):,} records, in a step of {start.batches_per_step} micro-batch(es).")
+    return {"step": step, "batches_per_step": start.batches_per_step, "records": records}
 
 
 def _start_of_config(batches_per_step: int | None, trainer: Namespace) -> Start:

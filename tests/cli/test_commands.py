@@ -138,6 +138,18 @@ def test_inspect_joins_the_trainer_sections_of_two_configs(run, tmp_path):
     assert json.loads(run("inspect", *configs, "--step=1", "--json").out)["batches_per_step"] == 6
 
 
+def noisy(record):
+    print("a record")
+    return record
+
+
+def test_inspects_json_is_free_of_what_a_transform_prints(run):
+    source = json.dumps({"path": "corpus.jsonl", "transform": f"{__name__}.noisy"})
+    shown = run("inspect", "--config=run/config.yaml", f"--data.train=[{source}]", "--json")
+    assert json.loads(shown.out)["records_read"] == 31
+    assert "a record" in shown.err
+
+
 def test_inspect_marks_the_trained_tokens_and_shows_data_as_text(run, tmp_path):
     source = {"path": str(write_jsonl(tmp_path / "a.jsonl", [{"body": "[bold]\x1b[2Jhi"}])), "text_field": "body"}
     output = run(

@@ -148,6 +148,7 @@ def test_the_chat_remembers_its_turns_until_it_is_cleared_and_streams_what_gener
 
 def check_against_lm_eval(model, folder, capsys, *theirs):
     task, name = str(write_task(folder)), str(model)
+    capsys.readouterr()
     main(["evaluate", name, "--tasks", task, "--json", "--device=cpu"])
     (ours,) = json.loads(capsys.readouterr().out)[name]
     command = f"-m lm_eval run --model hf --model_args pretrained={name} --tasks {task} --device cpu".split()
