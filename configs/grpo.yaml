@@ -28,7 +28,7 @@ data:
 
 trainer:
   default_root_dir: runs/grpo
-  max_steps: 150
+  max_steps: 200
   gradient_clip_val: 1.0
 
 save_every: 50

@@ -73,7 +73,7 @@ class Passes:
         self._stepper.count_split()
         self._again(batch, left, counts=self._has_failed)
         if left:
-            reaching(self._zero(), left).backward()  # type: ignore[no-untyped-call]
+            reaching(self._zero(), left).backward()
 
     def try_out(self, batch: Any, batch_idx: int) -> int:
         """Both passes, in as many parts as they need, which it returns. They add to no sum, and DDP sees neither."""

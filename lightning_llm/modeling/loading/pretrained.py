@@ -179,7 +179,8 @@ def _without_weights(auto_class: Any, config: PreTrainedConfig, options: dict[st
     built: PreTrainedModel = auto_class.from_config(config, dtype=dtype, **own)
     if kind:
         quantization.quantize(built, kind)
-    return built.train(False)
+    built.train(False)
+    return built
 
 
 def _from_config(
