@@ -16,7 +16,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_llm.cli.mistakes import explain, task_classes
-from lightning_llm.compat.jsonargparse import actions_of
+from lightning_llm.compat.jsonargparse import actions_of, keep_whole_numbers
 from lightning_llm.core.datamodule.task import TaskDataModule
 from lightning_llm.core.descriptions import ModelInfo
 from lightning_llm.data.formats import read_text
@@ -101,6 +101,7 @@ class Config(LightningCLI):
         )
         for name, settings in self._own_options.items():
             parser.add_argument(f"--{name}", **settings)
+        keep_whole_numbers(parser)
         for section, group in (parser.groups or {}).items():
             group.title = _SECTIONS.get(section, group.title)
         for action in (action for action in actions_of(parser) if action.dest in ("model", "data")):

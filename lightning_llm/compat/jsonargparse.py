@@ -1,9 +1,12 @@
 """What the command line needs of jsonargparse beyond its public interface."""
 
 from argparse import Action, ArgumentParser
-from typing import TYPE_CHECKING, Any
+from functools import reduce
+from operator import or_
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
 
-__all__ = ["Unpack", "actions_of", "options_of"]
+__all__ = ["Unpack", "actions_of", "keep_whole_numbers", "options_of"]
 
 if TYPE_CHECKING:
     from typing import Unpack
@@ -22,6 +25,17 @@ else:
 
 def actions_of(parser: ArgumentParser) -> list[Action]:
     return parser._actions
+
+
+def keep_whole_numbers(parser: ArgumentParser) -> None:
+    """Make an option that takes an int or a float try the int first: to a Trainer, 1 is a batch and 1.0 an epoch.
+
+    jsonargparse tries a union's types in order, and `typing` caches a union in the order of whoever wrote it first.
+    """
+    for action in parser._actions:
+        hint = getattr(action, "_typehint", None)
+        if get_origin(hint) in (Union, UnionType) and int in (kinds := get_args(hint)) and float in kinds:
+            vars(action)["_typehint"] = reduce(or_, kinds, int)
 
 
 def options_of(parser: ArgumentParser) -> dict[str, Any]:

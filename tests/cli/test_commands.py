@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from lightning import Trainer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_llm.cli import main
@@ -156,6 +157,13 @@ def test_inspect_marks_the_trained_tokens_and_shows_data_as_text(run, tmp_path):
         "inspect", "--config=run/config.yaml", f"--data.train=[{json.dumps(source)}]", "--data.val_size=null"
     ).out
     assert "[«bold]\\x1b[2Jhi</s>»" in output
+
+
+@pytest.mark.parametrize("given", ["1", "1.0"])
+def test_one_batch_is_not_one_epoch_whichever_way_typing_ordered_the_union(monkeypatch, given):
+    monkeypatch.setitem(Trainer.__init__.__annotations__, "limit_train_batches", float | int | None)
+    arguments = [f"--config={shipped_configs() / 'pretrain.yaml'}", f"--trainer.limit_train_batches={given}"]
+    assert repr(Config("fit", "", arguments).config.trainer.limit_train_batches) == given
 
 
 def test_init_writes_the_shipped_configs_and_keeps_a_users_own(run, tmp_path):
