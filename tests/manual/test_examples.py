@@ -9,6 +9,7 @@ import subprocess
 import tomllib
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import lightning as L
 import pytest
@@ -23,6 +24,7 @@ from tests.manual.stand_ins import add_record, as_after_the_sft_recipe, remote_f
 
 pytestmark = pytest.mark.slow
 PICTURES = ("text", "mermaid")
+WHOLE_FIT = L.Trainer.fit
 ONLY_PARSED = {
     "--trainer.devices": "tests/runtime runs every strategy",
     "recipes/gsm8k": "tests/cli runs it on a file of the real problems",
@@ -43,12 +45,12 @@ def trained(stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
     monkeypatch.setenv("LIGHTNING_LLM_CACHE", str(stand_ins.parent / "cache"))
     monkeypatch.setattr("lightning_llm.demos.models._MOST_STEPS", 2)
-    losses, fit = [], L.Trainer.fit
+    losses = []
 
     def one_step(trainer, *arguments, **options):
         trainer.fit_loop.epoch_loop.max_steps = 1 + len(list(Path(trainer.default_root_dir).glob("checkpoints/*")))
         trainer.limit_val_batches = 1
-        fit(trainer, *arguments, **options)
+        WHOLE_FIT(trainer, *arguments, **options)
         losses.append(trainer.callback_metrics["train/loss"])
 
     monkeypatch.setattr(L.Trainer, "fit", one_step)
@@ -103,6 +105,9 @@ def run_command(words):
     match words:
         case ["lightning-llm", command, *arguments] if any(mark in " ".join(arguments) for mark in ONLY_PARSED):
             parse(command, arguments)
+        case ["lightning-llm", "estimate", *arguments]:
+            with patch.object(L.Trainer, "fit", WHOLE_FIT):
+                main(["estimate", *arguments])
         case ["lightning-llm", *arguments]:
             try:
                 main(arguments)

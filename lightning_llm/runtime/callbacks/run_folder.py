@@ -83,6 +83,8 @@ class RunFolder(Checkpoint):
             compat.keep_signal_handlers(trainer)
             self._lock = on_first_rank(trainer, lambda: RunLock(self._folder))
             require_shared_folder(trainer, self._folder)
+            # Every rank writes there once it reads data, so what a killed one left can only be cleared now.
+            on_first_rank(trainer, lambda: [recover(folder) for folder in self._folder.glob("data_state/*/")])
         if self._active and self._validate_every is not None:
             compat.validate_by_steps(trainer)
         # A Trainer that has trained holds newer weights than any checkpoint, and its caller means those.
