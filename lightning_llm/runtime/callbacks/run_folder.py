@@ -83,8 +83,7 @@ class RunFolder(Checkpoint):
             compat.keep_signal_handlers(trainer)
             self._lock = on_first_rank(trainer, lambda: RunLock(self._folder))
             require_shared_folder(trainer, self._folder)
-            # Every rank writes there once it reads data, so what a killed one left can only be cleared now.
-            on_first_rank(trainer, lambda: [recover(folder) for folder in self._folder.glob("data_state/*/")])
+            on_first_rank(trainer, self._recover_data_state)
         if self._active and self._validate_every is not None:
             compat.validate_by_steps(trainer)
         # A Trainer that has trained holds newer weights than any checkpoint, and its caller means those.
@@ -262,6 +261,11 @@ class RunFolder(Checkpoint):
     def _recover(self) -> None:
         recover(self._folder)
         recover(self._checkpoints.folder)
+
+    def _recover_data_state(self) -> None:
+        """Every rank writes there once it reads data, so this must come before any does."""
+        for folder in self._folder.glob("data_state/*/"):
+            recover(folder)
 
     def _save(self, trainer: Trainer) -> None:
         self._require_lock()

@@ -187,11 +187,11 @@ def test_a_schedule_runs_over_the_steps_that_limit_train_batches_leaves(tmp_path
 
 def test_a_resume_clears_what_a_kill_left_of_the_datas_state(tmp_path, fit):
     fit(2)
-    (state,) = (tmp_path / "run" / "data_state").iterdir()
-    whole = set(state.iterdir())
-    (state / ".0-0-ab-2.hashes.1c66463cec02.partial").write_bytes(b"half")
+    (state := tmp_path / "run" / "data_state" / "0123").mkdir(parents=True)
+    (whole := state / "0-0-ab-1.hashes").write_bytes(bytes(12))
+    (state / ".1-1-cd-2.hashes.1c66463cec02.partial").write_bytes(b"half")
     fit(3)
-    assert set(state.iterdir()) == whole
+    assert list(state.iterdir()) == [whole]
 
 
 def test_exports_draw_no_bars_of_their_own(fit, capsys, monkeypatch):
