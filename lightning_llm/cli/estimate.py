@@ -1,9 +1,7 @@
 """`lightning-llm estimate`."""
 
 import json
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
 
@@ -11,6 +9,7 @@ import torch
 
 from lightning_llm.cli.config import Config
 from lightning_llm.cli.tables import show
+from lightning_llm.cli.terminal import clean_json_output
 from lightning_llm.core.datamodule.tables import Bar, Cell, Table
 from lightning_llm.core.datamodule.task import TaskDataModule
 from lightning_llm.core.descriptions import ModelInfo
@@ -22,6 +21,7 @@ from lightning_llm.data.sizes import format_size
 from lightning_llm.errors import UserError, require_positive, require_share
 from lightning_llm.modeling.gpus import Gpu, gpu_named, peak_flops
 from lightning_llm.runtime.hardware import count_devices, first_device, has_bfloat16
+from lightning_llm.runtime.loop import steps_within
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {"type": str, "help": "A name such as H100 or 4090, a size such as 12GB, or both. Default: this machine's."},
@@ -35,8 +35,7 @@ _DEFAULT_EPOCHS = 1000
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
-    # DeepSpeed prints when it is imported, and so may a user's task.
-    with redirect_stdout(sys.stderr if "--json" in arguments else sys.stdout):
+    with clean_json_output(arguments):
         config = Config(command, summary, arguments, **_OPTIONS)
         found, unit = _estimate(config)
     if config.config.json:
@@ -102,8 +101,7 @@ def _own_gpu(accelerator: Any) -> Gpu | None:
 
 def _length(trainer: Any, accumulation: int) -> Length:
     is_open = trainer.max_epochs is None and trainer.max_steps < 0 and trainer.max_time is None
-    limit = trainer.limit_train_batches
-    steps_an_epoch = -(-limit // accumulation) if isinstance(limit, int) else None
+    steps_an_epoch = steps_within(trainer.limit_train_batches, accumulation)
     return Length(trainer.max_steps, _DEFAULT_EPOCHS if is_open else trainer.max_epochs, steps_an_epoch)
 
 

@@ -1,9 +1,7 @@
 """`lightning-llm inspect`."""
 
 import json
-import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +10,14 @@ from rich.console import Console
 
 from lightning_llm.cli.config import DataConfig
 from lightning_llm.cli.tables import show
+from lightning_llm.cli.terminal import clean_json_output
 from lightning_llm.console import say
 from lightning_llm.core.datamodule.tables import Table
 from lightning_llm.core.datamodule.task import TaskDataModule
 from lightning_llm.core.datamodule.tracing import Start, records_at, start_in_run
 from lightning_llm.data.skipping import place_of
 from lightning_llm.runtime.hardware import count_devices
+from lightning_llm.runtime.loop import steps_within
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "json": {"action": "store_true", "help": "Print the report as JSON."},
@@ -27,8 +27,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
-    # A transform may print, and DeepSpeed does as it is imported.
-    with redirect_stdout(sys.stderr if "--json" in arguments else sys.stdout):
+    with clean_json_output(arguments):
         config = DataConfig(command, summary, arguments, **_OPTIONS)
         data, options = config.data(), config.config
         found = _overview(data, options) if options.step is None else _step(data, options)
@@ -59,5 +58,4 @@ def _step(data: TaskDataModule, options: Namespace) -> dict[str, Any]:
 def _start_of_config(batches_per_step: int | None, trainer: Namespace) -> Start:
     world = count_devices(trainer.accelerator, trainer.devices) * trainer.num_nodes
     size = batches_per_step or world * trainer.accumulate_grad_batches
-    limit, accumulation = trainer.limit_train_batches, -(-size // world)
-    return Start(size, -(-limit // accumulation) if isinstance(limit, int) else None)
+    return Start(size, steps_within(trainer.limit_train_batches, -(-size // world)))

@@ -4,8 +4,8 @@ import logging
 import sys
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from typing import NoReturn
 
 from lightning_llm.console import can_redraw, console, is_first_rank, printable, say
@@ -83,3 +83,8 @@ def usable_device(name: str | None) -> str:
         cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
         raise UserError(f"device {name} cannot be used: {cause}. Give one such as cpu or cuda:0.") from error
     return name
+
+
+def clean_json_output(arguments: Sequence[str]) -> AbstractContextManager[object]:
+    """With `--json`, prints go to stderr: DeepSpeed prints as it is imported, and so may a user's task or transform."""
+    return redirect_stdout(sys.stderr if "--json" in arguments else sys.stdout)

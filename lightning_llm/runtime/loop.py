@@ -9,8 +9,12 @@ from lightning_llm.data.stream import Step
 
 def steps_an_epoch(trainer: Trainer) -> int | None:
     """The most steps that `limit_train_batches` allows. `overfit_batches` and `fast_dev_run` also set that limit."""
-    limit = trainer.limit_train_batches
-    return -(-limit // trainer.accumulate_grad_batches) if isinstance(limit, int) else None
+    return steps_within(trainer.limit_train_batches, trainer.accumulate_grad_batches)
+
+
+def steps_within(limit: int | float | None, accumulation: int) -> int | None:
+    """A `limit_train_batches` in steps, rounded up. None unless it is a number of batches."""
+    return -(-limit // accumulation) if isinstance(limit, int) else None
 
 
 def limit_to_whole_steps(trainer: Trainer) -> None:
