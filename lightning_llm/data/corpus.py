@@ -27,8 +27,8 @@ from lightning_llm.data.planning.shards import Listing
 from lightning_llm.data.planning.window import Window
 from lightning_llm.data.selection import Selector
 from lightning_llm.data.sizes import format_size, parse_size
-from lightning_llm.data.sources.files import name_in_run
-from lightning_llm.data.sources.listing import Listed, join_single_files, list_sources
+from lightning_llm.data.sources.files import extent_of, name_in_run
+from lightning_llm.data.sources.listing import DATA_FILES, Finder, Listed, join_single_files, list_sources
 from lightning_llm.data.sources.source import Sources, as_sources, is_mixed, is_remote, reading_of
 from lightning_llm.data.stats import DataStats, add_up, describe, total
 from lightning_llm.errors import UserError, require_positive, require_share
@@ -121,8 +121,10 @@ class Corpus:
         return cache_needed(self.ordering, self.preparer) + self.room_for_others
 
     @classmethod
-    def of(cls, sources: Sources, encoder: Encoder, options: CorpusOptions, state_folder: Path) -> "Corpus":
-        return cls(list_sources(as_sources(sources), options.cache(), {}), encoder, options, state_folder)
+    def of(
+        cls, sources: Sources, encoder: Encoder, options: CorpusOptions, state_folder: Path, finder: Finder = DATA_FILES
+    ) -> "Corpus":
+        return cls(list_sources(as_sources(sources), options.cache(), {}, finder), encoder, options, state_folder)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "held_out"}
@@ -130,7 +132,8 @@ class Corpus:
     @cached_property
     def listing_digest(self) -> str:
         """A digest of what the order of the data depends on. Moving the files does not change it."""
-        return digest([(reading_of(s), [(name_in_run(f), f.size) for f in files]) for s, _, files in self._listing])
+        listing = self._listing
+        return digest([(reading_of(s), [(name_in_run(f), extent_of(f)) for f in files]) for s, _, files in listing])
 
     @property
     def mix(self) -> dict[str, list[float | None]]:

@@ -15,7 +15,7 @@ from lightning_llm.data.cache.prepare import download_size
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.sizes import parse_size
 from lightning_llm.data.sources.files import DataFile, LocalFile, RemoteFile
-from lightning_llm.data.sources.listing import list_sources
+from lightning_llm.data.sources.listing import Finder, list_sources
 from lightning_llm.data.sources.remote.transfer import download, is_intact
 from lightning_llm.data.sources.source import Sources, as_sources
 from lightning_llm.data.threads import in_thread
@@ -37,7 +37,7 @@ class RotatingFiles(Sequence[Path]):
         self, files: Sources, *, cache_dir: str | os.PathLike[str] | None = None, cache_limit: int | str | None = None
     ) -> None:
         self._cache = Cache(cache_dir, None if cache_limit is None else parse_size("cache_limit", cache_limit))
-        listing = list_sources(as_sources(files), self._cache, {}, _is_visible)
+        listing = list_sources(as_sources(files), self._cache, {}, Finder(_is_visible))
         self._files: list[DataFile] = [file for entry in listing for file in entry.files]
         self._forget()
 

@@ -1,7 +1,7 @@
 """The sources of `train`, `val` and `test`, listed once and alike on every rank."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ from lightning_llm.data.encoding import Encoder, TakesTags
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.reshaping import Transform
 from lightning_llm.data.sources.files import DataFile, LocalFile, MemoryFile
-from lightning_llm.data.sources.listing import Listed, Pins, list_sources, pin
+from lightning_llm.data.sources.listing import Finder, Listed, Pins, list_sources, pin
 from lightning_llm.data.sources.source import Source, Sources, as_sources, is_remote, scheme_of
 from lightning_llm.errors import UserError
 from lightning_llm.runtime.distributed import on_every_rank
@@ -25,9 +25,11 @@ from lightning_llm.runtime.distributed import on_every_rank
 class Splits:
     """Only the first rank asks a remote source what it holds. Its answer is pinned for the rest of the run."""
 
-    def __init__(self, cache: Cache, defaults: Mapping[str, Any], **inputs: Sources | None) -> None:
+    def __init__(
+        self, cache: Cache, finder: Callable[[], Finder], defaults: Mapping[str, Any], **inputs: Sources | None
+    ) -> None:
         """`defaults` are options for each source that does not set them itself."""
-        self._cache = cache
+        self._cache, self._finder = cache, finder
         self._sources = {
             split: [_with_defaults(source, defaults) for source in as_sources(given)]
             for split, given in inputs.items()
@@ -79,13 +81,13 @@ class Splits:
         return kept
 
     def _list(self, split: str, trainer: Trainer | None) -> list[Listed]:
-        sources = self._sources[split]
+        sources, rest = self._sources[split], (self._cache, self.pins, finder := self._finder())
         if trainer is None:
-            self.pins = self.pins | pin(sources, self._cache, self.pins)
-            return list_sources(sources, self._cache, self.pins)
-        new = on_every_rank(trainer, partial(pin, sources if trainer.is_global_zero else [], self._cache, self.pins))
+            self.pins = self.pins | pin(sources, *rest)
+            return list_sources(sources, self._cache, self.pins, finder)
+        new = on_every_rank(trainer, partial(pin, sources if trainer.is_global_zero else [], *rest))
         self.pins = self.pins | trainer.strategy.broadcast(new)
-        listing = on_every_rank(trainer, partial(list_sources, sources, self._cache, self.pins))
+        listing = on_every_rank(trainer, partial(list_sources, sources, self._cache, self.pins, finder))
         sizes = digest([[f.path if isinstance(f, MemoryFile) else f.size for f in entry.files] for entry in listing])
         on_every_rank(trainer, partial(_require_same_files, split, sizes, trainer.strategy.broadcast(sizes)))
         return listing

@@ -31,6 +31,7 @@ from lightning_llm.data.hashing import tokenizer_digest
 from lightning_llm.data.planning.cursor import Cursor
 from lightning_llm.data.planning.packing import Packer, WholeRecords, default_budget, require_room
 from lightning_llm.data.skipping import Skip, SkipOption
+from lightning_llm.data.sources.listing import DATA_FILES, Finder
 from lightning_llm.data.sources.source import hub_repository
 from lightning_llm.data.stream import Stream, Unit
 from lightning_llm.errors import UserError, require_not_negative, require_positive
@@ -126,7 +127,7 @@ class TaskDataModule(LightningDataModule):
         self.collating = Collating()
         options = CorpusOptions.of(locals())
         inputs = {"train": train, "val": val, "test": test, "predict": predict}
-        splits = Splits(options.cache(), {"columns": columns, "transform": transform}, **inputs)
+        splits = Splits(options.cache(), self.make_finder, {"columns": columns, "transform": transform}, **inputs)
         self._pipeline = Pipeline(self, splits, options, batches_per_step, Skip.of(skip))
         self._given_tokenizer, self._workers = tokenizer, num_workers
         self._encoders: dict[bool, Encoder | None] = {}
@@ -181,6 +182,10 @@ class TaskDataModule(LightningDataModule):
         if given is None:
             raise UserError("The data has no tokenizer. Set tokenizer to a Hub name, a folder or bytes.")
         return load_tokenizer(given)
+
+    def make_finder(self) -> Finder:
+        """Which files of a folder are data, and how they are read."""
+        return DATA_FILES
 
     def make_encoder(self, training: bool) -> Encoder | None:
         """What `encode` and `encode_batch` run. The cache runs it directly while neither is overridden."""

@@ -53,7 +53,7 @@ def stored_reader(source: Source, encoder: Encoder, path: Path, file: DataFile, 
     options = ReadOptions(
         source.encoding, source.sample_by, encoder.separator, columns, line_index, **limits_of(source)
     )
-    return open_reader(path, file.name, options)
+    return (file.manifest.open if file.manifest else open_reader)(path, file.name, options)
 
 
 def _with_tags(reader: Reader, source: Source, encoder: Encoder, path: Path, file: DataFile) -> Reader:
@@ -69,6 +69,8 @@ def _with_tags(reader: Reader, source: Source, encoder: Encoder, path: Path, fil
 
 def folder_of(file: DataFile) -> str:
     """What the paths inside a file are relative to."""
+    if file.manifest:
+        return file.manifest.folder
     return str(Path(file.listed_at).parent) if isinstance(file, LocalFile) else ""
 
 

@@ -16,7 +16,7 @@ from lightning_llm.data.encoding import Encoder, RefersToFiles
 from lightning_llm.data.formats import Reader, SkipsAhead, file_kind
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.planning.shards import Shard
-from lightning_llm.data.sources.files import DataFile, LocalFile, RemoteFile
+from lightning_llm.data.sources.files import DataFile, LocalFile, RemoteFile, extent_of
 from lightning_llm.data.sources.remote.transfer import download
 from lightning_llm.data.sources.source import limits_of, reading_of, transform_of
 from lightning_llm.data.threads import map_in_threads
@@ -124,7 +124,7 @@ class Preparer:
 
     def _has_room_for(self, file: DataFile) -> bool:
         with self.cache.writing():
-            return file.size * _ROOM_FOR_ONE_PASS < self.cache.evictor.limit()
+            return extent_of(file) * _ROOM_FOR_ONE_PASS < self.cache.evictor.limit()
 
     def _reader(self, shard: Shard, path: Path, file: DataFile) -> Reader:
         """That of a large local file is kept, since making one takes as long as reading a small shard."""
@@ -143,6 +143,7 @@ class Preparer:
             content, kinds = self.cache.content_digest(shard.files), [file_kind(file.name) for file in shard.files]
             folders = list(map(folder_of, shard.files)) if isinstance(self.encoder, RefersToFiles) else None
             how = reading_of(shard.source), limits_of(shard.source), transform_of(shard.source)
+            kinds += [file.manifest.key for file in shard.files if file.manifest]
             self._file_keys[first] = digest(content, kinds, folders, shard.count, *how, self.encoder.key)
         return f"{self._file_keys[first]}-{part}"
 

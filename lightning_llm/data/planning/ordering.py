@@ -14,7 +14,7 @@ from lightning_llm.data.planning.packing import Layout
 from lightning_llm.data.planning.plan import Plan, plan_window
 from lightning_llm.data.planning.shards import Listing, Shard, cut_into_shards, lane_of, window_edges
 from lightning_llm.data.planning.shuffle import needs_opening, spread, with_opening
-from lightning_llm.data.sources.files import DataFile
+from lightning_llm.data.sources.files import DataFile, extent_of
 
 # The shards in a window, where the shuffle gains from small ones and where it does not.
 _MANY, _FEW = 64, 8
@@ -52,7 +52,7 @@ class Ordering:
     def __init__(self, listing: Listing, settings: OrderSettings) -> None:
         self.settings, self.window_size = settings, settings.window_size
         self.seed = settings.seed if settings.shuffle else None
-        self._size = sum(file.size for _, _, files in listing for file in files)
+        self._size = sum(extent_of(file) for _, _, files in listing for file in files)
         self._large = -(-self.window_size // _FEW)
         small = max(self.window_size // _MANY, settings.smallest_shard, self._size // _MOST_SHARDS)
         self._small = min(small, self._large) if self._size > self.window_size else self._large
@@ -160,13 +160,13 @@ class Ordering:
             return np.inf
         growth = _GROWTH_IF_PACKED if any(is_packed(file.name) for file in files) else _GROWTH
         room = self.settings.cache_limit / (growth + TABLE_OVERHEAD / self._small) - 2 * self.window_size
-        return max(0.0, room / lanes - 2 * max(file.size for file in files))
+        return max(0.0, room / lanes - 2 * max(map(extent_of, files)))
 
     def _overlap(self, files: Sequence[DataFile], spare: float) -> float:
         if self.settings.shuffle_buffer is not None:
             return max(0, self.settings.shuffle_buffer - self.window_size)
         # The size of the file that a byte lies in, on average: many small files do not hide a few large ones.
-        typical = sum(file.size**2 for file in files) / max(sum(file.size for file in files), 1)
+        typical = sum(extent_of(file) ** 2 for file in files) / max(sum(map(extent_of, files)), 1)
         wanted = min(max(_WINDOWS_IN_USE * self.window_size, _FEWEST_FILES * typical), _MOST_FILES * typical)
         return max(0, min(wanted - self.window_size, spare))
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lightning_llm.data.sources.files import DataFile
+from lightning_llm.data.sources.files import DataFile, extent_of
 from lightning_llm.data.sources.source import Source, is_mixed
 
 Listing = Sequence[tuple[Source, str, Sequence[DataFile]]]
@@ -26,7 +26,7 @@ class Shard:
 
     @cached_property
     def size(self) -> float:
-        return max(sum(file.size for file in self.files), 1) / self.count
+        return max(sum(map(extent_of, self.files)), 1) / self.count
 
     @property
     def lane(self) -> str | None:
@@ -49,7 +49,7 @@ def cut_into_shards(listing: Listing, bundle_size: int, part_size: Callable[[Sha
     for source, label, files in listing:
         for bundle in _bundles(files, bundle_size):
             first = len(shards)
-            count = max(1, -(-bundle[0].size // part_size(Shard(first, source, label, bundle))))
+            count = max(1, -(-extent_of(bundle[0]) // part_size(Shard(first, source, label, bundle))))
             shards += [Shard(first + index, source, label, bundle, index, count) for index in range(count)]
     return shards
 
@@ -73,10 +73,10 @@ def _bundles(files: Sequence[DataFile], shard_size: int) -> Iterator[tuple[DataF
     bundle: list[DataFile] = []
     size = 0
     for file in files:
-        if bundle and size + file.size > shard_size:
+        if bundle and size + extent_of(file) > shard_size:
             yield tuple(bundle)
             bundle, size = [], 0
         bundle.append(file)
-        size += file.size
+        size += extent_of(file)
     if bundle:
         yield tuple(bundle)

@@ -1,13 +1,27 @@
 """A source's files, as they were when it was listed."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
+from lightning_llm.data.formats import Reader, ReadOptions
 from lightning_llm.data.sources.memory import Records
 from lightning_llm.data.sources.source import Source, identity_of
 from lightning_llm.errors import UserError
+
+
+class Manifest(NamedTuple):
+    """What a task knows of a file whose records stand for larger ones, as a line of text does for a recording."""
+
+    named: int
+    """About how many bytes those stand for."""
+    folder: str
+    """What the paths in it are relative to."""
+    open: Callable[[Path, str, ReadOptions], Reader]
+    key: str = ""
+    """A digest of whatever else decides the records that `open` gives."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +36,7 @@ class LocalFile:
     """`path`, but for a link its own place. The files that it names lie beside that, as in a Hub's snapshot."""
     is_generated: bool = False
     """Several processes may each put it in place, always with the same content."""
+    manifest: Manifest | None = field(default=None, kw_only=True, compare=False)
 
     @classmethod
     def at(cls, path: Path, name: str | None = None) -> "LocalFile":
@@ -75,6 +90,7 @@ class RemoteFile:
     """How many records to take (-1 for all) of a file that `datasets` converts. `size` is then an estimate."""
     builder: dict[str, Any] | None = None
     """The arguments with which `datasets` reads a converted file. Finding them takes several calls to the Hub."""
+    manifest: Manifest | None = field(default=None, kw_only=True, compare=False)
 
     @property
     def stamp(self) -> tuple[object, ...]:
@@ -83,6 +99,11 @@ class RemoteFile:
 
 
 DataFile = LocalFile | RemoteFile
+
+
+def extent_of(file: DataFile) -> int:
+    """What a file takes of a window: its own bytes, and those of the files that it names."""
+    return file.size + (file.manifest.named if file.manifest else 0)
 
 
 def name_in_run(file: DataFile) -> str:

@@ -1,7 +1,7 @@
 """From sources to their files, with remote ones pinned as they were when a run began."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from importlib import import_module
@@ -48,22 +48,35 @@ class Listed(NamedTuple):
     files: Sequence[DataFile]
 
 
-def pin(sources: Sequence[Source], cache: Cache, pins: Pins, accept: Accept = is_data_file) -> Pins:
+class Finder(NamedTuple):
+    """Which files a source consists of. A task whose corpora have layouts of their own brings another."""
+
+    accept: Accept
+    arrange: Callable[[Source, Sequence[DataFile], Cache], Sequence[DataFile]] | None = None
+    """From the files that were accepted to those whose records are read."""
+
+
+DATA_FILES = Finder(is_data_file)
+
+
+def pin(sources: Sequence[Source], cache: Cache, pins: Pins, finder: Finder = DATA_FILES) -> Pins:
     """The listings of the remote sources that `pins` lacks."""
     wanted = {identity_of(s): s for s in sources if is_remote(s) and identity_of(s) not in pins}
-    listings = map_in_threads(lambda source: _listing(source, cache, accept), list(wanted.values()), _LISTINGS_AT_ONCE)
+    listings = map_in_threads(lambda s: _listing(s, cache, finder.accept), list(wanted.values()), _LISTINGS_AT_ONCE)
     return dict(zip(wanted, listings, strict=True))
 
 
-def list_sources(sources: Sequence[Source], cache: Cache, pins: Pins, accept: Accept = is_data_file) -> list[Listed]:
-    pins = pins | pin(sources, cache, pins, accept)
+def list_sources(sources: Sequence[Source], cache: Cache, pins: Pins, finder: Finder = DATA_FILES) -> list[Listed]:
+    pins = pins | pin(sources, cache, pins, finder)
     labels = distinct([short_name(source) for source in sources])
     given = {id(source.transform): source.transform for source in sources}
     transforms = {key: Transform(function) for key, function in given.items() if function is not None}
-    return [
-        Listed(replace(s, transform=transforms.get(id(s.transform))), label, _files(s, label, cache, pins, accept))
-        for s, label in zip(sources, labels, strict=True)
-    ]
+    listing = []
+    for given, label in zip(sources, labels, strict=True):
+        source = replace(given, transform=transforms.get(id(given.transform)))
+        files = _files(given, label, cache, pins, finder.accept)
+        listing.append(Listed(source, label, finder.arrange(source, files, cache) if finder.arrange else files))
+    return listing
 
 
 def join_single_files(listing: Sequence[Listed]) -> list[Listed]:
@@ -118,7 +131,7 @@ def _listing(source: Source, cache: Cache, accept: Accept) -> list[dict[str, Any
             raise
         say(f"{error} Going on with its files as they were last listed.")
         return last
-    plain = [{field.name: getattr(file, field.name) for field in fields(file)[1:]} for file in files]
+    plain = [{field.name: getattr(file, field.name) for field in fields(file)[1:] if field.compare} for file in files]
     if plain != last:
         with cache.writing(), atomic(note) as partial:
             partial.write_text(json.dumps(plain))
