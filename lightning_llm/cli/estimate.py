@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from lightning_llm.core.datamodule.task import TaskDataModule
 from lightning_llm.core.descriptions import ModelInfo
 from lightning_llm.core.estimate.estimator import Change, Estimator, room_on
 from lightning_llm.core.estimate.sharing import Sharing
-from lightning_llm.core.estimate.workload import Length, workload_of
+from lightning_llm.core.estimate.workload import Length, Workload, workload_of
 from lightning_llm.core.module.base import BaseModule
 from lightning_llm.data.sizes import format_size
 from lightning_llm.errors import UserError, require_positive, require_share
@@ -61,7 +62,8 @@ def _estimate(config: Config) -> tuple[dict[str, Any], str]:
     data.meet(ModelInfo.of(module))
     step_size = data.data_pipeline.position.chosen_step_size or devices * trainer.accumulate_grad_batches
     accumulation = -(-step_size // devices)
-    workload = workload_of(data, step_size, accumulation, _length(trainer, accumulation))
+    length = _length(trainer, accumulation, module.max_tokens)
+    workload = _within(module.max_tokens, workload_of(data, step_size, accumulation, length))
     estimator = Estimator(partial(config.section, "model"), data, workload, step_size, precision, gpu)
     cost = estimator.cost(sharing)
     fits = estimator.fits(cost.memory) if gpu else None
@@ -99,10 +101,21 @@ def _own_gpu(accelerator: Any) -> Gpu | None:
     return Gpu(found.name, found.total_memory, peak_flops(device), has_bfloat16(device))
 
 
-def _length(trainer: Any, accumulation: int) -> Length:
+def _length(trainer: Any, accumulation: int, max_tokens: int | None) -> Length:
     is_open = trainer.max_epochs is None and trainer.max_steps < 0 and trainer.max_time is None
     steps_an_epoch = steps_within(trainer.limit_train_batches, accumulation)
+    if max_tokens and trainer.max_steps < 0 and trainer.max_epochs in (None, -1):
+        # No run takes more steps than it has tokens.
+        return Length(max_tokens, None, steps_an_epoch)
     return Length(trainer.max_steps, _DEFAULT_EPOCHS if is_open else trainer.max_epochs, steps_an_epoch)
+
+
+def _within(max_tokens: int | None, workload: Workload) -> Workload:
+    """The run as far as the step that reaches `max_tokens`, if the Trainer does not end it sooner."""
+    if not (max_tokens and workload.steps and workload.tokens and workload.tokens > max_tokens):
+        return workload
+    steps = -(-max_tokens * workload.steps // workload.tokens)
+    return replace(workload, steps=steps, tokens=steps * workload.tokens // workload.steps)
 
 
 def _arguments(change: Change, before: Sharing, estimator: Estimator) -> list[str]:

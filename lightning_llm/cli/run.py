@@ -78,6 +78,9 @@ def _trainer(config: Config, built: Any, checkpoint: Path | None) -> Trainer:
         callbacks.append(StepProgressBar())
     if settings["enable_checkpointing"] is not False and not any(isinstance(c, RunFolder) for c in callbacks):
         callbacks.append(RunFolder(**{name: built[name] for name in inspect.signature(RunFolder).parameters}))
+    if settings["max_epochs"] is None and getattr(built.model, "max_tokens", None):
+        # Lightning would end a run that has no end of its own after 1,000 epochs.
+        settings["max_epochs"] = -1
     try:
         return Trainer(**settings, callbacks=callbacks)
     except (MisconfigurationException, ValueError) as error:

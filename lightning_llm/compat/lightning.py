@@ -39,6 +39,11 @@ def set_position(trainer: Trainer, epoch: int, step_in_epoch: int) -> None:
     fit_loop._restarting = epoch_loop._restarting = trainer.global_step > 0
 
 
+def set_max_steps(trainer: Trainer, steps: int) -> None:
+    """The Trainer's own property cannot be set."""
+    trainer.fit_loop.epoch_loop.max_steps = steps
+
+
 def align_logger_step(trainer: Trainer) -> None:
     """Reset the loggers' step. Lightning counts one too many when it resumes at a validation."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step

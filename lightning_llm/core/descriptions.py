@@ -34,6 +34,8 @@ class DataInfo(NamedTuple):
     template_variables: dict[str, Any] | None = None
     """None if the data holds no conversations."""
     images: Images | None = None
+    head: dict[str, Any] | None = None
+    """The `labels` and the `problem_type` of a model that classifies this data."""
 
     @classmethod
     def of(cls, data: object) -> "DataInfo":

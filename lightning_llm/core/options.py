@@ -26,6 +26,7 @@ class OptimizerOptions(TypedDict, total=False):
     learning_rate: float | None
     weight_decay: float | None
     optimizer: dict[str, Any] | str | Callable[..., Optimizer] | None
+    max_tokens: int | float | str | None
     schedule: ScheduleName
     warmup_steps: float
     min_lr_ratio: float

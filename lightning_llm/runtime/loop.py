@@ -5,6 +5,7 @@ import math
 from lightning import Trainer
 
 from lightning_llm.data.stream import Step
+from lightning_llm.runtime.budget import TokenBudget
 
 
 def steps_an_epoch(trainer: Trainer) -> int | None:
@@ -24,7 +25,10 @@ def limit_to_whole_steps(trainer: Trainer) -> None:
 
 
 def steps_in_run(trainer: Trainer, step: Step | None, steps_taken: int) -> float | None:
-    """`max_steps`, else the steps that the epochs will take, judged by the share of the data used up so far."""
+    """The steps that `max_tokens` will take, else `max_steps`, else those of the epochs, judged by the steps so far."""
+    budget = getattr(trainer.lightning_module, "token_budget", None)
+    if isinstance(budget, TokenBudget) and (steps := budget.steps_in_run(steps_taken)) is not None:
+        return steps
     if trainer.max_steps >= 0:
         return trainer.max_steps
     if trainer.max_epochs is None or trainer.max_epochs < 0:

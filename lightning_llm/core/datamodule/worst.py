@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_llm.data.dataset import Batch
-from lightning_llm.data.encoding import Columns, Dropped
+from lightning_llm.data.encoding import UNHASHED, Columns, Dropped
 from lightning_llm.data.planning.packing import Packer
 from lightning_llm.runtime.batch_info import BatchInfo
 
@@ -94,7 +94,7 @@ def stretched(record: Columns, length: int) -> Columns:
     for prefix in (name.removesuffix(_IDS) for name in record if name.endswith(_IDS)):
         tokens = len(record[prefix + _IDS])
         own = (name for name, values in record.items() if name.startswith(prefix) and len(values) == tokens)
-        columns |= {name: np.resize(record[name], length) for name in own}
+        columns |= {name: np.resize(record[name], length) for name in own if name != UNHASHED}
         if prefix + "labels" in record:
             columns[prefix + "labels"] = columns[prefix + _IDS].astype(np.int64)
     return columns

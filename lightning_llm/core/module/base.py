@@ -23,11 +23,13 @@ from lightning_llm.core.module.splitting import halves, pieces_of, planned_count
 from lightning_llm.core.module.step import Stepper
 from lightning_llm.core.module.trial import is_worth_trying, try_worst
 from lightning_llm.core.options import refuse_unknown
+from lightning_llm.data.sizes import parse_count
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.card import Facts
 from lightning_llm.modeling.state import exact_frequencies
 from lightning_llm.modeling.transfer import send_ahead
 from lightning_llm.runtime.batch_info import info_of
+from lightning_llm.runtime.budget import TokenBudget
 from lightning_llm.runtime.callbacks.memory import KeepFreedMemory
 from lightning_llm.runtime.checkpoint_state import (
     FORMAT_VERSION,
@@ -51,7 +53,8 @@ class BaseModule(LightningModule):
         weight_decay: Of matrices; norms and biases have none. Default: 0.
         optimizer: `adamw`, `adamw_8bit` or `muon`, or any torch optimiser as `class_path` and `init_args`. A name may
             stand as the `class_path` too. Default: `adamw`.
-        schedule: How the rate falls. It runs over `max_steps` if set, else over the share of the data consumed.
+        max_tokens: End the run with the step that reaches this many tokens over all ranks, such as `10B`.
+        schedule: How the rate falls. It runs over `max_tokens`, else `max_steps`, else the share of the data consumed.
         warmup_steps: Steps of linear warm-up. A number below 1 is a share of the run.
         min_lr_ratio: The floor of the schedule, as a share of `learning_rate`.
         decay_share: The share of the run, at its end, over which `wsd` decays.
@@ -63,6 +66,7 @@ class BaseModule(LightningModule):
         learning_rate: float | None = None,
         weight_decay: float | None = None,
         optimizer: dict[str, Any] | str | Callable[..., Optimizer] | None = None,
+        max_tokens: int | float | str | None = None,
         schedule: ScheduleName = "constant",
         warmup_steps: float = 0,
         min_lr_ratio: float = 0.0,
@@ -73,6 +77,7 @@ class BaseModule(LightningModule):
         refuse_unknown(self, unknown)
         self._recipe = OptimizerRecipe(optimizer, learning_rate, weight_decay, self._default_learning_rate())
         self._schedule = Schedule(schedule, warmup_steps, min_lr_ratio, decay_share)
+        self.token_budget = TokenBudget(None if max_tokens is None else parse_count("max_tokens", max_tokens))
         self._skips = Skips()
         self._history = History()
         self._stepper: Stepper | None = None
@@ -80,6 +85,10 @@ class BaseModule(LightningModule):
         self._evaluation: dict[str, Totals] = defaultdict(Totals)
         self._saved_optimizer: str | None = None
         self._optimizer_name: str | None = None
+
+    @property
+    def max_tokens(self) -> int | None:
+        return self.token_budget.limit
 
     def compute_loss(self, batch: Any) -> Mapping[str, Tensor | float]:
         """Sums over the targets of one micro-batch: `loss`, and any other metric. Each is logged as a mean.
@@ -134,6 +143,8 @@ class BaseModule(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         """The one hook that Lightning calls before the strategy sets up."""
         adopt(self.trainer)
+        if self.trainer.state.fn == "fit":
+            self.token_budget.begin_fit(self.trainer)
         # A DataModule's own hook wins over ours, and either is right.
         warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device`")
         # Lightning would announce that a second one replaces the first.
@@ -166,7 +177,9 @@ class BaseModule(LightningModule):
         advise_on_precision(self.trainer)
         self._end_fit()
         self._history.begin(self, self.base_model_name(), self._recipe.learning_rate)
-        self._stepper = Stepper(self.trainer, self._schedule, self._recipe.learning_rate, self._skips)
+        self._stepper = Stepper(
+            self.trainer, self._schedule, self._recipe.learning_rate, self._skips, self.token_budget
+        )
         self._passes = Passes(self.trainer, self._stepper, self._run_compute_loss, self.split_batch)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -244,6 +257,7 @@ class BaseModule(LightningModule):
             "optimizer": self._optimizer_name,
             "skipped_steps": self._skips.count,
             "split_batches": self._skips.splits,
+            "tokens": self.token_budget.trained,
             "precision": trainer and trainer.precision,
             "card": self.training_facts(),
         }
@@ -253,9 +267,13 @@ class BaseModule(LightningModule):
         self._saved_optimizer = checkpoint[STATE_KEY]["optimizer"]
         self._skips.count = checkpoint[STATE_KEY]["skipped_steps"]
         self._skips.splits = checkpoint[STATE_KEY].get("split_batches", 0)
+        self.token_budget.trained = checkpoint[STATE_KEY].get("tokens")
+        if (trainer := attached_trainer(self)) and trainer.state.fn == "fit" and "global_step" in checkpoint:
+            self.token_budget.end_if_spent(trainer, checkpoint["global_step"])
 
     def teardown(self, stage: str) -> None:
         self._end_fit()
+        self.token_budget.release(self.trainer)
         if stage == "fit" and is_spawned(self.trainer):
             self.register_state_dict_post_hook(_add_module_state)  # type: ignore[no-untyped-call]
 

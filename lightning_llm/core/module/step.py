@@ -19,6 +19,7 @@ from lightning_llm.errors import UserError
 from lightning_llm.modeling.gpus import peak_flops
 from lightning_llm.runtime import loop
 from lightning_llm.runtime.batch_info import BatchInfo
+from lightning_llm.runtime.budget import TokenBudget
 from lightning_llm.runtime.gradients import Gradient, UnusedWeights
 from lightning_llm.runtime.hardware import peak_memory
 from lightning_llm.runtime.strategies import gradient_of
@@ -32,10 +33,13 @@ _NORM, _FLOPS, _SPLITS = " gradient norm", " flops", " splits"
 class Stepper:
     """Takes the steps of one fit: `begin` and `add` for each micro-batch, then `finish`, then `clip`."""
 
-    def __init__(self, trainer: Trainer, schedule: Schedule, peak_rate: float, skips: Skips) -> None:
-        if schedule.needs_length and trainer.max_steps < 0 and trainer.max_epochs == -1:
+    def __init__(
+        self, trainer: Trainer, schedule: Schedule, peak_rate: float, skips: Skips, budget: TokenBudget
+    ) -> None:
+        if schedule.needs_length and trainer.max_steps < 0 and trainer.max_epochs == -1 and budget.limit is None:
             raise _no_length(schedule)
         self._trainer, self._schedule, self._peak_rate, self._skips = trainer, schedule, peak_rate, skips
+        self._budget = budget
         self._group_rates = [group["lr"] for group in trainer.optimizers[0].param_groups]
         is_ddp = isinstance(trainer.strategy.model, DistributedDataParallel)
         self._unused = UnusedWeights(trainer.lightning_module) if is_ddp else None
@@ -81,6 +85,8 @@ class Stepper:
         if correction != 1:
             gradient.scale(correction)
         metrics = metrics_of(totals, "train")
+        self._budget.count_step(self._trainer, totals.get("tokens"))
+        metrics |= {"train/tokens": self._budget.trained or 0} if self._budget.limit else {}
         metrics |= {"train/learning_rate": self._set_learning_rate(optimizer), "train/grad_norm": self._norm}
         metrics |= self._use_of_hardware(totals.get("tokens", 0), flops, memory)
         if self._skips.decide(self._trainer, math.isfinite(metrics["train/loss"] + self._norm)):
@@ -141,4 +147,4 @@ class Stepper:
 
 def _no_length(schedule: Schedule) -> UserError:
     what = "a warmup_steps below 1" if 0 < schedule.warmup_steps < 1 else f"the {schedule.name} schedule"
-    return UserError(f"The run has no known length, which {what} needs. Set trainer.max_steps.")
+    return UserError(f"The run has no known length, which {what} needs. Set trainer.max_steps or max_tokens.")

@@ -41,6 +41,7 @@ class StepProgressBar(ProgressBar):
             return
         step = trainer.global_step
         total = loop.steps_in_run(trainer, step_of(batch), step)
+        total = total and max(total, step)
         done = step / total if total else None
         status = [f"step {step:,}/{total:,.0f}" if total else f"step {step:,}"]
         if (loss := trainer.callback_metrics.get("train/loss")) is not None:

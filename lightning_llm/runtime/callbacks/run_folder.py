@@ -204,10 +204,9 @@ class RunFolder(Checkpoint):
         else:
             self._take_over(trainer)
             self._exports.write_final(self._best)
-            say(
-                f"{self._folder} has already finished, after step {trainer.global_step:,}. "
-                "Raise trainer.max_steps or trainer.max_epochs to train on."
-            )
+            by_tokens = getattr(pl_module, "max_tokens", None)
+            ends = f"{'model.max_tokens, ' if by_tokens else ''}trainer.max_steps or trainer.max_epochs"
+            say(f"{self._folder} has already finished, after step {trainer.global_step:,}. Raise {ends} to train on.")
         self._trained = False
 
     def _report_spike(self, step: int, loss: float) -> None:
