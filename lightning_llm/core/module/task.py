@@ -139,6 +139,10 @@ class TaskModule(BaseModule):
         self._reference_source = ReferenceSource(found, model_kwargs, is_teacher)
         self.disable_dropout |= not is_teacher
 
+    def keep_files(self, files: Mapping[str, str]) -> None:
+        """From a constructor: small JSON files, as `pack_files` gives them, that go into checkpoints and exports."""
+        self._extras = self._extras._replace(files=files)
+
     def lora_settings(self, lora: bool | dict[str, Any] | None) -> dict[str, Any] | None:
         """The option `lora` as plain settings of peft's `LoraConfig`."""
         return lora_settings(lora)

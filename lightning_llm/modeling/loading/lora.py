@@ -196,7 +196,8 @@ def _in_each_table(model: Any, rows: Iterable[int]) -> dict[str, list[int]]:
 
 
 def merge_in_place(model: Any) -> PreTrainedModel:
-    tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
+    # Without a head there is no tie, and a speech model may have no table of tokens at all.
+    tables = [] if (head := model.get_output_embeddings()) is None else [model.get_input_embeddings(), head]
     if any(hasattr(table, "lora_A") for table in tables) and tables[0].weight is tables[-1].weight:
         # What is merged into one side of a tie would reach the other too.
         head = getattr(tables[-1], "base_layer", tables[-1])
@@ -204,8 +205,7 @@ def merge_in_place(model: Any) -> PreTrainedModel:
     # peft warns of adapters on tied embeddings, though both sides of the tie get the same rows here.
     with warnings.catch_warnings(action="ignore"):
         plain: PreTrainedModel = model.merge_and_unload()
-    head = plain.get_output_embeddings()
-    if head is not None and not head.weight.equal(plain.get_input_embeddings().weight):
+    if (head := plain.get_output_embeddings()) is not None and not head.weight.equal(plain.get_input_embeddings().weight):
         plain.config.tie_word_embeddings = False
         separate_head_bias(plain)
     return plain

@@ -84,6 +84,8 @@ def save_model(
 
 
 def _pipeline_of(model: Any, extras: Extras) -> str | None:
+    if base_of(model).main_input_name in ("input_values", "input_features"):
+        return "automatic-speech-recognition"
     if model.can_generate():
         return "image-text-to-text" if extras.files else "text-generation"
     return "fill-mask" if type(base_of(model)).__name__.endswith("MaskedLM") else None
