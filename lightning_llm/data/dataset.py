@@ -17,6 +17,7 @@ from lightning_llm.data.corpus import Corpus, CorpusOptions
 from lightning_llm.data.encoding import Encoder
 from lightning_llm.data.planning.cursor import Cursor, WindowStart
 from lightning_llm.data.planning.packing import Packer
+from lightning_llm.data.sources.listing import DATA_FILES, Finder
 from lightning_llm.data.sources.source import Sources
 from lightning_llm.data.stream import Stream, Unit
 from lightning_llm.errors import UserError, require_positive
@@ -49,6 +50,7 @@ class PlannedDataset(IterableDataset[Batch]):
         batches_per_step: int | None,
         rank: int,
         world_size: int,
+        finder: Finder = DATA_FILES,
     ) -> None:
         require_positive(world_size=world_size, batches_per_step=batches_per_step)
         if not 0 <= rank < world_size:
@@ -57,7 +59,7 @@ class PlannedDataset(IterableDataset[Batch]):
         self._batches_per_step = batches_per_step or world_size
         self._packer, self._collate = packer, collate
         self._scratch = scratch_folder(self)
-        self._corpus = Corpus.of(sources, encoder, options, self._scratch)
+        self._corpus = Corpus.of(sources, encoder, options, self._scratch, finder)
         # In shared memory, so that persistent workers see a new epoch.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 
