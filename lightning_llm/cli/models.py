@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreT
 
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.exports import is_recogniser, notes_of
+from lightning_llm.modeling.loading.heads import saved_head
 from lightning_llm.modeling.loading.source import ModelSource, export_in
 from lightning_llm.modeling.packed.image_text import needs_images
 
@@ -30,6 +31,8 @@ def load(given: str, device: str, with_images: bool = False, **model_kwargs: Any
     name = export_in(given)
     if is_recogniser(folder := Path(name).expanduser()):
         raise UserError(f"{folder} is a speech model. Use lightning-llm transcribe.")
+    if saved_head(name, model_kwargs) is not None:
+        raise UserError(f"{given} judges texts, and writes none. Use lightning-llm score, or transformers' pipeline.")
     source = ModelSource(name, model_kwargs=model_kwargs)
     sees = with_images or needs_images(source)
     model: Any = source.build(AutoModelForImageTextToText if sees else AutoModelForCausalLM, None)

@@ -63,13 +63,15 @@ def _worst(lines: Sequence[Mapping[str, Any]], count: int) -> Any:
     names = [
         name
         for name in (worst[0] if worst else ())
-        if name not in ("file", "line", "byte", "targets") and "/" not in name
+        if name not in ("file", "line", "byte", "targets", "scores") and "/" not in name
     ]
     rows = [[place_of(line), *(_shown(line[name]) for name in names)] for line in worst]
     return Table(["worst records", *names], "l" + "".join("lr"[not isinstance(worst[0][n], str)] for n in names), rows)
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        value = ", ".join(map(_shown, value))
     if isinstance(value, str):
         return value if len(value) <= _LONGEST_TEXT else value[: _LONGEST_TEXT - 3] + "..."
     return f"{value:.4g}" if isinstance(value, float) else "" if value is None else f"{value:,}"

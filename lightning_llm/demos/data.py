@@ -37,6 +37,7 @@ def write(name: str, folder: Path) -> Path:
     if name == "speech":
         return _write_speech(folder / "speech-1")
     made = {"chat": _conversations, "images": images.records, "preferences": _pairs, "sums": sums, "text": text.records}
+    made |= {"feedback": _feedback, "products": products, "topics": _topics}
     if name not in made:
         known = sorted([*made, "speech"])
         listed = ", ".join(f"demo://{each}" for each in known)
@@ -98,3 +99,23 @@ def _pairs() -> Iterator[dict[str, str]]:
 def sums() -> Iterator[dict[str, str]]:
     """Every sum of two small numbers, as `question` and `answer`. It serves SFT and GRPO alike."""
     return ({"question": f"{a}+{b}", "answer": str(a + b)} for a, b in product(_NUMBERS, repeat=2))
+
+
+def products() -> Iterator[dict[str, str]]:
+    """As `sums`, but too hard for a tiny model that has no calculator."""
+    return ({"question": f"{a}*{b}", "answer": str(a * b)} for a, b in product(_NUMBERS, repeat=2))
+
+
+def _feedback() -> Iterator[dict[str, Any]]:
+    """Each sum with its answer marked good, and with a near miss marked bad."""
+    rng = random.Random(0)
+    for record in sums():
+        for miss in (0, rng.choice([-10, -2, -1, 1, 2, 10])):
+            yield {"prompt": record["question"], "completion": str(int(record["answer"]) + miss), "label": not miss}
+
+
+def _topics() -> Iterator[dict[str, str]]:
+    """The questions, each labelled with the kind of thing that it asks for."""
+    for kind, names in _NAMES.items():
+        for name, word, hello in product(names, ("after", "before", "next to", "long after"), _OPENINGS):
+            yield {"text": f"{hello}What comes {word} {name}?", "label": kind}

@@ -44,11 +44,16 @@ def layerdrop_setting(model: nn.Module) -> str | None:
 
 def most(model: nn.Module, count: int) -> int:
     """How many passes this rank must make, if it needs `count`. For a sharded model, every rank has to ask."""
+    return most_of_each(model, [count])[0]
+
+
+def most_of_each(model: nn.Module, counts: list[int]) -> list[int]:
+    """`most` for several counts, in one collective."""
     if not is_sharded(model):
-        return count
-    counts = torch.tensor(count, device=vars(model)[_MARK].device)
-    distributed.all_reduce(counts, distributed.ReduceOp.MAX)
-    return int(counts)
+        return counts
+    largest = torch.tensor(counts, device=vars(model)[_MARK].device)
+    distributed.all_reduce(largest, distributed.ReduceOp.MAX)
+    return largest.tolist()
 
 
 def on_whole(model: nn.Module, examine: Callable[[Any], T]) -> T:

@@ -22,6 +22,7 @@ from tests.tasks.chats import BYTES, PLAIN_SGD, Logged, conversations, new_model
 
 # The most tokens that fit: one record does, and a whole micro-batch does not.
 ROOM = {"pretraining": 32, "sft with lora": 128, "dpo": 90, "grpo": 30, "masked": 32, "speech": 340}
+ROOM |= {"kto": 90, "reward with lora": 90, "classification": 64}
 TRIAL = "--trainer.callbacks+=tests.harness.faults.TryOnCpu"
 
 
@@ -30,6 +31,8 @@ def config_of(task, folder, **settings):
     plain = {
         "sft with lora": lambda: {"model": saved_model(folder / "plain", TWO_LAYERS), "gradient_checkpointing": True},
         "masked": lambda: {"model_config": BERT | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}},
+        "reward with lora": lambda: {"lora": None},
+        "classification": lambda: {"model_config": TWO_LAYERS},
         "speech": lambda: {"model_config": TINY | {"dropout": 0.0}},
     }
     return task_config(task, folder, **plain.get(task, dict)() | settings)
@@ -108,15 +111,15 @@ def test_grpo_samples_the_same_completions_with_a_smaller_cache(tmp_path, monkey
     config = config_of("grpo", tmp_path)
     unbroken, complete, sizes = fit(config, tmp_path)[0], Sampler._complete, []
 
-    def limited(sampler, prompts, *rest):
-        sizes.append(len(prompts))
-        if len(prompts) > 2:
+    def limited(sampler, groups, room):
+        sizes.append(room.rows)
+        if room.rows > 6:
             raise torch.OutOfMemoryError
-        complete(sampler, prompts, *rest)
+        complete(sampler, groups, room)
 
     monkeypatch.setattr(Sampler, "_complete", limited)
     check_same_weights(fit(config, tmp_path)[0].state_dict(), unbroken.state_dict())
-    assert sizes[0] > 2 >= sizes[-1]
+    assert sizes[0] > 6 >= sizes[-1]
 
 
 @pytest.mark.parametrize("task", [*ROOM, "images"])

@@ -4,7 +4,8 @@ from lightning_llm.cli.init import shipped_configs
 from lightning_llm.demos.images import record
 from tests.audio.clips import TINY, write_clips
 from tests.harness.tiny import LLAMA, SGD, WITH_DROPOUT, documents, write_jsonl
-from tests.tasks.chats import MIXTRAL, conversations, pairs, saved_model
+from tests.tasks.chats import MIXTRAL, conversations, feedback, labelled, pairs, saved_model
+from tests.tasks.judges import calling_model, reward_model
 from tests.tasks.pictures import LLAVA, LLAVA_PROCESSOR
 from tests.tasks.test_grpo_processes import grpo_config
 
@@ -16,6 +17,7 @@ BERT = {key: value for key, value in LLAMA.items() if key != "model_type"} | {"m
 CONVOLVING = TWO_LAYERS | {"model_type": "lfm2", "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]}
 BLOOM = {"model_type": "bloom", "hidden_size": 16, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}
 NEW_END_TOKEN = "{% for m in messages %}{{ m.role }}\n{{ m.content }}<|done|>{% endfor %}"
+DATA_OF = {"Reward": "DPO"}
 SAMPLES = {"sample_prompts": ["the cat"], "sample_max_new_tokens": 4}
 
 
@@ -41,6 +43,20 @@ def _rollouts(folder):
     """Two steps after the start, where the runs are resumed, a rollout has one step left."""
     config = grpo_config(folder)
     return "GRPO", config["model"]["init_args"], config["data"]["init_args"] | {"batches_per_step": 3}
+
+
+def _with_tools(folder):
+    """Fewer rows than a step has completions, so that some wait."""
+    _, model, data = _rollouts(folder)
+    model |= {"model": calling_model(folder / "caller"), "tools": ["tests.tasks.judges.echo"], "num_iterations": 1}
+    model |= {"reward_funcs": ["tests.tasks.judges.capitals", reward_model(folder / "judge")], "beta": 0.0}
+    model |= {"max_completion_length": 24, "generation_batch_size": 6, "max_tool_calling_iterations": 2}
+    return "GRPO", model | {"learning_rate": 0.002}, data | {"batch_tokens": 200}
+
+
+def _with_teacher(folder):
+    _, model, data = _rollouts(folder)
+    return "GRPO", model | {"beta": 0.0, "teacher": saved_model(folder / "teacher", TWO_LAYERS)}, data
 
 
 def _with_dropout(folder):
@@ -72,6 +88,15 @@ TASKS = {
     "grpo": _rollouts,
     "masked": lambda folder: ("MLM", {"model_config": BERT}, _blocks(folder) | {"mask_token": "<mask>"}),
     "speech": lambda folder: ("ASR", {"model_config": TINY}, _speech(folder)),
+    "reward with lora": lambda folder: (
+        "Reward",
+        {"model": _with_dropout(folder), "lora": {"r": 2}, "center_rewards_coefficient": 0.1},
+        _text(folder, pairs(16)),
+    ),
+    "classification": lambda folder: ("Classification", {"model_config": BERT}, _text(folder, labelled(24), 64, 100)),
+    "kto": lambda folder: ("KTO", {"model": _with_dropout(folder), "beta": 1.0}, _text(folder, feedback(24))),
+    "grpo with tools": _with_tools,
+    "grpo with a teacher": _with_teacher,
 }
 
 
@@ -81,7 +106,7 @@ def task_config(name, folder, **settings):
     data = {"val_size": 3, "batches_per_step": 3, "cache_dir": str(folder / "cache")} | data
     return {
         "model": {"class_path": f"lightning_llm.{kind}Module", "init_args": model},
-        "data": {"class_path": f"lightning_llm.{kind}DataModule", "init_args": data},
+        "data": {"class_path": f"lightning_llm.{DATA_OF.get(kind, kind)}DataModule", "init_args": data},
         "trainer": {"max_steps": STEPS, "gradient_clip_val": 0.5},
         "save_every": 2,
         "validate_every": 2,

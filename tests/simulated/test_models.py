@@ -9,6 +9,7 @@ import torch
 from transformers import BatchEncoding
 
 from lightning_llm.modeling.generation.completions import Prompts, Sampler
+from lightning_llm.modeling.generation.packed_decoding import PackedDecoder
 from lightning_llm.modeling.generation.sampling import Sampling
 from lightning_llm.modeling.packed.model import CausalLM
 from lightning_llm.modeling.transfer import on_host, send, send_ahead
@@ -100,14 +101,18 @@ def check_sampling(model_type):
     assert sampler.sample(prompts, 4, 40) == expected
 
     def note(_, __, output):
-        cache = getattr(output, "cache", None) or output.past_key_values
-        caches.append((cache.layers[-1].keys.untyped_storage().data_ptr(), cache.layers[-1].keys.dtype))
+        cache = getattr(output, "cache", None) or getattr(output, "past_key_values", None)
+        keys = cache.layers[-1].keys if cache else stores[-1]
+        caches.append((keys.untyped_storage().data_ptr(), keys.dtype))
+
+    stores, new_store = [], PackedDecoder._new_store
+    PackedDecoder._new_store = lambda *arguments: stores.append(new_store(*arguments)) or stores[-1]
 
     sampler.stops = []
     device.log.__init__()
     with torch.autocast(there.type, torch.bfloat16), model.register_forward_hook(note):
         sampler.sample(prompts, 4, 32)
-    assert len([wait for wait in device.log.waits if "generation/completions.py" in wait]) == 2
+    assert len([wait for wait in device.log.waits if "generation/batching.py" in wait]) == 2
     # A model may read once while it takes in the prompts.
     assert len(device.log.waits) <= 4, device.log.waits
     assert set(caches[1:]) == {(caches[1][0], torch.bfloat16)}

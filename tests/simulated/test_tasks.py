@@ -19,6 +19,9 @@ pytestmark = pytest.mark.slow
 
 # A vision model's own forward pass reads the device for each image, and so does torch's CTC loss for each batch.
 READ_BY_OTHERS = {"images": ("llava/", "utils/", "transformers/", "core/module"), "speech": ("speech/ctc",)}
+# A reward model's scores come to the host, as those of any reward do.
+READ_BY_OTHERS["grpo with tools"] = ("module/reward_model",)
+WITH_OWN_HEAD = ("images", "reward with lora", "classification")
 WITHOUT_KERNEL = ("fallback", "speech")
 
 
@@ -46,7 +49,7 @@ def test_a_task_trains_in_bfloat16_on_a_fed_device_and_resumes(task, tmp_path):
     in_steps = any if task == "images" else all
     assert in_steps(step["kernel_calls"] for step in report["steps"]) == (task not in WITHOUT_KERNEL)
     assert output.count("runs in bf16-mixed precision") == (task != "speech")
-    assert ("kernel and the fused head" in output) == (task not in (*WITHOUT_KERNEL, "images"))
+    assert ("kernel and the fused head" in output) == (task not in (*WITHOUT_KERNEL, *WITH_OWN_HEAD))
     assert "float32" not in output
     rows = metrics(unbroken)
     assert all(math.isfinite(row["train/loss"]) for row in rows)

@@ -28,6 +28,24 @@ def pairs(count):
     return [dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)) for texts in zip(*columns, strict=True)]
 
 
+def feedback(count):
+    """Single answers under both names for their mark, and now and then a pair."""
+    records = []
+    for number, pair in enumerate(pairs(count)):
+        single = {
+            "prompt": pair["prompt"],
+            "completion": pair["chosen"],
+            ("label", "kto_tag")[number % 2]: number % 3 > 0,
+        }
+        records.append(pair if number % 5 == 4 else single)
+    return records
+
+
+def labelled(count):
+    texts = documents(count, longest=6)
+    return [{"text": text, "label": ("red", "green", "blue")[number % 3]} for number, text in enumerate(texts)]
+
+
 def new_model(config=LLAMA, seed=0):
     torch.manual_seed(seed)
     ids = {"vocab_size": len(BYTES), "eos_token_id": BYTES.eos_token_id, "bos_token_id": None, "pad_token_id": None}

@@ -1,7 +1,9 @@
 """Reward functions, prompts and a talkative model for the tests of GRPO."""
 
 import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from lightning_llm.text.chat.template import with_template
 from tests.harness.tiny import LLAMA, documents
 from tests.tasks.chats import BYTES, new_model
 
@@ -27,3 +29,46 @@ def capitals(completions, level, **_):
 
 def parity(completion_ids, level, **_):
     return [None if own > 1 else ids[0] % 2 for ids, own in zip(completion_ids, level, strict=True)]
+
+
+def classifier(config=LLAMA, seed=0, tokenizer=BYTES, **settings):
+    torch.manual_seed(seed)
+    ids = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "bos_token_id": None}
+    ids["eos_token_id"] = tokenizer.eos_token_id
+    return AutoModelForSequenceClassification.from_config(AutoConfig.for_model(**config | ids | settings))
+
+
+def reward_model(folder, config=LLAMA, tokenizer=BYTES):
+    classifier(config, tokenizer=tokenizer, num_labels=1).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+# A call is a few tokens, so that a model without any training makes some.
+CALLING = """{% if tools %}<system>{{ tools[0].function.name }}</s>{% endif %}{% for m in messages %}<{{ m.role }}>\
+{{ m.content }}{% for c in m.tool_calls or [] %}<call>{{ c.function.name }}{{ c.function.arguments | tojson }}\
+{% endfor %}</s>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"""
+CALL = '<call>echo{"text": "hi"}'
+
+
+def echo(text: str):
+    """Says it twice.
+
+    Args:
+        text: Anything.
+    """
+    return text * 2
+
+
+def calling_model(folder):
+    """It has one token for a whole call, which it likes as much as it likes to stop."""
+    tokenizer = with_template(BYTES, CALLING)
+    tokenizer.add_tokens(["<tool>", CALL])
+    model = new_model(LLAMA | {"mlp_bias": True})
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    with torch.no_grad():
+        model.model.layers[0].mlp.down_proj.bias[0] = 8.0
+        model.lm_head.weight[[tokenizer.eos_token_id, len(tokenizer) - 1]] = torch.eye(16)[0] * 1.4
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+import lightning_llm
 from lightning_llm import UserError, length_reward, numeric_answer_reward, think_format_reward
 from lightning_llm.core.module.rewards import Rewards
 from lightning_llm.tasks.grpo.loss import PolicyLoss
@@ -142,3 +143,24 @@ def test_a_missing_reward_is_left_out_of_its_group_and_equal_rewards_have_no_adv
     assert not advantages[3:].any()
     # On some processors torch's square root differs from Python's in the last bit.
     assert spreads.tolist() == pytest.approx([2**0.5, 0], rel=1e-15, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("answer", "completion", "reward"),
+    [
+        (r"2\pi", r"The circumference is $\pi \cdot 2$.", 1),
+        (r"2\pi", r"<think>Is it $\boxed{2\pi}$?</think><answer>2</answer>", 0),
+        (r"2\pi", r"<answer>2 \pi</answer>", 1),
+        (r"So it is $\boxed{\frac{\sqrt{2}}{2}}$.", r"\boxed{1/\sqrt{2}}", 1),
+        (r"(x+1)^2", r"I get $x^2 + 2x + 1$", 1),
+        (r"\{1, 2\}", r"\boxed{\{2, 1\}}", 1),
+        (r"[0, 1)", r"\boxed{[0, 1]}", 0),
+        ("She has 3 + 4 = 7 left.\n#### 1,000", "The total is 1000.", 1),
+        (0.5, r"\frac12", 1),
+        ("7", "", 0),
+        ("Nobody knows this", "7", None),
+        (None, "7", None),
+    ],
+)
+def test_the_maths_reward_knows_formulas(answer, completion, reward):
+    assert lightning_llm.math_answer_reward([[{"role": "assistant", "content": completion}]], [answer]) == [reward]

@@ -13,10 +13,15 @@ from lightning_llm.compat.jsonargparse import Unpack
 from lightning_llm.core.datamodule.task import TaskDataModule
 from lightning_llm.core.options import DataOptions, Inputs, TokenizerChoice
 from lightning_llm.data.dataset import IGNORE
+from lightning_llm.data.encoding import Columns
 from lightning_llm.data.hashing import digest
 from lightning_llm.errors import require_choice
 from lightning_llm.text.chat.examples import ChatOptions, TruncationMode
 from lightning_llm.text.chat.template import ChatTemplate, with_template
+
+SIDES = ("chosen", "rejected")
+SIDE_COLUMNS = [f"{side}_{name}" for side in SIDES for name in ("input_ids", "labels")]
+"""Those of a pair of answers, each with its prompt."""
 
 
 class ChatDataModule(TaskDataModule):
@@ -102,3 +107,17 @@ class ChatDataModule(TaskDataModule):
 def labels_of(ids: NDArray[Any], trained: NDArray[Any]) -> NDArray[np.int32]:
     """Labels from ids and their `trained` flags, which a chat encoder stores because they take less room."""
     return np.where(trained, ids.astype(np.int32), np.int32(IGNORE))
+
+
+def expand_sides(stored: Columns) -> Columns:
+    """The `SIDE_COLUMNS` of a pair, from the form in which its encoder stores it."""
+    ids = {f"{side}_input_ids": stored[side] for side in SIDES}
+    return ids | {f"{side}_labels": labels_of(stored[side], stored[f"{side}_trained"]) for side in SIDES}
+
+
+def shared_length(pair: Columns) -> int:
+    """The leading tokens that both sides have in common, and of which none predicts a label."""
+    size = min(len(pair[name]) for name in SIDE_COLUMNS)
+    chosen, chosen_labels, rejected, rejected_labels = (pair[name][:size] for name in SIDE_COLUMNS)
+    predicts = (chosen_labels[1:] != IGNORE) | (rejected_labels[1:] != IGNORE)
+    return int(np.append((chosen != rejected)[:-1] | predicts, True).argmax())

@@ -12,14 +12,12 @@ from lightning_llm.core.module.metrics import ByRecord, mean_of
 from lightning_llm.core.module.rewards import Rewards
 from lightning_llm.core.module.task import TaskModule
 from lightning_llm.errors import UserError
-from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.generation.completions import Prompts
 from lightning_llm.modeling.generation.replies import continuation
 from lightning_llm.modeling.generation.sampling import Sampling
 from lightning_llm.modeling.loading.pretrained import position_limit
 from lightning_llm.modeling.packed.segments import row_of
 from lightning_llm.runtime.batch_info import info_of
-from lightning_llm.runtime.distributed import of_all_ranks
 
 _GREEDY = Sampling(top_k=1)
 
@@ -48,17 +46,10 @@ class AnswerMetrics:
         return ByRecord(sums | means, lambda: {**sums.of_records(), **by_name, **texts})
 
     def _of_text(self, prompts: list[Tensor]) -> list[list[int]]:
-        """An answer that would pass the model's last position stops there, and is drawn alone so that no other does."""
-        model = self._module.packed.model
-        limit = position_limit(model) or math.inf
-        groups: dict[int, list[int]] = {self._most_tokens: []}
-        for place, prompt in enumerate(prompts):
-            groups.setdefault(int(min(self._most_tokens, limit - len(prompt))), []).append(place)
-        answers: dict[int, list[int]] = {}
-        for most_tokens, places in _in_step(model, groups):
-            batches = [Prompts([prompts[place] for place in places], 0)] * bool(places)
-            answers |= dict(zip(places, next(iter(self._answering.sample(batches, 1, most_tokens)), []), strict=True))
-        return [answers[place] for place in range(len(prompts))]
+        """An answer that would pass the model's last position stops there."""
+        limit = position_limit(self._module.packed.model) or math.inf
+        limits = [int(min(self._most_tokens, limit - len(prompt))) for prompt in prompts]
+        return next(iter(self._answering.sample([Prompts(prompts, 0, limits)] * bool(prompts), 1)), [])
 
     def _seeing(self, prompts: list[Tensor], images: list[Any]) -> list[list[int]]:
         """Each has inputs of its own, and goes through transformers."""
@@ -68,11 +59,3 @@ class AnswerMetrics:
             continuation(model, tokenizer, prompt.tolist(), image_inputs=inputs, **options)
             for prompt, inputs in zip(prompts, images, strict=False)
         ]
-
-
-def _in_step(model: Any, groups: dict[int, list[int]]) -> list[tuple[int, list[int]]]:
-    """The ranks of a sharded model make equally many passes, so each takes part in the groups of all."""
-    if not lockstep.is_sharded(model):
-        return [group for group in groups.items() if group[1]]
-    wanted = {most for own in of_all_ranks(list(groups), torch.distributed.get_world_size()) for most in own}
-    return [(most, groups.get(most, [])) for most in sorted(wanted)]

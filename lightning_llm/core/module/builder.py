@@ -13,6 +13,7 @@ from lightning_llm.data.secrets import without_secrets
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.blueprint import describe
 from lightning_llm.modeling.loading.chat_rows import rows_to_add
+from lightning_llm.modeling.loading.heads import SequenceHead
 from lightning_llm.modeling.loading.lora import base_of, has_adapter, snapshot, trained_rows, with_trained_rows
 from lightning_llm.modeling.loading.quantization import copy_weights, narrow, quantization_of, scale_names
 from lightning_llm.modeling.loading.source import ModelSource, anchored
@@ -31,6 +32,7 @@ class Requirements(NamedTuple):
     """None if the model does not learn to chat."""
     freeze: Callable[[PreTrainedModel], None]
     reference: ReferenceSource | None
+    head: SequenceHead | None = None
 
 
 class ModelBuilder:
@@ -53,6 +55,7 @@ class ModelBuilder:
             self._is_drawn = True
         if self.source.model_config is not None:
             self.source = replace(self.source, model_config={**needs.config_defaults, **self.source.model_config})
+        self.source = replace(self.source, head=needs.head or self.source.head)
         model = self.source.build(needs.auto_class, needs.tokenizer, model)
         if needs.template_variables is not None and not self._is_restored:
             rows = rows_to_add(model, self.source, needs.tokenizer, needs.template_variables)
@@ -64,6 +67,7 @@ class ModelBuilder:
         """Whether the run of a checkpoint began with another draw than this one. Other settings are refused."""
         self._is_restored = True
         require_same_settings(vars(saved), {"lora": self.source.lora, "quantize": self.source.quantize})
+        require_same_settings(saved.head or {}, self.source.head or {})
         if self._has_named_source(saved):
             now = {"model": self.source.model, "model_config": self.source.model_config}
             require_same_settings(vars(saved), now, opaque=("model_config",))

@@ -16,6 +16,7 @@ from lightning_llm.errors import UserError, require_positive, require_share
 from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.loading.lora import base_of
 from lightning_llm.modeling.packed.chunked_loss import Teaching
+from lightning_llm.modeling.packed.classifier import Classifier
 from lightning_llm.modeling.packed.image_text import ImageTextLM, Shown
 from lightning_llm.modeling.packed.isolation import is_causal
 from lightning_llm.modeling.packed.model import MaskedLM, PackedModel
@@ -40,6 +41,7 @@ class Packed:
     def __init__(self, module: "TaskModule") -> None:
         self._module = module
         self._paths: dict[bool, PackedModel] = {}
+        self._classifier: Classifier | None = None
         self._balancing: list[tuple[Tensor, float]] | None = None
 
     @property
@@ -80,15 +82,28 @@ class Packed:
         sums |= {accuracy: found.correct} if accuracy else {}
         return ByRecord(sums, lambda: found.of_parts(_lengths_of_records(batch)))
 
-    def log_probs(self, batch: Any, temperature: float = 1.0, *, slopes: Tensor | None = None) -> LogProbs:
+    def log_probs(
+        self,
+        batch: Any,
+        temperature: float = 1.0,
+        *,
+        slopes: Tensor | None = None,
+        teacher: "Reference | None" = None,
+        kl_slopes: Tensor | None = None,
+    ) -> LogProbs:
         """Each label's log-probability (`of_labels`), their sums (`of_sequences`), and how many each has (`counts`).
 
-        `slopes`, one for each label, promise that the loss's gradient is a multiple of them. That saves a pass.
+        Args:
+            slopes: One for each label. They promise that the loss's gradient is a multiple of them, which saves a pass.
+            teacher: `self.reference`, to get KL(model || teacher) at each label as `kl`, with both at the temperature.
+            kl_slopes: As `slopes`, for `kl`.
         """
         require_positive(temperature=temperature)
         row, path = row_of(batch), self.path()
+        teaching = Teaching(teacher.predictions(batch), 1.0, temperature) if teacher else None
         with self._running(path, batch):
-            found = path.log_probs(row, batch.get("shared", ()), temperature, slopes, token_types_of(batch))
+            shared, types = batch.get("shared", ()), token_types_of(batch)
+            found = path.log_probs(row, shared, temperature, slopes, types, teaching, kl_slopes)
         return self._noted(path, found)
 
     def hidden_states(self, batch: Any) -> HiddenStates:
@@ -98,6 +113,14 @@ class Packed:
             found = path.hidden_states(row, batch.get("shared", ()), token_types_of(batch))
         return self._noted(path, found)
 
+    def logits(self, batch: Any) -> Tensor:
+        """What a model with a head for whole sequences gives for each of them, shape [sequences, labels]."""
+        if self._classifier is None:
+            self._classifier = Classifier(self.model, dropout=not self._module.disable_dropout)
+            if self._classifier.fallback:
+                say(self._classifier.fallback)
+        return self._classifier.logits(row_of(batch), token_types_of(batch), partial(self.hidden_states, batch))
+
     def path(self, states: bool = False) -> PackedModel:
         """The `PackedModel` behind these methods, whose `route` is what a probe found safe on this model."""
         if states not in self._paths:
@@ -105,7 +128,7 @@ class Packed:
         return self._paths[states]
 
     def forget_paths(self) -> None:
-        self._paths = {}
+        self._paths, self._classifier = {}, None
 
     @contextmanager
     def collecting_balancing_losses(self) -> Iterator[list[tuple[Tensor, float]]]:
@@ -161,7 +184,7 @@ class Packed:
         return path.seeing(Shown(batch.get("images"), spare))
 
     def _noted(self, path: PackedModel, output: _Output) -> _Output:
-        if output.aux is not None and self._balancing is not None:
+        if output.aux is not None and self._balancing is not None and torch.is_grad_enabled():
             self._balancing.append((output.aux, path.default_aux_coef))
         return output
 
@@ -177,6 +200,11 @@ class Reference(Packed):
         frozen: PreTrainedModel = owners[1].model
         return frozen
 
+    def logits(self, batch: Any) -> Tensor:
+        self.path(states=True)
+        with torch.no_grad():
+            return super().logits(batch)
+
     def predictions(self, batch: Any) -> Callable[[slice], Tensor]:
         """A function that gives the logits for a chunk of the batch's labels."""
         is_first, path = False not in self._paths, self.path()
@@ -185,7 +213,7 @@ class Reference(Packed):
         if is_first and path.route.transform is None:
             say(f"The teacher's logits are made whole, not in chunks. {path.fallback}")
         with self._running(path, batch):
-            return path.predictions(row_of(batch))
+            return path.predictions(row_of(batch), shared=batch.get("shared", ()))
 
     def path(self, states: bool = False) -> PackedModel:
         """In the policy's precision and on its device. Whoever shards a model has seen to both."""

@@ -7,31 +7,49 @@ import os
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_llm.core.module.reward_model import RewardModel, names_model
 from lightning_llm.data.sources.source import distinct
 from lightning_llm.data.threads import in_thread
 from lightning_llm.errors import UserError, import_function
+from lightning_llm.modeling.loading.configs import require_known_kwargs
 from lightning_llm.text.fields import folded
 
 RewardFunction = Callable[..., Any]
-Functions = str | list[str | RewardFunction] | RewardFunction | None
+Functions = str | list[str | RewardFunction | Path] | RewardFunction | Path | None
 
 
 class Rewards:
-    """Weighted reward functions, each given as itself or by its import path. `option` is what messages call them."""
+    """Weighted reward functions, each given as itself or by its import path, and reward models.
 
-    def __init__(self, given: Functions, weights: Sequence[float] | None = None, option: str = "reward_funcs") -> None:
-        functions = [given] if isinstance(given, str) or callable(given) else list(given or ())
+    `option` is what messages call them.
+    """
+
+    def __init__(
+        self,
+        given: Functions,
+        weights: Sequence[float] | None = None,
+        option: str = "reward_funcs",
+        model_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        require_known_kwargs("reward_model_kwargs", model_kwargs)
+        functions: list[Any] = [given] if isinstance(given, str | Path) or callable(given) else list(given or ())
         self.weights = [1.0] * len(functions) if weights is None else [float(weight) for weight in weights]
         if functions and (len(self.weights) != len(functions) or not all(map(math.isfinite, self.weights))):
             raise UserError(f"reward_weights is {weights}, but it must be {len(functions)} number(s), one a function.")
-        self._functions = [_function(each, option) for each in functions]
+        self._functions = [RewardModel(f, model_kwargs) if names_model(f) else _function(f, option) for f in functions]
         self._kind = "reward" if option == "reward_funcs" else "metric"
         self.names = distinct([_name(function) for function in self._functions])
+
+    def load_models(self, device: torch.device) -> None:
+        for function in self._functions:
+            if isinstance(function, RewardModel):
+                function.load(device)
 
     def score(self, arguments: Mapping[str, Any], records: Sequence[Mapping[str, Any]], places: list[str]) -> Tensor:
         """[completions, functions], with NaN where a function gave None. There is a record for each completion.
@@ -45,7 +63,7 @@ class Rewards:
                 columns.append(_checked(_call(function, _arguments_for(function, arguments, records)), len(records)))
             except _Fault as fault:
                 raise UserError(f"The {self._kind} function {name} failed{where}: {fault}") from fault.__cause__
-        return torch.tensor(columns, dtype=torch.float64, device="cpu").T
+        return torch.tensor(columns, dtype=torch.float64, device="cpu").view(len(columns), len(records)).T
 
     def total(self, scores: Tensor) -> Tensor:
         """The weighted sum of the scores that a completion has, or NaN if it has none."""

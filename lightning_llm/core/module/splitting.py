@@ -1,6 +1,7 @@
 """Cutting a micro-batch between its sequences, into two whose sums add up to its own."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 from torch import Tensor
@@ -47,15 +48,21 @@ def halves(batch: Any) -> list[Any]:
 
 
 def _halves_of_row(batch: Mapping[str, Any]) -> list[Any]:
-    """A record's sequences, such as a pair, stay together, and so do those that share a prompt."""
+    """A record's sequences, such as a pair, stay together, and so do those that share a prompt.
+
+    Where records differ in their number of sequences, the batch's `sequence_counts` has each one's.
+    """
     positions = on_host(batch["position_ids"])[0]
     starts = [0, *((positions.diff() <= 0).nonzero().flatten() + 1).tolist()]
-    group, tokens = _group_size(batch, len(starts)), len(positions)
-    shared = batch.get("shared") or [0] * len(starts)
-    if not (places := [place for place in range(group, len(starts), group) if not shared[place]]):
+    if "sequence_counts" in batch:
+        firsts = [0, *accumulate(batch["sequence_counts"][:-1])]
+    else:
+        firsts = list(range(0, len(starts), _group_size(batch, len(starts))))
+    shared, tokens = batch.get("shared") or [0] * len(starts), len(positions)
+    if not (places := [place for place in firsts[1:] if not shared[place]]):
         return []
     place = min(places, key=lambda place: abs(2 * starts[place] - tokens))
-    cuts = {len(starts) // group: place // group, len(starts): place, tokens: starts[place]}
+    cuts = {len(firsts): firsts.index(place), len(starts): place, tokens: starts[place]}
     return _cut(batch, cuts, tokens, starts[place] / tokens)
 
 

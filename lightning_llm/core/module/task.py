@@ -29,6 +29,7 @@ from lightning_llm.errors import UserError, require_positive
 from lightning_llm.modeling.generation.replies import complete, reply
 from lightning_llm.modeling.loading.configs import require_known_kwargs, require_known_settings
 from lightning_llm.modeling.loading.exports import notes_of
+from lightning_llm.modeling.loading.heads import SequenceHead
 from lightning_llm.modeling.loading.lora import base_of, has_adapter, lora_for, lora_settings
 from lightning_llm.modeling.loading.pretrained import position_limit
 from lightning_llm.modeling.loading.quantization import Quantization
@@ -149,6 +150,10 @@ class TaskModule(BaseModule):
 
     def freeze_weights(self, model: PreTrainedModel) -> None:
         """Turn off `requires_grad` for what should not train. Each call of a Trainer repeats it, so change no value."""
+
+    def sequence_head(self) -> SequenceHead | None:
+        """The outputs of a model that judges whole sequences, for `self.packed.logits`."""
+        return None
 
     def settings_for_data(self) -> dict[str, Any]:
         """Plain values that the DataModule's `meet` is given."""
@@ -319,6 +324,7 @@ class TaskModule(BaseModule):
             self.template_variables,
             self.freeze_weights,
             self._reference_source,
+            self.sequence_head(),
         )
 
     def _build(self, seed: int | None = None) -> None:

@@ -1,17 +1,17 @@
-"""The logits of the next token for a batch of growing sequences, with a key-value cache or without.
+"""The logits of the next token for a batch of growing sequences, on models that cannot take `PackedDecoder`.
 
-Both decoders have the same methods. Prompts and rows are on the host; tokens and logits are on the device.
+All decoders have the same methods. Prompts and rows are on the host; tokens and logits are on the device.
 """
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.masking_utils import sdpa_mask
 
@@ -22,20 +22,47 @@ from lightning_llm.modeling.precision import product_dtype
 from lightning_llm.modeling.transfer import send, send_ahead
 
 CACHED_ATTENTION = "lightning_llm_cached"
+# Dropping rows copies transformers' cache, so it waits until this share of them has stopped.
+_IDLE_SHARE = 0.125
+
+
+class Room(NamedTuple):
+    """What a decoder must hold. A row that has stopped may go on past `length`, and what it then gives is of no use."""
+
+    rows: int
+    length: int
+    """The longest prompt with its completion."""
+    most_tokens: int
+
+
+class Decoder(Protocol):
+    refills: bool
+    """Whether it admits further prompts while others are under way."""
+
+    def admit(self, prompts: Sequence[Tensor], copies: int) -> Tensor:
+        """Add `copies` rows for each prompt, and give the logits that follow it, [new rows, vocabulary]."""
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        """The logits after one more token in each row."""
+
+    def keep(self, rows: list[int]) -> list[int]:
+        """Go on with at least these rows. Gives the earlier place of each row that is left."""
 
 
 class CachingDecoder:
-    """The model's own cache, on prompts that are padded on the left. It has room for `most_tokens` after them."""
+    """The model's own cache, on prompts that are padded on the left."""
 
-    def __init__(self, model: PreTrainedModel, most_tokens: int) -> None:
-        self._model, self._device, self._most_tokens = model, model.device, most_tokens
-        self._takes = inspect.signature(model.forward).parameters.keys()
+    refills = False
+
+    def __init__(self, causal: CausalLM, room: Room) -> None:
+        self._model, self._device = causal.model, causal.model.device
+        self._most_tokens, self._last_position = room.most_tokens, room.length - 1
+        self._takes = inspect.signature(self._model.forward).parameters.keys()
         self._cache: Any = None
         # transformers is renaming it.
         self._cache_name = "cache" if "cache" in self._takes else "past_key_values"
 
-    def start(self, prompts: Sequence[Tensor]) -> Tensor:
-        """The logits that follow each prompt, [prompts, vocabulary]."""
+    def admit(self, prompts: Sequence[Tensor], copies: int) -> Tensor:
         ids = pad_sequence(list(prompts), batch_first=True, padding_side="left")
         real = pad_sequence([torch.ones_like(ids) for ids in prompts], batch_first=True, padding_side="left")
         self._mask = send(functional.pad(real, (0, self._most_tokens), value=1), self._device)
@@ -44,18 +71,24 @@ class CachingDecoder:
         for number, layer in enumerate(self._cache.layers):
             if type(layer) in _ROOMY and layer.get_seq_length():
                 self._cache.layers[number] = _ROOMY[type(layer)](layer, self._most_tokens)
-        return logits
+        self._select(sources := torch.arange(len(prompts) * copies) // copies)
+        return logits[send(sources, self._device)]
 
-    def select(self, rows: Tensor) -> None:
-        """Go on with these rows only. A row that is named twice is copied."""
+    def advance(self, tokens: Tensor) -> Tensor:
+        self._length, self._positions = self._length + 1, (self._positions[:, -1:] + 1).clamp_max(self._last_position)
+        return self._forward(tokens[:, None])
+
+    def keep(self, rows: list[int]) -> list[int]:
+        if len(rows) > (1 - _IDLE_SHARE) * len(self._positions):
+            return list(range(len(self._positions)))
+        self._select(torch.tensor(rows))
+        return rows
+
+    def _select(self, rows: Tensor) -> None:
+        """A row that is named twice is copied."""
         self._positions, rows = self._positions[rows], send(rows, self._device)
         self._mask = self._mask[rows]
         self._cache.reorder_cache(rows)
-
-    def advance(self, tokens: Tensor) -> Tensor:
-        """The logits after one more token in each row."""
-        self._length, self._positions = self._length + 1, self._positions[:, -1:] + 1
-        return self._forward(tokens[:, None])
 
     def _forward(self, ids: Tensor) -> Tensor:
         positions = send_ahead(self._positions, self._device)
@@ -131,14 +164,17 @@ def _cached_attention(
 ) -> tuple[Tensor, None]:
     """Attention on a cache. Given a mask, transformers' own copies the cache for each head, and drops a soft cap."""
     scoring = Scoring(query.shape[3] ** -0.5 if scaling is None else scaling, softcap=softcap, sinks=s_aux)
+    return attend_to_cache(query, key, value, attention_mask, scoring).transpose(1, 2).contiguous(), None
+
+
+def attend_to_cache(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    """From and to [rows, heads, length, width]. Heads that share their keys read them once."""
     if not scoring.is_plain:
-        return written_out(query, key, value, attention_mask, scoring).transpose(1, 2).contiguous(), None
+        return written_out(query, key, value, visible, scoring)
     if query.shape[2] > 1:
-        attention_mask = attention_mask.repeat(1, 1, query.shape[1] // key.shape[1], 1)
-    output = functional.scaled_dot_product_attention(
-        by_key_head(query, key), key, value, attention_mask, scale=scoring.scale
-    )
-    return output.reshape(*query.shape[:3], -1).transpose(1, 2).contiguous(), None
+        visible = visible.repeat(1, 1, query.shape[1] // key.shape[1], 1)
+    output = functional.scaled_dot_product_attention(by_key_head(query, key), key, value, visible, scale=scoring.scale)
+    return output.reshape(*query.shape[:3], -1)
 
 
 def _whole_mask(**arguments: Any) -> Any:
@@ -154,23 +190,29 @@ AttentionMaskInterface.register(CACHED_ATTENTION, _whole_mask)
 class RecomputingDecoder:
     """Runs the whole sequences again for each token, as training would. It suits every model."""
 
-    def __init__(self, causal: CausalLM) -> None:
-        self._causal = causal
+    refills = False
 
-    def start(self, prompts: Sequence[Tensor]) -> Tensor:
-        self._sequences = list(prompts)
-        # Only a position that predicts a label gets logits, so each sequence ends in a token that stands for one.
-        ids = torch.cat([part for ids in prompts for part in (ids, ids[-1:])])
-        lengths = [len(ids) + 1 for ids in prompts]
-        positions = torch.cat([torch.arange(length) for length in lengths])
-        labels = ids.where(positions.roll(-1) == 0, IGNORE)
-        return self._causal.predictions((ids[None], positions[None], labels[None], lengths), len(prompts))(slice(None))
+    def __init__(self, causal: CausalLM, room: Room) -> None:
+        self._causal, self._longest = causal, room.length - 1
 
-    def select(self, rows: Tensor) -> None:
-        self._sequences = [self._sequences[row] for row in rows.tolist()]
+    def admit(self, prompts: Sequence[Tensor], copies: int) -> Tensor:
+        self._sequences = [ids for ids in prompts for _ in range(copies)]
+        return self._logits(prompts).repeat_interleave(copies, 0)
 
     def advance(self, tokens: Tensor) -> Tensor:
-        return self.start([torch.cat(parts) for parts in zip(self._sequences, tokens.cpu()[:, None], strict=True)])
+        grown = zip(self._sequences, tokens.cpu()[:, None], strict=True)
+        self._sequences = [torch.cat(parts)[: self._longest] for parts in grown]
+        return self._logits(self._sequences)
 
+    def keep(self, rows: list[int]) -> list[int]:
+        self._sequences = [self._sequences[row] for row in rows]
+        return rows
 
-Decoder = CachingDecoder | RecomputingDecoder
+    def _logits(self, sequences: Sequence[Tensor]) -> Tensor:
+        # Only a position that predicts a label gets logits, so each sequence ends in a token that stands for one.
+        ids = torch.cat([part for ids in sequences for part in (ids, ids[-1:])])
+        lengths = [len(ids) + 1 for ids in sequences]
+        positions = torch.cat([torch.arange(length) for length in lengths])
+        labels = ids.where(positions.roll(-1) == 0, IGNORE)
+        row = ids[None], positions[None], labels[None], lengths
+        return self._causal.predictions(row, len(sequences))(slice(None))

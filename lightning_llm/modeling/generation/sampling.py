@@ -1,7 +1,6 @@
 """Sampling the next token from logits."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -41,28 +40,33 @@ class Sampling:
 
 
 class Dice:
-    """Seeded draws for a set of rows. What a row gets depends neither on the device nor on which others are asked for.
+    """Seeded noise for `count` rows. What a row gets depends neither on the device nor on which others are sampled."""
+
+    def __init__(self, count: int, seed: int) -> None:
+        self.count, self._generator = count, torch.Generator().manual_seed(seed)
+
+    def roll(self, vocabulary: int) -> Tensor:
+        """What `draw` needs for the next token of each row, on the host."""
+        size = _block_size(vocabulary)
+        noise = torch.empty(self.count, -(-vocabulary // size) + size, dtype=torch.float32, device="cpu")
+        return noise.exponential_(generator=self._generator)
+
+
+def draw(weights: Tensor, noise: Tensor) -> Tensor:
+    """A token for each row, from its `weights` [rows, vocabulary] and its row of a `Dice`'s noise.
 
     Tokens race with exponential noise, so that the rounding of other hardware changes a draw only on a near tie; a
     search in cumulative sums would meet such an edge at every token of the vocabulary. The race is run among blocks of
     tokens and then within the winner, which takes 2 sqrt(vocabulary) random numbers instead of one a token.
     """
+    size = _block_size(weights.shape[1])
+    if spare := -weights.shape[1] % size:
+        weights = functional.pad(weights, (0, spare))
+    blocks, noise = weights.reshape(len(weights), -1, size), send(noise.clamp_min(1e-30), weights.device)
+    block = (blocks.sum(2) / noise[:, size:]).argmax(1)
+    within = (blocks[torch.arange(len(blocks), device=block.device), block] / noise[:, :size]).argmax(1)
+    return block * size + within
 
-    def __init__(self, counts: Sequence[int], seeds: Sequence[int], first: int = 0) -> None:
-        """The first seed serves the first `counts[0]` rows, and so on. `draw` counts its rows from `first`."""
-        self._counts, self._first = list(counts), first
-        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
 
-    def draw(self, weights: Tensor, rows: Tensor) -> Tensor:
-        """A token for each of `rows`, from its `weights` [len(rows), vocabulary]."""
-        size = 1 << (weights.shape[1].bit_length() // 2)
-        if spare := -weights.shape[1] % size:
-            weights = functional.pad(weights, (0, spare))
-        blocks = weights.reshape(len(rows), -1, size)
-        noise = torch.empty(sum(self._counts), blocks.shape[1] + size, dtype=torch.float32, device="cpu")
-        for part, generator in zip(noise.split(self._counts), self._generators, strict=True):
-            part.exponential_(generator=generator)
-        noise = send(noise[rows + self._first].clamp_min_(1e-30), weights.device)
-        block = (blocks.sum(2) / noise[:, size:]).argmax(1)
-        within = (blocks[torch.arange(len(blocks), device=block.device), block] / noise[:, :size]).argmax(1)
-        return block * size + within
+def _block_size(vocabulary: int) -> int:
+    return 1 << (vocabulary.bit_length() // 2)

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,8 +81,8 @@ def base_of(model: Any) -> PreTrainedModel:
     return base
 
 
-def add_adapter(model: Any, settings: Mapping[str, Any], new_tokens: range) -> Any:
-    """Freeze the model and add an adapter. The rows of tokens that the model has only just got are trained too."""
+def add_adapter(model: Any, settings: Mapping[str, Any], new_tokens: range, head: Sequence[str] = ()) -> Any:
+    """Freeze the model and add an adapter. The rows of its new tokens train too, and so do the modules of a `head`."""
     defaults: dict[str, Any] = {
         "r": _DEFAULT_RANK,
         "lora_alpha": 2 * settings.get("r", _DEFAULT_RANK),
@@ -92,6 +92,12 @@ def add_adapter(model: Any, settings: Mapping[str, Any], new_tokens: range) -> A
     }
     if new_tokens and not settings.get("modules_to_save"):
         defaults["trainable_token_indices"] = _in_each_table(model, new_tokens)
+    if head:
+        settings = {
+            "task_type": "SEQ_CLS",
+            **settings,
+            "modules_to_save": [*head, *(settings.get("modules_to_save") or ())],
+        }
     try:
         return _peft().get_peft_model(model, _peft().LoraConfig(**defaults | dict(settings)))
     except (ValueError, TypeError) as error:
@@ -205,7 +211,8 @@ def merge_in_place(model: Any) -> PreTrainedModel:
     # peft warns of adapters on tied embeddings, though both sides of the tie get the same rows here.
     with warnings.catch_warnings(action="ignore"):
         plain: PreTrainedModel = model.merge_and_unload()
-    if (head := plain.get_output_embeddings()) is not None and not head.weight.equal(plain.get_input_embeddings().weight):
+    head = plain.get_output_embeddings()
+    if head is not None and not head.weight.equal(plain.get_input_embeddings().weight):
         plain.config.tie_word_embeddings = False
         separate_head_bias(plain)
     return plain

@@ -20,6 +20,7 @@ from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.blueprint import unpacked
 from lightning_llm.modeling.loading.card import Facts
 from lightning_llm.modeling.loading.exports import NOTES, add_notes, exporting, write_card
+from lightning_llm.modeling.loading.heads import head_of, saved_head
 from lightning_llm.modeling.loading.lora import base_of, has_adapter, trained_rows
 from lightning_llm.modeling.loading.merging import INDEX, save_base, save_merged, shard_name
 from lightning_llm.modeling.loading.quantization import quantization_of
@@ -75,6 +76,8 @@ def save_model(
             for path in others.glob("*.json"):
                 shutil.copyfile(path, partial / path.name)
         add_notes(partial, chat=extras.chat, chat_template_kwargs=extras.chat_template_kwargs)
+        if (head := head_of(model)) is not None:
+            add_notes(partial, head=head)
         if adapter:
             _add_base(model, partial)
         kind = {"library": "peft" if adapter else "transformers", "pipeline": _pipeline_of(model, extras)}
@@ -88,6 +91,8 @@ def _pipeline_of(model: Any, extras: Extras) -> str | None:
         return "automatic-speech-recognition"
     if model.can_generate():
         return "image-text-to-text" if extras.files else "text-generation"
+    if head_of(model) is not None:
+        return "text-classification"
     return "fill-mask" if type(base_of(model)).__name__.endswith("MaskedLM") else None
 
 
@@ -122,6 +127,13 @@ def _save_tokenizer(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path
         template = as_trained(tokenizer, extras.chat_template_kwargs, extras.has_adapted, image_token)
     # A copy, since another thread may be preparing data with the tokenizer.
     exported = copy.copy(tokenizer)
+    if (
+        head_of(model)
+        and tokenizer.pad_token is None
+        and (pad := model.config.get_text_config().pad_token_id) is not None
+    ):
+        exported = copy.deepcopy(tokenizer)
+        exported.pad_token = exported.convert_ids_to_tokens(pad)
     exported.chat_template = template
     save_tokenizer(exported, folder, model.config.model_type)
 
@@ -130,15 +142,15 @@ def _add_base(model: Any, folder: Path) -> None:
     """Add `base/`, if it is needed, to the unpublished `folder` that holds `model`'s adapter and tokenizer.
 
     transformers takes the config, the stop tokens and, in a pipeline, the tokenizer from an adapter's base model alone.
-    So an adapter that brings new tokens, stop tokens or another template names a base of its own: links to the true
-    one's weights, the tables that changed, and the rest anew.
+    So an adapter that brings new tokens, stop tokens, labels or another template names a base of its own: links to the
+    true one's weights, the tables that changed, and the rest anew.
     """
     base, settings = base_of(model), json.loads((path := folder / "adapter_config.json").read_bytes())
     source = _folder_of(str(base.name_or_path), settings.get("revision"))
-    if source is not None and not trained_rows(model) and _serves(source, base, folder):
+    if source is not None and not trained_rows(model) and not head_of(model) and _serves(source, base, folder):
         return
     shutil.copytree(folder, own := folder / "base", ignore=shutil.ignore_patterns("adapter_*", "base", NOTES))
-    if source is not None and (files := _weight_files(source)):
+    if source is not None and not _has_other_head(source, base) and (files := _weight_files(source)):
         base.config.save_pretrained(own)
         _link_weights(files, own, base, _vocabulary(source))
     else:
@@ -159,6 +171,12 @@ def _serves(source: Path, base: PreTrainedModel, adapter: Path) -> bool:
         return False
     is_same = tokenizer_digest(theirs) == tokenizer_digest(ours) and theirs.chat_template == ours.chat_template
     return is_same and not any(adapter.glob("*processor_config.json"))
+
+
+def _has_other_head(source: Path, base: PreTrainedModel) -> bool:
+    """Whether the true base's files hold a head of another size, which transformers would refuse to load."""
+    theirs, ours = saved_head(str(source), {}), head_of(base)
+    return bool(theirs and ours and len(theirs["labels"]) != len(ours["labels"]))
 
 
 def _link_weights(files: list[Path], folder: Path, base: PreTrainedModel, before: int) -> None:

@@ -15,6 +15,7 @@ from lightning_llm.data.sources.local import expand_home
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading import lora
 from lightning_llm.modeling.loading.exports import notes_of
+from lightning_llm.modeling.loading.heads import SequenceHead, fit_head, head_modules, head_settings
 from lightning_llm.modeling.loading.lora import SavedAdapter
 from lightning_llm.modeling.loading.pretrained import load_model
 from lightning_llm.modeling.loading.quantization import Quantization, dequantize, quantization_of, quantize
@@ -37,6 +38,8 @@ class ModelSource:
     token_rows: list[int] = field(default_factory=list)
     """The ids of tokens that the model has, but never learnt. Their rows train beside the adapter."""
     quantize: Quantization | None = None
+    head: SequenceHead | None = None
+    """For a model that judges sequences. One that is saved with another head, or with none, gets a new one."""
 
     def build(self, auto_class: Any, tokenizer: PreTrainedTokenizerBase | None, given: Any = None) -> PreTrainedModel:
         """The model before training. `given` is a model object to use in place of `model`."""
@@ -51,6 +54,8 @@ class ModelSource:
                 model = self._load(auto_class, source, config, None if config is None else tokenizer, options)
             else:
                 model = self._load_with(adapter, auto_class, options)
+            if self.head is not None:
+                fit_head(lora.base_of(model), self.head, tokenizer)
             new_tokens = range(0) if tokenizer is None else fit_to_tokenizer(lora.base_of(model), tokenizer)
             if tokenizer is not None and self.lora is not None and (adapter is not None or not lora.has_adapter(model)):
                 new_tokens = self._with_spare_rows(new_tokens, str(adapter.folder) if adapter else model.name_or_path)
@@ -62,7 +67,8 @@ class ModelSource:
             if self.lora is not None and not lora.has_adapter(model):
                 # An exported adapter names its base, and must find it from any working folder.
                 model.name_or_path = anchored(model.name_or_path or "")
-                model = lora.add_adapter(model, {"revision": options.get("revision")} | self.lora, new_tokens)
+                settings = {"revision": options.get("revision")} | self.lora
+                model = lora.add_adapter(model, settings, new_tokens, head_modules(model) if self.head else [])
         if self.token_rows:
             model = lora.with_trained_rows(model, [*lora.trained_rows(model), *self.token_rows])
         return model
@@ -78,11 +84,23 @@ class ModelSource:
             return load_tokenizer(adapter.base, **hub | {"revision": adapter.config.get("revision")})
         return load_tokenizer(name, **hub)
 
-    def _load(self, auto_class: Any, *arguments: Any, trained: Sequence[str] | None = None) -> PreTrainedModel:
+    def _load(
+        self,
+        auto_class: Any,
+        source: Any,
+        config: dict[str, Any] | None,
+        tokenizer: PreTrainedTokenizerBase | None,
+        options: dict[str, Any],
+        trained: Sequence[str] | None = None,
+    ) -> PreTrainedModel:
         """`trained` names the modules that a saved adapter trains whole."""
+        if self.head is not None and config is not None:
+            config = {key: value for key, value in config.items() if key != "num_labels"} | head_settings(self.head)
+        elif self.head is not None:
+            options = options | head_settings(self.head) | {"ignore_mismatched_sizes": True}
         whole = trained or (self.lora or {}).get("modules_to_save") or ()
         rounding = partial(quantize, kind=self.quantize, trained=whole) if self.quantize else None
-        model = load_model(auto_class, *arguments, quantize=rounding)  # type: ignore[misc]
+        model = load_model(auto_class, source, config, tokenizer, options, rounding)
         if self.quantize and self.lora is not None and (found := quantization_of(model)) != self.quantize:
             cause = f"it is already in {found}" if found else "it has no plain linear layers to quantise"
             raise UserError(f"quantize is {self.quantize}, but does not suit the model: {cause}. Set it to null.")
@@ -90,8 +108,13 @@ class ModelSource:
 
     def _load_with(self, adapter: SavedAdapter, auto_class: Any, options: dict[str, Any]) -> PreTrainedModel:
         """An adapter that was trained on a quantised base gets a base that is rounded in the same way."""
-        as_trained, keeps = notes_of(adapter.folder).get("quantize"), self.lora is not None
-        source = replace(self, quantize=(self.quantize if keeps else None) or as_trained)
+        notes, keeps = notes_of(adapter.folder), self.lora is not None
+        quantized = (self.quantize if keeps else None) or notes.get("quantize")
+        source = replace(self, quantize=quantized, head=notes.get("head", self.head))
+        if self.head is not None and keeps and not adapter.config.get("modules_to_save"):
+            raise UserError(
+                f"The adapter in {adapter.folder} trains no head for sequences. Start from its merged export."
+            )
         model = source._load(
             auto_class, adapter.base, None, None, options, trained=adapter.config.get("modules_to_save")
         )

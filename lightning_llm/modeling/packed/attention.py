@@ -59,6 +59,8 @@ class PackedMask:
     mixing: Mixing | None = None
     window: int | None = None
     seen: list[HeadShape] = field(default_factory=list)
+    kernel: Kernel | None = None
+    """Serves every layer in place of `kernels`, as one that keeps a cache does."""
 
 
 class Scoring(NamedTuple):
@@ -133,7 +135,7 @@ def packed_attention(
     if stands_for_gpu():
         # Its kernels drop weights without storing any, where the host's would keep every score.
         scoring = scoring._replace(dropout=0.0)
-    if kernel := mask.kernels.get((shape, dtype)):
+    if kernel := mask.kernel or mask.kernels.get((shape, dtype)):
         output = kernel(query, key, value, mask.segments, scoring)
     else:
         output = attend_by_segment(query, key, value, mask.segments, scoring)

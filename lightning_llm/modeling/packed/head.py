@@ -23,6 +23,7 @@ from lightning_llm.modeling.packed.chunked_loss import (
 )
 from lightning_llm.modeling.packed.chunked_loss_compiled import CompiledLoss, kernel_for
 from lightning_llm.modeling.packed.outputs import Loss
+from lightning_llm.modeling.packed.reverse_kl import ReverseKL
 from lightning_llm.modeling.precision import product_dtype
 from lightning_llm.modeling.transfer import send
 
@@ -91,13 +92,15 @@ def fused_log_probs(
     transform: LogitTransform,
     chunk: int | None = None,
     slopes: Tensor | None = None,
+    teaching: Teaching | None = None,
 ) -> Tensor:
     """The log-probability of each of `targets` [N] given `hidden` [N, width], in float32 or more.
 
     `slopes` [N] promises that the loss's gradient at the result is a multiple of them, which saves the second pass.
+    With `teaching` the result is minus the reverse KL from the teacher instead.
     """
     inputs = _inputs(hidden, head)
-    begin = partial(_fastest, head=head, transform=transform, chunk=chunk)
+    begin = partial(partial(ReverseKL, teaching) if teaching else _fastest, head=head, transform=transform, chunk=chunk)
     narrowed, wanted = _narrowed(hidden, head), _wanted(inputs)
     if slopes is None or not any(wanted):
         log_probs: Tensor = _LogProbs.apply(begin, narrowed, wanted, targets, *inputs)

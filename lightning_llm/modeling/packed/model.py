@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -18,6 +19,7 @@ from lightning_llm.modeling.packed.flops import Cost
 from lightning_llm.modeling.packed.forward import Runner, at_rows, feeding, narrowing
 from lightning_llm.modeling.packed.outputs import HiddenStates, LogProbs, Loss, Pass, joined
 from lightning_llm.modeling.packed.probe import probe
+from lightning_llm.modeling.packed.reverse_kl import plain_reverse_kl
 from lightning_llm.modeling.packed.segments import Row, Segments, padded_batches, share_prompts
 from lightning_llm.modeling.precision import product_dtype
 from lightning_llm.modeling.transfer import on_host, send, send_ahead
@@ -96,23 +98,30 @@ class PackedModel:
         temperature: float = 1.0,
         slopes: Tensor | None = None,
         token_type_ids: Tensor | None = None,
+        teaching: Teaching | None = None,
+        kl_slopes: Tensor | None = None,
     ) -> LogProbs:
         """The same row, label by label. `shared` counts each sequence's leading tokens that need no computing.
 
         They equal those of the last sequence before it that shares none, and none of them predicts a label.
-        `slopes`, one for each label, are as for `fused_log_probs`.
+        `slopes`, one for each label, are as for `fused_log_probs`. So are `kl_slopes`, for the `kl` from a teacher.
         """
         shared = shared if self.route.shares_prompts else ()
         found = self._pass(row, shared, token_type_ids)
         states, targets, places, aux = found.in_order()
         if (transform := self.route.transform) is None:
             values = -functional.cross_entropy(states.float() / temperature, targets, reduction="none")
-        else:
-            known = None if slopes is None else send(slopes, states.device)
-            values = head.fused_log_probs(
-                states, self._linear(states), targets, transform.at(temperature), slopes=known
-            )
-        return LogProbs(values, places + self.causal, row[3], aux)
+            kl = plain_reverse_kl(states.float(), teaching) if teaching else None
+            return LogProbs(values, places + self.causal, row[3], aux, kl)
+
+        def fused(given: Tensor | None, teaching: Teaching | None) -> Tensor:
+            known, linear = None if given is None else send(given, states.device), self._linear(states)
+            return head.fused_log_probs(states, linear, targets, transform.at(temperature), None, known, teaching)
+
+        # Where only the teacher has a say, the labels' gradient is not formed.
+        with torch.no_grad() if teaching and slopes is not None and not slopes.any() else nullcontext():
+            values = fused(slopes, None)
+        return LogProbs(values, places + self.causal, row[3], aux, -fused(kl_slopes, teaching) if teaching else None)
 
     def hidden_states(self, row: Row, shared: Sequence[int] = (), token_type_ids: Tensor | None = None) -> HiddenStates:
         """The last layer's state of every token. A token that is `shared` is computed once."""
@@ -222,9 +231,9 @@ class CausalLM(PackedModel):
     causal = True
 
     @torch.no_grad()
-    def predictions(self, row: Row, chunk: int | None = None) -> Callable[[slice], Tensor]:
+    def predictions(self, row: Row, chunk: int | None = None, shared: Sequence[int] = ()) -> Callable[[slice], Tensor]:
         """A function that gives the logits for a chunk of the row's labels, counted in their order."""
-        states = self._pass(row).in_order().states
+        states = self._pass(row, shared if self.route.shares_prompts else ()).in_order().states
         if self.route.transform is None:
             # A token that a model forbids would turn the divergence into 0 times infinity.
             return lambda rows: states[rows].float().clamp_min(-1e9)

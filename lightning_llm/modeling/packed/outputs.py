@@ -75,6 +75,8 @@ class LogProbs:
     places: Tensor
     lengths: Sequence[int]
     aux: Tensor | None
+    kl: Tensor | None = None
+    """Under a teacher: KL(model || teacher) where each label is predicted."""
 
     @cached_property
     def of_tokens(self) -> Tensor:

@@ -94,6 +94,24 @@ def share_prompts(lengths: Sequence[int], shared: Sequence[int], device: torch.d
     return Segments(list(map(len, kept)), device, shared), torch.cat(kept)
 
 
+def shared_starts(sequences: Sequence[Tensor]) -> list[int]:
+    """For `share_prompts`: the leading tokens that each sequence has in common with its trunk, short of its last.
+
+    A sequence becomes a trunk itself where it has much more in common with the next than with the present one.
+    """
+
+    def common(first: Tensor, second: Tensor) -> int:
+        size = min(len(first), len(second) - 1)
+        return int((first[:size] == second[:size]).cumprod(0).sum())
+
+    shared, trunk = [0], sequences[0]
+    for number, own in enumerate(sequences[1:], 1):
+        size, following = common(trunk, own), sequences[number + 1 : number + 2]
+        shared.append(0 if following and common(own, following[0]) > 2 * size else size)
+        trunk = trunk if shared[-1] else own
+    return shared
+
+
 def padded_batches(lengths: Sequence[int], most_padding: float = _MOST_PADDING) -> Iterator[tuple[Tensor, Tensor]]:
     """Group the sequences of a row by length. Yields indices into the row and which of them are real, both [B, L].
 

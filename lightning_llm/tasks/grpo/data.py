@@ -1,5 +1,6 @@
 """Data for reinforcement learning: prompts, and whatever the rewards need to judge an answer."""
 
+import sys
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from lightning_llm.core.descriptions import ModelInfo
 from lightning_llm.core.options import ChatDataOptions, Inputs
 from lightning_llm.data.dataset import IGNORE, Batch
 from lightning_llm.data.encoding import Columns, Encoder
-from lightning_llm.data.hashing import Ints
+from lightning_llm.data.hashing import Ints, digest
 from lightning_llm.data.planning.packing import Layout, Packer, WholeRecords
 from lightning_llm.errors import UserError
 from lightning_llm.text.chat.examples import TruncationMode
@@ -56,16 +57,18 @@ class GRPODataModule(ChatDataModule):
         self.system_prompt = system_prompt
         self._size = RolloutSize()
         self._generation_batch_size = 1
+        self._tools: list[dict[str, Any]] = []
 
     def meet(self, model: ModelInfo) -> None:
         super().meet(model)
         self._generation_batch_size = model.settings.get("generation_batch_size", self._generation_batch_size)
-        if (size := model.settings.get("rollout_size", self._size)) != self._size:
-            self._size = size
+        wanted = model.settings.get("rollout_size", self._size), model.settings.get("tools", self._tools)
+        if wanted != (self._size, self._tools):
+            self._size, self._tools = wanted
             self.forget()
 
     def make_encoder(self, training: bool) -> Encoder:
-        return PromptEncoder(self.tokenizer, self.chat_options(), self.system_prompt)
+        return PromptEncoder(self.tokenizer, self.chat_options(), self.system_prompt, self._tools)
 
     def expand(self, stored: Columns) -> Columns:
         """The prompt alone is the `identity` by which copies and held-out records are found."""
@@ -81,15 +84,25 @@ class GRPODataModule(ChatDataModule):
         return batch | {"records": [record["record"].tobytes() for record in records]}
 
     def resume_settings(self) -> dict[str, Any]:
-        return super().resume_settings() | asdict(self._size)
+        return super().resume_settings() | asdict(self._size) | {"tools": _described(self._tools)}
 
     def steps_per_batch(self) -> int:
         return self._size.num_iterations
 
     def batches_at_once(self) -> int:
-        """Those that are sampled together. Their number must be the same on every rank."""
+        """Those that are sampled together: a whole step's, or in an evaluation enough to fill the sampler once.
+
+        Their number must be the same on every rank.
+        """
+        if self.trainer is None or self.trainer.training:
+            return sys.maxsize
         most_completions = self.batch_tokens // max(self._size.max_completion_length, 1)
         return max(self._generation_batch_size // max(most_completions, self._size.num_generations), 1)
+
+
+def _described(tools: list[dict[str, Any]]) -> str:
+    """Their descriptions are part of every prompt."""
+    return ", ".join(f"{each['function']['name']} (of hash {digest(each)[:8]})" for each in tools) or "not set"
 
 
 @dataclass(frozen=True)

@@ -75,9 +75,14 @@ class PolicyLoss:
         losses = -torch.min(capped * advantages, ratio.clamp(1 - self.epsilon, self._highest) * advantages)
         kl = torch.zeros_like(policy) if reference is None else (gap := reference - policy).expm1() - gap
         losses = (losses + self.beta * kl) * mask
-        divisors: dict[str, Tensor | int] = {"grpo": lengths, "dapo": 1, "dr_grpo": self.max_completion_length}
         clipped = torch.where(advantages > 0, ratio > self._highest, (ratio < 1 - self.epsilon) & (advantages < 0))
-        return PolicyTerms((losses / divisors[self.loss_type]).sum(), kl.detach().sum(), clipped.sum())
+        return PolicyTerms((losses / self.divisors(mask)).sum(), kl.detach().sum(), clipped.sum())
+
+    def divisors(self, mask: Tensor) -> Tensor | int:
+        """What the terms of each completion's tokens are divided by, before they are summed."""
+        if self.loss_type == "grpo":
+            return mask.sum(1, keepdim=True).clamp_min(1)
+        return 1 if self.loss_type == "dapo" else self.max_completion_length
 
     def first_slopes(self, advantages: Tensor, mask: Tensor) -> Tensor | None:
         """The gradient at each log-probability while the policy is the one that sampled, if it is known beforehand."""

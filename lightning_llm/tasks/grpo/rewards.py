@@ -7,6 +7,8 @@ from fractions import Fraction
 from typing import Any
 from unicodedata import normalize
 
+from lightning_llm.errors import import_extra
+
 Completion = str | Sequence[dict[str, Any]]
 
 _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
@@ -17,6 +19,8 @@ _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _BOXED = re.compile(r"\\boxed\{([^{}]*)\}")
 _ANSWER = re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.DOTALL)
 _TAG = re.compile(r"(</?think>|</?answer>)")
+_IS_MARKED = re.compile(r"\\boxed|\\[(\[]|\$.+\$", re.DOTALL)
+_PROSE = re.compile(r"(?<![\\{A-Za-z])[A-Za-z]{4,}|[A-Za-z]{2,} [A-Za-z]{2,}|[^\W\d_A-Za-zα-ω]")
 _LONGEST_NUMBER = 100
 _FREE_SHARE = 0.8
 
@@ -30,6 +34,18 @@ def numeric_answer_reward(completions: Sequence[Completion], answer: Sequence[An
     wanted = [_wanted_number(str(value)) for value in answer]
     found = [_given_number(_text(completion)) for completion in completions]
     return [None if right is None else float(given == right) for given, right in zip(found, wanted, strict=True)]
+
+
+def math_answer_reward(completions: Sequence[Completion], answer: Sequence[Any], **_: Any) -> list[float | None]:
+    """1 if a completion's final answer is mathematically equal to the record's `answer`, else 0, by `math-verify`.
+
+    It knows formulas, sets, intervals and matrices. An `answer` in which it finds none of those gives None.
+    """
+    library = import_extra("math_verify", "math", "math_answer_reward")
+    wanted = {text: library.parse(_as_latex(text)) for text in {str(each) for each in answer if each is not None}}
+    rights = [None if each is None else wanted[str(each)] for each in answer]
+    given = zip(map(_text, completions), rights, strict=True)
+    return [float(library.verify(right, library.parse(_as_latex(text)))) if right else None for text, right in given]
 
 
 def exact_match(completions: Sequence[Completion], answer: Sequence[Any], **_: Any) -> list[float | None]:
@@ -57,6 +73,12 @@ def _said(text: str) -> str:
     """What a text says outside its reasoning, and inside its answer tags if it has any."""
     said = text.rpartition("</think>")[2].partition("<think>")[0]
     return " ".join([said, *_ANSWER.findall(said)][-1].split())
+
+
+def _as_latex(text: str) -> str:
+    """What a text concludes. Without dollar signs around a bare formula, `2\\pi` would be read as 2."""
+    said = _said(text).rpartition("####")[2].strip()
+    return said if _IS_MARKED.search(said) or _PROSE.search(said) else f"${said.rstrip('.')}$"
 
 
 def _given_number(completion: str) -> Fraction | None:

@@ -26,6 +26,16 @@ class Rollout:
     old: Tensor | None = None
     """The sampling policy's log-probabilities, for the completions that are trained on."""
     reference: Tensor | None = None
+    results: list[list[tuple[int, int]]] | None = None
+    """The stretches of each completion that tools wrote, which are not trained on."""
+    calls: int = 0
+    failures: int = 0
+
+    def own_lengths(self) -> Tensor:
+        """How many tokens of each completion the model sampled."""
+        results = self.results or [[]] * len(self.completions)
+        both = zip(self.completions, results, strict=True)
+        return torch.tensor([len(ids) - sum(stop - start for start, stop in spans) for ids, spans in both])
 
     def keep(self, start: int, old: Tensor, reference: Tensor | None) -> None:
         """The log-probabilities from token number `start` on."""
@@ -36,17 +46,19 @@ class Rollout:
         self.old, self.reference = joined(self.old, old), joined(self.reference, reference)
 
 
-def completion_batch(prompts: Sequence[Tensor], completions: Sequence[list[int]], chosen: list[int]) -> Batch:
-    """The chosen completions after their prompts, which each group shares. Their tokens are the labels.
+def completion_batch(prompts: Sequence[Tensor], rollout: Rollout, chosen: list[int]) -> Batch:
+    """The chosen completions after their prompts, which each group shares. The sampled tokens are the labels.
 
     With none chosen it is a row without labels, since every rank must run the model.
     """
-    copies = len(completions) // len(prompts)
+    copies = len(rollout.completions) // len(prompts)
     ids, labels, shared = [], [], []
     for place, number in enumerate(chosen):
-        prompt, completion = prompts[number // copies], torch.tensor(completions[number])
+        prompt, completion = prompts[number // copies], torch.tensor(rollout.completions[number])
         ids.append(torch.cat([prompt, completion]))
         labels.append(torch.cat([torch.full_like(prompt, IGNORE), completion]))
+        for start, stop in rollout.results[number] if rollout.results else ():
+            labels[-1][len(prompt) + start : len(prompt) + stop] = IGNORE
         # Each keeps the prompt's last token, which predicts its first.
         shared.append(len(prompt) - 1 if place and chosen[place - 1] // copies == number // copies else 0)
     if not chosen:

@@ -222,7 +222,7 @@ class PairEncoder(ChatEncoder):
     A pair is one target, and its prompt counts once towards its length.
     """
 
-    _wanted = ("prompt", "chosen", "rejected")
+    _wanted: tuple[str, ...] = ("prompt", "chosen", "rejected")
 
     def _read(self, record: Any) -> Sequence[Dialogue]:
         return read_pair(record, self._options.templated)

@@ -12,7 +12,7 @@ from lightning_llm.data.encoding import Dropped, Example
 from lightning_llm.data.sources.source import Source
 from lightning_llm.text.chat.conversations import DIALOGUES, Conversation, Dialogue, Tokenised, read_dialogue
 from lightning_llm.text.chat.examples import ChatEncoder, ChatOptions, refuse_images
-from lightning_llm.text.chat.messages import UnusableConversation, first_of, malformed
+from lightning_llm.text.chat.messages import Message, UnusableConversation, first_of, malformed
 from lightning_llm.text.chat.records import as_json
 from lightning_llm.text.chat.shapes.problems import known_answer
 from lightning_llm.text.fields import as_ids, folded, foreign_id, names_of, other_task, starts_as_ids
@@ -28,19 +28,28 @@ class _Prompt(NamedTuple):
     shown: Any
     """What reward functions get: messages if the record has messages, else text."""
     dropped_answer: str | None = None
+    messages: list[Message] | None = None
+    """What was rendered, unless the record was already in the model's format."""
 
 
 class PromptEncoder(ChatEncoder):
     """Examples of the prompt's ids, under `identity` since equal prompts are duplicates, and the `record` as JSON.
 
-    That holds the `prompt` for reward functions, and the record's `fields`.
+    That holds the `prompt` for reward functions, its `messages` for reward models, and the record's `fields`.
+    `tools` take the place of a record's own.
     """
 
     _wanted = ("prompt",)
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: ChatOptions, system_prompt: str | None) -> None:
-        super().__init__(tokenizer, options, system_prompt)
-        self._system_prompt = system_prompt
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        options: ChatOptions,
+        system_prompt: str | None,
+        tools: Sequence[dict[str, Any]] = (),
+    ) -> None:
+        super().__init__(tokenizer, options, system_prompt, tools)
+        self._system_prompt, self._tools = system_prompt, list(tools)
 
     def fields(self, source: Source) -> Any:
         return None
@@ -85,7 +94,8 @@ class PromptEncoder(ChatEncoder):
         if prompt.dropped_answer is not None and not any(map(_is_answer, fields)):
             fields["answer"] = prompt.dropped_answer
         fields = {str(key): value for key, value in fields.items() if key != "prompt"}
-        return [prompt.draft, Encoded(as_json({"prompt": prompt.shown, "fields": fields}), None)]
+        apart = {} if prompt.messages is prompt.shown else {"messages": prompt.messages}
+        return [prompt.draft, Encoded(as_json({"prompt": prompt.shown, "fields": fields} | apart), None)]
 
     def _example(self, *sides: Encoded) -> Example:
         prompt, record = sides
@@ -105,9 +115,9 @@ class PromptEncoder(ChatEncoder):
             raise UnusableConversation(Dropped("empty prompt"))
         if self._system_prompt is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._system_prompt})
-        ids = np.array(self._renderer.prompt_ids(Conversation(messages, conversation.tools)), np.int64)
+        ids = np.array(self._renderer.prompt_ids(Conversation(messages, self._tools or conversation.tools)), np.int64)
         draft = Encoded(ids, None, () if dropped is None else (_TURN_DROPPED,))
-        return _Prompt(draft, messages[-1]["content"] if as_text else messages, dropped)
+        return _Prompt(draft, messages[-1]["content"] if as_text else messages, dropped, messages)
 
     def _from_text(self, text: str) -> _Prompt:
         if not text.strip():

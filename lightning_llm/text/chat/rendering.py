@@ -60,8 +60,12 @@ class Renderer:
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
         """The conversation so far, up to where the assistant is to speak."""
-        (encoded,) = self.tokenizer.encode([Rendered(self._text(conversation, prompt=True)[0], [])])
+        (encoded,) = self.tokenizer.encode([Rendered(self.text(conversation, prompt=True), [])])
         return list(encoded.ids.tolist())
+
+    def text(self, conversation: Conversation, *, prompt: bool = False) -> str:
+        """For `tokenizer`, where the places of the turns do not matter."""
+        return self._text(conversation, prompt=prompt)[0]
 
     def turns_in(self, ids: NDArray[np.int64]) -> list[Span]:
         """The assistant's turns in ids that are already templated: from each header to an end token or another role."""
@@ -151,6 +155,15 @@ class Renderer:
         if gap >= 0 and self._image_token is not None and self._image_token in text[gap:limit]:
             return gap
         return limit - len(commonprefix([text[start:limit][::-1], self.template.gap[::-1]]))  # noqa: RUF071
+
+
+def without_reserved(value: Any) -> Any:
+    """For what a model or a tool wrote, which cannot be refused: U+FFFD stands for each code that is no character."""
+    if isinstance(value, dict):
+        return {without_reserved(key): without_reserved(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_reserved, value))
+    return _RESERVED.sub("\ufffd", value) if isinstance(value, str) else value
 
 
 def _escaped(value: Any, controls: re.Pattern[str]) -> Any:

@@ -161,16 +161,16 @@ class ChatTemplate:
     def _marks_in(self, text: str) -> list[str]:
         return [mark for mark in self._mark.findall(text) if mark not in ANSWER_TAGS]
 
-    def _common_start(self, first: str, second: str) -> str:
+    def common_start(self, first: str, second: str) -> str:
         """The longest start that two texts share, never ending inside a mark."""
         atoms = (re.findall(f"{self._mark.pattern}|.", text, re.DOTALL) for text in (first, second))
         return "".join(atom for atom, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*atoms, strict=False)))
 
     def _header(self, answered: str, asked: str, prompted: str) -> str:
         """The assistant's header, from what follows a question: before its answer, at the end, and in a prompt."""
-        opening = answered.rstrip(" ") if prompted == asked else self._common_start(answered, prompted)
+        opening = answered.rstrip(" ") if prompted == asked else self.common_start(answered, prompted)
         opening = opening.partition("<think>")[0]
-        own = opening.removeprefix(self._common_start(asked, opening))
+        own = opening.removeprefix(self.common_start(asked, opening))
         return own if own.strip() else opening
 
     def _ends(self, closing: str) -> list[str]:
