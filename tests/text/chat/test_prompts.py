@@ -21,7 +21,8 @@ DROPPED = {"the assistant's last turn dropped": 1}
 def read(path, **settings):
     data = GRPODataModule(path, tokenizer=BYTES, shuffle=False, **settings)
     (batch,) = data.train_dataloader()
-    return [BYTES.decode(ids) for ids in sequences_of(batch)], list(map(json.loads, batch["records"])), data.report()
+    kept = [{name: record[name] for name in ("prompt", "fields")} for record in map(json.loads, batch["records"])]
+    return [BYTES.decode(ids) for ids in sequences_of(batch)], kept, data.report()
 
 
 @pytest.mark.parametrize(
