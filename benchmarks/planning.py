@@ -5,7 +5,8 @@ import time
 import numpy as np
 
 from benchmarks._harness import Options
-from lightning_llm.data.dedup import Hashes, Ledger, Visit
+from lightning_llm.data.cleaning.ledger import Ledger, Visit
+from lightning_llm.data.dedup import Hashes
 from lightning_llm.data.planning.best_fit import WholeDocuments
 from lightning_llm.data.planning.packing import WholeRecords
 from lightning_llm.data.planning.plan import plan_window

@@ -170,5 +170,5 @@ class DataConfig(Config):
         if not isinstance(built.data, TaskDataModule):
             raise UserError(f"data is a {type(built.data).__name__}, which is no DataModule of lightning_llm.")
         if built.get("model") is not None:
-            built.data.meet(ModelInfo.of(built.model))
+            built.data.introduce(ModelInfo.of(built.model))
         return built.data

@@ -47,7 +47,7 @@ def _step(data: TaskDataModule, options: Namespace) -> dict[str, Any]:
     step, trainer = options.step, options.trainer
     pipeline, run = data.data_pipeline, Path(trainer.default_root_dir or ".").expanduser()
     start = start_in_run(pipeline, run, step) or _start_of_config(pipeline.position.chosen_step_size, trainer)
-    records = records_at(pipeline.stream(), step, start)
+    records = records_at(pipeline, step, start)
     if not options.json:
         rows = [[place_of(each), each["source"], f"{each['tokens']:,}", str(each["micro_batch"])] for each in records]
         show(Table([f"records of step {step:,}", "source", data.unit, "micro-batch"], "llrr", rows))

@@ -15,13 +15,14 @@ class ModelInfo(NamedTuple):
     """Loads the model's own, which data that has another never needs."""
     settings: Mapping[str, Any]
     """The module's `settings_for_data`."""
+    max_tokens: int | None = None
 
     @classmethod
     def of(cls, module: Any) -> "ModelInfo":
         settings = dict(module.settings_for_data()) if hasattr(module, "settings_for_data") else {}
         # The manual lets a speech module of the user's say this with an attribute.
         settings["ctc_subsampling"] = getattr(module, "ctc_subsampling", None)
-        return cls(lambda: _tokenizer_of(module), settings)
+        return cls(lambda: _tokenizer_of(module), settings, getattr(module, "max_tokens", None))
 
 
 class DataInfo(NamedTuple):

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.core.module.schedules import ScheduleName
+from lightning_llm.data.options import Dedup
 from lightning_llm.data.skipping import SkipOption
 from lightning_llm.data.sources.memory import InMemory
 from lightning_llm.data.sources.source import Source
@@ -57,6 +58,7 @@ class SharedDataOptions(TypedDict, total=False):
     skip: SkipOption
     columns: dict[str, str | None] | None
     transform: str | Callable[[Any], Any] | None
+    allow_mix_change: bool
     batches_per_step: int | None
     seed: int
     shuffle: bool
@@ -71,11 +73,14 @@ class SharedDataOptions(TypedDict, total=False):
 class TextOptions(SharedDataOptions, total=False):
     tokenizer: TokenizerChoice
     batch_tokens: int | None
+    dedup_threshold: float
+    decontaminate: Inputs | None
+    decontaminate_words: int
 
 
 class DataOptions(TextOptions, total=False):
     max_length: int
-    dedup: bool
+    dedup: Dedup
 
 
 class ChatDataOptions(DataOptions, total=False):

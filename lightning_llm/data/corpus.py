@@ -1,10 +1,8 @@
 """A corpus: sources as a series of windows of the records that are kept."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,70 +11,31 @@ import numpy as np
 from lightning_llm.console import say
 from lightning_llm.data.cache.building import folder_of
 from lightning_llm.data.cache.eviction import NoRoom
-from lightning_llm.data.cache.folder import Cache
 from lightning_llm.data.cache.prepare import Preparer
 from lightning_llm.data.cache.sizing import cache_needed
-from lightning_llm.data.dedup import Hashes, Ledger, LedgerIncomplete
+from lightning_llm.data.cleaning.ledger import Ledger, LedgerIncomplete
+from lightning_llm.data.cleaning.screen import Screen
 from lightning_llm.data.encoding import Encoder, JoinsRecords, RefersToFiles
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.holdout import HeldOut, Pool
-from lightning_llm.data.planning.cursor import WindowStart
+from lightning_llm.data.options import CorpusOptions as CorpusOptions
+from lightning_llm.data.planning.backlog import Backlog, Outlook
+from lightning_llm.data.planning.cursor import WindowStart, first_cursor
 from lightning_llm.data.planning.epochs import EachOnce, Mix, Stretch
 from lightning_llm.data.planning.ordering import Ordering, OrderSettings
 from lightning_llm.data.planning.shards import Listing
+from lightning_llm.data.planning.stages import Stage
 from lightning_llm.data.planning.window import Window
-from lightning_llm.data.selection import Selector
-from lightning_llm.data.sizes import format_size, parse_size
+from lightning_llm.data.selection import Pair, Selector
+from lightning_llm.data.sizes import format_size
 from lightning_llm.data.sources.files import extent_of, name_in_run
 from lightning_llm.data.sources.listing import DATA_FILES, Finder, Listed, join_single_files, list_sources
 from lightning_llm.data.sources.source import Sources, as_sources, is_mixed, is_remote, reading_of
 from lightning_llm.data.stats import DataStats, add_up, describe, total
-from lightning_llm.errors import UserError, require_positive, require_share
+from lightning_llm.errors import UserError
 
 # Below this, preparing a window from local files takes less time than starting a process to do it.
 _WORTH_A_PROCESS = 8_000_000
-_SMALLEST_SHARD = 256
-_BYTES_FOR_A_TOKEN_OF_A_CHUNK = 32
-
-
-@dataclass(frozen=True)
-class CorpusOptions:
-    """The settings that all tasks share. `TaskDataModule` explains each."""
-
-    seed: int
-    shuffle: bool
-    dedup: bool
-    window_size: int
-    cache_dir: str | os.PathLike[str] | None
-    max_bad_fraction: float
-    val_size: int | None = None
-    cache_limit: int | None = field(default=None, kw_only=True)
-    shuffle_buffer: int | None = field(default=None, kw_only=True)
-
-    @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "CorpusOptions":
-        """The options among a public constructor's arguments, which give sizes as people write them."""
-        given = {each.name: arguments.get(each.name) for each in fields(cls)}
-        sized = "window_size", "cache_limit", "shuffle_buffer"
-        sizes = {name: parse_size(name, arguments[name]) for name in sized if arguments[name] is not None}
-        settings: dict[str, Any] = given | sizes | {"val_size": given["val_size"] or None}
-        return cls(**settings)
-
-    def __post_init__(self) -> None:
-        require_positive(val_size=self.val_size)
-        require_share(max_bad_fraction=self.max_bad_fraction)
-
-    def cache(self) -> Cache:
-        return Cache(self.cache_dir, self.cache_limit)
-
-    def for_ordering(self, encoder: Encoder) -> OrderSettings:
-        # Each shard ends with a short chunk, so it should hold several.
-        smallest = _BYTES_FOR_A_TOKEN_OF_A_CHUNK * encoder.room if isinstance(encoder, JoinsRecords) else 0
-        sizes = self.window_size, self.shuffle_buffer, self.cache_limit
-        return OrderSettings(self.seed, self.shuffle, *sizes, self.val_size is not None, max(smallest, _SMALLEST_SHARD))
-
-    def for_evaluation(self) -> "CorpusOptions":
-        return replace(self, shuffle=False, dedup=False, val_size=None, shuffle_buffer=self.window_size)
 
 
 class OpenWindow(NamedTuple):
@@ -87,13 +46,16 @@ class OpenWindow(NamedTuple):
     """Each source's counts for the epoch so far, this window included."""
     share: tuple[float, float]
     """How much of the epoch is done when the window begins and when it ends."""
+    outlook: Outlook
+    pairs: Sequence[Pair]
+    """Some of the records that were dropped as near copies."""
 
 
 class Corpus:
     """Reads nothing until a window is opened.
 
     What later windows must know of earlier ones, the ledger and the held-out records, goes into `state_folder`.
-    A corpus of one window writes nothing there.
+    A corpus of one window writes there only when it is told to `remember`. `stages` are those since the run's first.
     """
 
     def __init__(
@@ -103,16 +65,33 @@ class Corpus:
         options: CorpusOptions,
         state_folder: Path,
         ordering: Callable[[Listing, OrderSettings], Ordering] = Ordering,
+        screen: Screen | None = None,
+        stages: Sequence[Stage] = (),
     ) -> None:
+        if screen and screen.signs and isinstance(encoder, RefersToFiles):
+            raise UserError(
+                "dedup is near, which compares text alone, but these records have images or audio. Set it to true."
+            )
         self.options = options
         self.state_folder = state_folder
-        self.preparer = Preparer(encoder, options.cache())
-        self._listing = join_single_files(listing)
-        self.ordering = ordering(self._listing, options.for_ordering(encoder))
+        self.preparer = Preparer(encoder, options.cache(), screen)
+        self.listing = join_single_files(listing)
+        self.ordering = ordering(self.listing, options.for_ordering(encoder))
+        if stages:
+            self.ordering = self.ordering.with_shards(stages[-1].shards(self.listing))
+        self._backlog = stages[-1].backlog if stages else None
+        self.beginning = first_cursor(stages[-1] if stages else None).start
+        """The first window of the run, or the first since its mix changed."""
+        self._branches = [(stage.backlog.ledger_entries, stage.branch) for stage in stages if stage.backlog]
+        self.inherited_held_out = self._backlog.held_out if self._backlog else ""
+        """The file of the records that were held out before the mix changed."""
         self.shards = self.ordering.shards
         mixed = any(is_mixed(entry.source) for entry in listing)
         self.epochs: Mix | EachOnce = (Mix if mixed else EachOnce)(self.ordering)
-        self.is_one_window = not mixed and round(sum(shard.size for shard in self.shards)) <= options.window_size
+        is_small = round(sum(shard.size for shard in self.shards)) <= options.window_size
+        self.is_one_window = is_small and not mixed and not stages
+        self._lone_ledger: Ledger | None = None
+        self._extents: dict[int, list[int]] = {}
         self._room_checked = False
         self.room_for_others = 0
         """The bytes that validation data takes of the cache while this corpus is in use."""
@@ -122,27 +101,34 @@ class Corpus:
 
     @classmethod
     def of(
-        cls, sources: Sources, encoder: Encoder, options: CorpusOptions, state_folder: Path, finder: Finder = DATA_FILES
+        cls,
+        sources: Sources,
+        encoder: Encoder,
+        options: CorpusOptions,
+        state_folder: Path,
+        finder: Finder = DATA_FILES,
+        screen: Screen | None = None,
     ) -> "Corpus":
-        return cls(list_sources(as_sources(sources), options.cache(), {}, finder), encoder, options, state_folder)
+        listing = list_sources(as_sources(sources), options.cache(), {}, finder)
+        return cls(listing, encoder, options, state_folder, screen=screen)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "held_out"}
+        return {name: value for name, value in vars(self).items() if name != "held_out"} | {"_lone_ledger": None}
 
     @cached_property
     def listing_digest(self) -> str:
         """A digest of what the order of the data depends on. Moving the files does not change it."""
-        listing = self._listing
+        listing = self.listing
         return digest([(reading_of(s), [(name_in_run(f), extent_of(f)) for f in files]) for s, _, files in listing])
 
     @property
-    def mix(self) -> dict[str, list[float | None]]:
-        mixed = [entry.source for entry in self._listing] if isinstance(self.epochs, Mix) else []
+    def mix(self) -> dict[str, list[Any]]:
+        mixed = [entry.source for entry in self.listing] if isinstance(self.epochs, Mix) else []
         return {name: [getattr(source, name) for source in mixed] for name in ("weight", "quota")}
 
     def version_digest(self) -> str:
         """Changes whenever a file is written to."""
-        return digest([file.stamp for entry in self._listing for file in entry.files])
+        return digest([file.stamp for entry in self.listing for file in entry.files])
 
     def is_worth_prefetching(self) -> bool:
         stored = min(self.options.window_size, sum(shard.size for shard in self.shards))
@@ -151,7 +137,7 @@ class Corpus:
     @cached_property
     def folders(self) -> str:
         """A digest of where the files lie, if records name other files. They do so by a path that ends with a move."""
-        files = (file for entry in self._listing for file in entry.files)
+        files = (file for entry in self.listing for file in entry.files)
         folders = set(map(folder_of, files)) if isinstance(self.preparer.encoder, RefersToFiles) else set()
         return digest(sorted(folders))[:16] if any(folders) else ""
 
@@ -159,46 +145,73 @@ class Corpus:
     def held_out(self) -> HeldOut | None:
         if self.options.val_size is None:
             return None
-        encoder = self.preparer.encoder
-        path = self.state_folder / f"held_out{self.folders and '-' + self.folders}.arrow"
-        if (held_out := HeldOut.load(path, encoder.key)) is None:
+        encoder, path = self.preparer.encoder, self.state_folder / self._held_out_name
+        if (held_out := HeldOut.load(path, None if self.inherited_held_out else encoder.key)) is None:
+            if self.inherited_held_out:
+                raise self._lost("held-out records")
             with self._explaining_room():
                 room = encoder.room if isinstance(encoder, JoinsRecords) else None
                 first_window, openings = self.epochs.sample()
-                trained = Hashes.join(shard.hashes for shard in self.preparer.open(first_window))
-                candidates = self._candidates(openings, bool(len(trained)))
-                held_out = HeldOut.choose(candidates, self.options.val_size, self.ordering.draw, room, trained)
+                early = self.preparer.open(first_window)
+                pools, draw = self._candidates(openings, any(map(len, early))), self.ordering.draw
+                held_out = HeldOut.choose(pools, self.options.val_size, draw, room, early, self.options.matcher)
             if not self.is_one_window:
                 held_out.save(path, encoder.key)
         return held_out
 
     def open(self, start: WindowStart) -> OpenWindow:
         ledger = self._ledger(start)
-        is_first = self.options.val_size is not None and (start.epoch, start.window) == (0, 0)
+        backlog = self._backlog if self._backlog and self._backlog.epoch == start.epoch else None
+        is_first = self.options.val_size is not None and (start.epoch, start.window) == (0, 0) and not backlog
         is_early = is_first and bool(self.epochs.sample().trained)
-        selector = Selector(self.preparer, ledger, lambda: None if is_early else self.held_out)
+        selector = Selector(self.preparer, ledger, lambda: None if is_early else self.held_out, self.options.matcher)
         with self._explaining_room():
-            window, counted, done, places = self.epochs.take(start, selector)
-        window.holds = selector.holds
-        by_source = add_up(start.tallies, counted)
+            window, counted, done, lanes, places, due, carried = self.epochs.take(start, selector, backlog)
+        window.holds, by_source = selector.holds, add_up(start.tallies, counted)
+        self._extents |= selector.extents
         total(by_source).require_few_malformed(self.options.max_bad_fraction)
-        entries = 0
-        if ledger is not None and not self.is_one_window:
-            ledger.save()
-            entries = ledger.count
-        if done < 1:
-            following = WindowStart(start.epoch, start.window + 1, entries, by_source, done, places)
-        else:
-            self._require_records(total(by_source))
-            following = WindowStart(start.epoch + 1, 0, entries)
-        return OpenWindow(window, following, by_source, (start.done, done))
+        if self.is_one_window:
+            self._lone_ledger = self._lone_ledger or ledger
+        elif ledger is not None:
+            ledger.save(self.state_folder)
+        entries, tokens = (
+            0 if self.is_one_window or not ledger else ledger.count,
+            start.tokens + int(window.lengths.sum()),
+        )
+        following = WindowStart(start.epoch, start.window + 1, entries, by_source, done, places, tokens, due, carried)
+        outlook = Outlook(self._empty_backlog(following), lanes, self._extents, self.shards)
+        if done >= 1:
+            if backlog is None and not any(start.carried):
+                self._require_records(total(by_source))
+            following = WindowStart(start.epoch + 1, 0, entries, tokens=tokens, carried=carried)
+        return OpenWindow(window, following, by_source, (start.done, done), outlook, selector.pairs)
 
     def epoch(self) -> Iterator[OpenWindow]:
-        """The windows of the first epoch."""
-        start = WindowStart()
-        while start.epoch == 0:
+        """The windows from the `beginning` to the end of that epoch."""
+        start = first = self.beginning
+        while start.epoch == first.epoch:
             yield (opened := self.open(start))
             start = opened.following
+
+    def remember(self) -> None:
+        """For a checkpoint: write what a corpus of one window keeps in memory. A change of its mix will need it."""
+        if self.is_one_window and self._lone_ledger is not None:
+            self._lone_ledger.save(self.state_folder)
+        held_out, path = vars(self).get("held_out"), self.state_folder / self._held_out_name
+        if self.is_one_window and held_out is not None and not path.exists():
+            held_out.save(path, self.preparer.encoder.key)
+
+    @property
+    def _held_out_name(self) -> str:
+        return self.inherited_held_out or f"held_out{self.folders and '-' + self.folders}.arrow"
+
+    def _empty_backlog(self, start: WindowStart) -> Backlog:
+        encoder = self.preparer.encoder
+        entries = self._lone_ledger.count if self._lone_ledger else start.ledger_entries
+        room = encoder.room if isinstance(encoder, JoinsRecords) else 1
+        return Backlog(
+            start.epoch, start.window, start.done, start.tokens, entries, self._held_out_name, room, frozenset()
+        )
 
     @contextmanager
     def _explaining_room(self) -> Iterator[None]:
@@ -239,18 +252,28 @@ class Corpus:
     def _ledger(self, start: WindowStart) -> Ledger | None:
         if not self.options.dedup:
             return None
+        folder = None if self.is_one_window else self.state_folder
+        read = partial(Ledger, folder, start.ledger_entries, self.options.matcher, self._branches)
         try:
-            return Ledger(self.state_folder, start.ledger_entries)
+            return read()
         except LedgerIncomplete:
+            if self._backlog and start.ledger_entries == self._backlog.ledger_entries:
+                raise self._lost("hashes of the documents seen so far") from None
             say(f"The hashes of the documents seen so far are not in {self.state_folder}. Reading those again.")
-            replay = WindowStart()
+            replay = self.beginning
             while replay.ledger_entries < start.ledger_entries:
                 replay = self.open(replay).following
-            return Ledger(self.state_folder, start.ledger_entries)
+            return read()
+
+    def _lost(self, what: str) -> UserError:
+        return UserError(
+            f"The {what} are not in {self.state_folder}, and cannot be found again with another mix. Put that folder "
+            "back, or resume a checkpoint from before the change with the mix that it had, which writes them anew."
+        )
 
     def _require_records(self, stats: DataStats) -> None:
         if stats.records_kept == 0:
-            paths = ", ".join(str(entry.source) for entry in self._listing[:3])
+            paths = ", ".join(str(entry.source) for entry in self.listing[:3])
             first = next((f" The first is {places[0]}" for places in stats.examples.values()), "")
             why = f"all were dropped ({describe(stats.dropped)}).{first}" if stats.dropped else "it is empty."
             raise UserError(f"No record of {paths} is left to use: {why}")

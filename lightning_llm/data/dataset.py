@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from lightning_llm.data.corpus import Corpus, CorpusOptions
+from lightning_llm.data.cleaning.screen import Screen
+from lightning_llm.data.corpus import Corpus
 from lightning_llm.data.encoding import Encoder
+from lightning_llm.data.options import CorpusOptions
 from lightning_llm.data.planning.cursor import Cursor, WindowStart
 from lightning_llm.data.planning.packing import Packer
 from lightning_llm.data.sources.listing import DATA_FILES, Finder
@@ -51,6 +53,7 @@ class PlannedDataset(IterableDataset[Batch]):
         rank: int,
         world_size: int,
         finder: Finder = DATA_FILES,
+        screen: Screen | None = None,
     ) -> None:
         require_positive(world_size=world_size, batches_per_step=batches_per_step)
         if not 0 <= rank < world_size:
@@ -59,7 +62,7 @@ class PlannedDataset(IterableDataset[Batch]):
         self._batches_per_step = batches_per_step or world_size
         self._packer, self._collate = packer, collate
         self._scratch = scratch_folder(self)
-        self._corpus = Corpus.of(sources, encoder, options, self._scratch, finder)
+        self._corpus = Corpus.of(sources, encoder, options, self._scratch, finder, screen)
         # In shared memory, so that persistent workers see a new epoch.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 

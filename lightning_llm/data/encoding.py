@@ -80,6 +80,14 @@ class EncodesShards(_Reads, Protocol):
         """Any number of outcomes from all of a shard's values, each with the number of the value that it begins in."""
 
 
+@runtime_checkable
+class EncodesInThreads(EncodesRecords, Protocol):
+    """An encoder that spends much of its time outside the interpreter, while the next records can be read."""
+
+    @property
+    def is_thread_safe(self) -> bool: ...
+
+
 Encoder = EncodesRecords | EncodesShards
 """Turns records into examples. It is pickled for the process that prepares the next window."""
 

@@ -1,5 +1,6 @@
 """Digests, seeds and shuffles that are the same on every machine and in every version of NumPy."""
 
+import gc
 import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,17 @@ def digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
 
+def parse_large(text: str) -> Any:
+    """JSON such as a tokenizer's, whose many small lists would set off a collection of all that torch has imported."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        return orjson.loads(text)
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def tokenizer_digest(tokenizer: "PreTrainedTokenizerBase") -> str:
     """A hash of all that decides ids. The name, the chat template, truncation and padding have no part in it."""
     content: dict[str, Any] = {
@@ -33,7 +45,7 @@ def tokenizer_digest(tokenizer: "PreTrainedTokenizerBase") -> str:
         "frame": [tokenizer.encode("a"), tokenizer.encode("a", "b")],
     }
     if tokenizer.is_fast:
-        spec = orjson.loads(tokenizer.backend_tokenizer.to_str())
+        spec = parse_large(tokenizer.backend_tokenizer.to_str())
         content |= {part: spec[part] for part in ("added_tokens", "normalizer", "pre_tokenizer", "model")}
     else:
         content |= {

@@ -7,8 +7,11 @@ import numpy as np
 import orjson
 
 from lightning_llm.data.cache.prepared import PreparedShard, ShardBuilder, read_table, write_table
+from lightning_llm.data.cleaning.ledger import Partner
+from lightning_llm.data.cleaning.minhash import Matcher
 from lightning_llm.data.dedup import Hashes
 from lightning_llm.data.encoding import Example
+from lightning_llm.data.formats import place
 from lightning_llm.data.hashing import Ints
 from lightning_llm.errors import UserError
 
@@ -41,33 +44,51 @@ class HeldOut:
         stays = (found < 0) | np.isin(own, self._divided)
         return rows[stays], np.where(found < 0, 0, np.minimum(self.shard.lengths[own], shard.lengths[rows]))[stays]
 
+    def near_copies(self, matcher: Matcher, shard: PreparedShard, rows: Ints, most: int) -> tuple[Ints, list[Partner]]:
+        """Those among `rows`, and the partners of the first `most`."""
+        own, similarity = matcher.between(shard.signatures[rows], self.shard.signatures)
+        first = zip(own[own >= 0][:most].tolist(), similarity[own >= 0][:most].tolist(), strict=True)
+        return rows[own >= 0], [Partner(place(*self.shard.origin(row)), alike, None, row) for row, alike in first]
+
     def save(self, path: Path, encoder_key: str) -> None:
         counts = {label: len(rows) for label, rows in self.rows.items()}
         about = {"names": self.shard.names, "counts": counts, "divided": self._divided, "encoder": encoder_key}
         write_table(path, self.shard.table.replace_schema_metadata({"held_out": orjson.dumps(about)}))
 
     @classmethod
-    def load(cls, path: Path, encoder_key: str) -> "HeldOut | None":
-        """Nothing if they were encoded in another way. Choosing again then finds the same records."""
+    def load(cls, path: Path, encoder_key: str | None) -> "HeldOut | None":
+        """Nothing if they were encoded in another way than that of the key. Choosing again finds the same records."""
         if (table := read_table(path)) is None:
             return None
         about = orjson.loads(table.schema.metadata[b"held_out"])
-        if about.get("encoder", encoder_key) != encoder_key:
+        if encoder_key not in (None, about.get("encoder", encoder_key)):
             return None
         return cls(PreparedShard(table, about["names"]), about["counts"], about.get("divided", []))
 
     @classmethod
-    def choose(cls, windows: Iterable[Pool], count: int, draw: Draw, room: int | None, trained: Hashes) -> "HeldOut":
-        """`count` distinct records that are not among the `trained`, from as few of the first windows as it takes.
+    def choose(
+        cls,
+        windows: Iterable[Pool],
+        count: int,
+        draw: Draw,
+        room: int | None,
+        early: Sequence[PreparedShard],
+        matcher: Matcher | None,
+    ) -> "HeldOut":
+        """`count` distinct records that are not in the `early` shards, from as few of the first windows as it takes.
 
         Where records are documents that are joined into chunks of `room` tokens, it is those of `count` chunks.
         """
         pool: list[tuple[str, PreparedShard]] = []
+        trained = Hashes.join(shard.hashes for shard in early)
         trained, available = trained[trained.first_copies()], 0
         for window in windows:
             pool += window
             hashes = Hashes.join(shard.hashes for _, shard in pool)
             distinct = hashes.first_copies()
+            if matcher is not None:
+                signatures = np.concatenate([shard.signatures for shard in (*early, *(each for _, each in pool))])
+                distinct = distinct[matcher.among(signatures).partner[len(signatures) - len(hashes) :][distinct] < 0]
             drawn = draw(hashes, distinct[trained.find(hashes[distinct]) < 0])
             lengths = np.concatenate([shard.lengths for _, shard in pool])
             if room is None:
@@ -106,6 +127,8 @@ class HeldOut:
                 divided.append(number)
             file, known = names.setdefault(name, len(names)), shard.hashes[np.array([row])]
             builder.keep(Example(columns, length, shard.targets[row]), file, position, known)
+            if len(shard.signatures):
+                builder.sign(shard.signatures[row])
         counts = {label: len(records) for label, records in by_label.items()}
         return cls(PreparedShard(builder.table(), list(names)), counts, divided)
 

@@ -1,4 +1,4 @@
-"""How version 1 of the ordering cut, shuffled, packed and held out its data.
+"""How earlier versions of the ordering cut, shuffled, packed and held out their data.
 
 A checkpoint's cursor counts those windows and steps, and its model has never seen the records that were held out then.
 So a run that began that way goes on that way.
@@ -19,7 +19,14 @@ from lightning_llm.data.planning.plan import Plan, fill_last_step
 from lightning_llm.data.planning.shards import Listing, Shard, cut_into_shards
 
 
-class FileByFile(Ordering):
+class PassesTogether(Ordering):
+    """A window of a mix shuffled all its passes over a source together, and each epoch began every source anew."""
+
+    version = 2
+    keeps_passes_apart = False
+
+
+class FileByFile(PassesTogether):
     """A window was eight shards, a file's shards stayed together, and each window ended with small steps."""
 
     version = 1
@@ -61,7 +68,7 @@ class FileByFile(Ordering):
     def draw(self, hashes: Hashes, rows: Ints) -> Ints:
         return rows[np.argsort(scramble(hashes.high[rows], derive_seed(self.settings.seed, "held out")), kind="stable")]
 
-    def plan(self, layout: Layout, batches_per_step: int, seed: int | None, is_last: bool) -> Plan:
+    def plan(self, layout: Layout, batches_per_step: int, seed: int | None, is_last: bool, rounds: Ints | None) -> Plan:
         batches = np.stack([layout.edges[:-1], layout.edges[1:]], axis=1)
         batches = fill_last_step(batches[permutation(len(batches), seed, "batches")], batches_per_step)
         return Plan.of(layout, batches.reshape(-1, batches_per_step, 2), np.empty(0, np.int64))
@@ -81,7 +88,7 @@ class FileByFile(Ordering):
 
 
 def ordering_of(version: int) -> type[Ordering]:
-    return FileByFile if version == FileByFile.version else Ordering
+    return {each.version: each for each in (PassesTogether, FileByFile)}.get(version, Ordering)
 
 
 def packer_of(version: int, packer: Packer) -> Packer:

@@ -13,10 +13,12 @@ from lightning_llm.data.corpus import Corpus, OpenWindow
 from lightning_llm.data.encoding import Columns
 from lightning_llm.data.formats import place
 from lightning_llm.data.hashing import derive_seed
+from lightning_llm.data.planning.backlog import Backlog, tokens_after
 from lightning_llm.data.planning.cursor import Cursor, WindowStart
 from lightning_llm.data.planning.leftovers import Leftovers
 from lightning_llm.data.planning.packing import Packer
 from lightning_llm.data.planning.plan import Plan, plan_window, slots_of_rank
+from lightning_llm.data.planning.rounds import pack_in_rounds
 from lightning_llm.data.planning.window import Window
 from lightning_llm.data.prefetch import Background, Unsendable
 from lightning_llm.data.skipping import Skipper
@@ -122,6 +124,14 @@ class _Planned(NamedTuple):
     share: tuple[float, float]
     """How much of the epoch is done before its steps and after them."""
 
+    def backlog(self, steps: int, done: float) -> Callable[[], Backlog]:
+        """Works out the backlog after so many of its steps. Only a checkpoint needs it."""
+        assert self.plan is not None
+        return partial(self.opened.outlook.backlog, self.window.provenance, self.plan, steps, done)
+
+    def next_epoch(self, start: WindowStart) -> Cursor:
+        return Cursor(start, backlog=partial(self.opened.outlook.of_next_epoch, start.tokens, start.carried))
+
 
 class Stream:
     """Every rank computes the same plans and takes its own slots of them, so ranks exchange nothing."""
@@ -150,6 +160,9 @@ class Stream:
         planned = self._first_with_steps(cursor.start, self._leftovers_at(cursor, batches_per_step), batches_per_step)
         if cursor.step_in_window and planned.window.digest != cursor.window_digest:
             raise UserError("The content of train changed after the checkpoint. Put it back, or start a new run.")
+        if planned.plan is None and (self.last_epoch is None or epoch < self.last_epoch):
+            # All that a change of the mix has left for this epoch were copies.
+            yield from self.steps(planned.next_epoch(planned.opened.following), batches_per_step, rank, world, taken)
         while (plan := planned.plan) is not None:
             window, seed = planned.window, self._seed_of(planned.start)
             for turn in range(cursor.step_in_window, len(plan) * self.repeats):
@@ -171,9 +184,13 @@ class Stream:
         after = Cursor(planned.start, turn + 1, before.step_in_epoch + 1, planned.window.digest, planned.leftovers)
         done = self._epochs_done(after, planned.share, len(plan) * self.repeats)
         if after.step_in_epoch == self.steps_an_epoch:
-            after = Cursor(WindowStart(epoch + 1, ledger_entries=planned.opened.following.ledger_entries))
+            following = planned.opened.following
+            tokens = following.tokens - tokens_after(planned.window.provenance, plan, index + 1)
+            after = planned.next_epoch(WindowStart(epoch + 1, ledger_entries=following.ledger_entries, tokens=tokens))
         elif after.step_in_window == len(plan) * self.repeats:
             after, planned = self._leave_window(after, planned, plan.batches.shape[1])
+        else:
+            after = replace(after, backlog=planned.backlog(index + 1, done - epoch))
         done = done if after.start.epoch == epoch else epoch + 1
         targets, tokens = int(plan.targets[index].sum()), int(plan.tokens[index].sum())
         all_counted = planned.opened.following.epoch != epoch
@@ -190,8 +207,9 @@ class Stream:
         if planned.opened.following.epoch == cursor.start.epoch:
             planned = self._first_with_steps(planned.opened.following, planned.passed_on, batches_per_step)
             if planned.plan is not None:
-                return Cursor(planned.start, 0, cursor.step_in_epoch, leftovers=planned.leftovers), planned
-        return Cursor(planned.opened.following), planned
+                backlog = planned.backlog(0, planned.share[0])
+                return Cursor(planned.start, 0, cursor.step_in_epoch, "", planned.leftovers, backlog), planned
+        return planned.next_epoch(planned.opened.following), planned
 
     def _should_prefetch(self, start: WindowStart) -> bool:
         """A window that a cut epoch never reaches would leave wrong entries in the ledger."""
@@ -218,12 +236,12 @@ class Stream:
         return opened
 
     def _planned(self, start: WindowStart, opened: OpenWindow, leftovers: Leftovers | None, step_size: int) -> _Planned:
-        window = opened.window if leftovers is None else opened.window.after(leftovers.selections())
+        window = opened.window if leftovers is None else opened.window.after(leftovers.selections(), leftovers.rounds)
         if len(window) == 0:
             return _Planned(start, leftovers, opened, window, None, None, opened.share)
         seed = self._seed_of(start) if self.corpus.options.shuffle else None
-        layout = self.packer.pack(window.lengths, window.targets, seed)
-        plan = self.corpus.ordering.plan(layout, step_size, seed, opened.following.epoch != start.epoch)
+        layout, rounds = pack_in_rounds(self.packer, window, seed)
+        plan = self.corpus.ordering.plan(layout, step_size, seed, opened.following.epoch != start.epoch, rounds)
         begin, end = opened.share[0] if leftovers is None else leftovers.done, opened.share[1]
         end -= (end - begin) * (1 - int(plan.tokens.sum()) / int((layout.stops - layout.starts).sum()))
         passed_on = Leftovers.of(window, plan, end, self.corpus.folders)
@@ -235,7 +253,13 @@ class Stream:
             return cursor.leftovers
         say("The files have moved, so the records that the checkpoint holds are looked up again.")
         epoch, leftovers = cursor.start.epoch, None
-        start = WindowStart(epoch, ledger_entries=cursor.start.ledger_entries if epoch else 0)
+        if (start := self.corpus.beginning).epoch != epoch:
+            tokens = cursor.start.tokens - sum(
+                own.tokens + own.repeated_tokens for own in cursor.start.tallies.values()
+            )
+            start = WindowStart(
+                epoch, ledger_entries=cursor.start.ledger_entries, tokens=tokens, carried=cursor.start.carried
+            )
         while start.window < cursor.start.window:
             opened = self._on_every_rank(partial(self.corpus.open, start))
             start, leftovers = opened.following, self._planned(start, opened, leftovers, batches_per_step).passed_on

@@ -1,7 +1,8 @@
 """Threads that neither Ctrl-C nor the program's end waits for, as both do for those of a `ThreadPoolExecutor`."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from typing import TypeVar
@@ -36,3 +37,17 @@ def map_in_threads(work: Callable[[T], R], items: Sequence[T], at_once: int) -> 
         running.add(outcomes[-1])
     wait(running)
     return [outcome.result() for outcome in outcomes]
+
+
+def map_ahead(work: Callable[[T], R], items: Iterable[T], at_once: int) -> Iterator[R]:
+    """A lazy `map` that works on the next items in threads, while the caller makes more items and uses the results."""
+    running: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            running.append(in_thread(partial(work, item)))
+            if len(running) > at_once:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        wait(running)

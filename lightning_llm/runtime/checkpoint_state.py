@@ -24,7 +24,9 @@ def module_state(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return state
 
 
-def require_same_settings(saved: Mapping[str, Any], now: Mapping[str, Any], opaque: tuple[str, ...] = ()) -> None:
+def require_same_settings(
+    saved: Mapping[str, Any], now: Mapping[str, Any], opaque: tuple[str, ...] = (), advice: str = ""
+) -> None:
     """Refuse a resume by the names of the settings that changed. `opaque` ones are named without their values."""
     changes = [
         f"{name} has changed" if name in opaque else f"{name} was {saved[name]} and is now {value}"
@@ -34,7 +36,7 @@ def require_same_settings(saved: Mapping[str, Any], now: Mapping[str, Any], opaq
     if changes:
         raise UserError(
             f"This run cannot resume from its checkpoint: {'; '.join(changes)}. "
-            "Change that back, or start a new run in another trainer.default_root_dir."
+            f"Change that back, or start a new run in another trainer.default_root_dir.{advice}"
         )
 
 

@@ -18,6 +18,7 @@ from lightning_llm.core.options import Inputs, TextOptions, TokenizerChoice
 from lightning_llm.data.dataset import IGNORE, Batch
 from lightning_llm.data.encoding import Columns, Dropped, Encoder
 from lightning_llm.data.hashing import derive_seed
+from lightning_llm.data.options import Dedup
 from lightning_llm.errors import UserError
 from lightning_llm.tasks.migrations import ChunksFirst
 from lightning_llm.text.chunks import ChunkEncoder
@@ -35,7 +36,7 @@ class MLMDataModule(TaskDataModule):
         whole_word_mask: Choose whole words instead of single tokens.
         mask_token: For a tokenizer that has none: add this one, such as `<mask>`.
         normalize: NFC, ASCII letters and digits, full-width katakana and single spaces. Off, lines are only stripped.
-        dedup: Train on only one copy of equal documents.
+        dedup: Train on only one copy of equal documents, or with `near` also of those that are nearly equal.
         use_tokie: Tokenise with tokie where it gives the ids of `tokenizers`. Off, always use `tokenizers`.
     """
 
@@ -51,7 +52,7 @@ class MLMDataModule(TaskDataModule):
         whole_word_mask: bool = False,
         mask_token: str | None = None,
         normalize: bool = True,
-        dedup: bool = True,
+        dedup: Dedup = True,
         use_tokie: bool = True,
         **kwargs: Unpack[TextOptions],
     ) -> None:
@@ -75,7 +76,7 @@ class MLMDataModule(TaskDataModule):
         options = {"normalize": self.normalize, "use_tokie": self._use_tokie}
         encoder = ChunkEncoder(self.tokenizer, self._masking, self.max_length, **options)
         if training and self.data_pipeline.version == 1:
-            return ChunksFirst(encoder, self.data_pipeline.options.dedup)
+            return ChunksFirst(encoder, bool(self.data_pipeline.options.dedup))
         return encoder
 
     def measure(self, record: Columns) -> tuple[int, int] | Dropped:

@@ -16,6 +16,7 @@ from lightning_llm.core.options import Inputs, ModuleOptions, TextOptions
 from lightning_llm.data.dataset import IGNORE, Batch
 from lightning_llm.data.encoding import Columns, Dropped, Encoder
 from lightning_llm.data.hashing import Ints
+from lightning_llm.data.options import Dedup
 from lightning_llm.data.planning.best_fit import WholeDocuments
 from lightning_llm.data.planning.packing import Packer
 from lightning_llm.data.stream import Unit
@@ -34,7 +35,7 @@ class PretrainDataModule(TaskDataModule):
         max_length: The longest sequence, in tokens.
         isolate_documents: Attention and positions restart at each document. Off, only at each block of `max_length`.
         stride: Tokens from one piece of a long document to the next. Below the default, `max_length`, they overlap.
-        dedup: Train on only one copy of equal documents.
+        dedup: Train on only one copy of equal documents, or with `near` also of those that are nearly equal.
         normalize: Apply masked LM's normaliser to each line of a text.
         use_tokie: Tokenise with tokie where it gives the ids of `tokenizers`. Off, always use `tokenizers`.
     """
@@ -48,7 +49,7 @@ class PretrainDataModule(TaskDataModule):
         max_length: int = 1024,
         isolate_documents: bool = True,
         stride: int | None = None,
-        dedup: bool = True,
+        dedup: Dedup = True,
         normalize: bool = False,
         use_tokie: bool = True,
         **kwargs: Unpack[TextOptions],

@@ -32,6 +32,7 @@ class DocumentEncoder:
         self._vocabulary = max(tokenizer.get_vocab().values()) + 1
         self._type = np.uint16 if self._vocabulary <= 2**16 else np.uint32
         self._bulk = BulkTokenizer(tokenizer, use_tokie)
+        self.is_thread_safe = bool(tokenizer.is_fast)
         self._opening = np.array(frame_of(tokenizer)[0], self._type)
         self._closing = np.array([self.separator], self._type)
 

@@ -10,14 +10,16 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from lightning_llm.data.corpus import CorpusOptions
 from lightning_llm.data.dataset import IGNORE, Batch, PlannedDataset
 from lightning_llm.data.encoding import Columns
+from lightning_llm.data.options import CorpusOptions, Dedup
 from lightning_llm.data.planning.best_fit import WholeDocuments
 from lightning_llm.data.planning.packing import default_budget
-from lightning_llm.data.sources.source import Sources
+from lightning_llm.data.sources.listing import list_sources
+from lightning_llm.data.sources.source import Sources, as_sources
 from lightning_llm.data.stream import Unit
 from lightning_llm.text.documents import DocumentEncoder
+from lightning_llm.text.screening import screen_for
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 
 
@@ -87,7 +89,10 @@ class PackedTextDataset(PlannedDataset):
         world_size: int = 1,
         seed: int = 0,
         shuffle: bool = True,
-        dedup: bool = True,
+        dedup: Dedup = True,
+        dedup_threshold: float = 0.6,
+        decontaminate: Sources | None = None,
+        decontaminate_words: int = 13,
         window_size: int | str = "512MB",
         shuffle_buffer: int | str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
@@ -101,4 +106,6 @@ class PackedTextDataset(PlannedDataset):
         self.tokenizer = load_tokenizer(tokenizer)
         encoder = DocumentEncoder(self.tokenizer, use_tokie, normalize)
         collate = partial(collate_blocks, isolate_documents=isolate_documents)
-        super().__init__(files, encoder, packer, collate, options, batches_per_step, rank, world_size)
+        benchmarks = [] if decontaminate is None else list_sources(as_sources(decontaminate), options.cache(), {})
+        screen = screen_for(options, benchmarks, self.tokenizer)
+        super().__init__(files, encoder, packer, collate, options, batches_per_step, rank, world_size, screen=screen)

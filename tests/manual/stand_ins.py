@@ -16,7 +16,8 @@ from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 from tests.audio.clips import write_audio
 from tests.cli.test_handing_on import write_task
 from tests.harness.tiny import documents, write_jsonl
-from tests.tasks.chats import conversations, pairs, saved_model
+from tests.tasks.chats import conversations, feedback, labelled, pairs, saved_model
+from tests.tasks.judges import reward_model
 from tests.tasks.pictures import IDEFICS, SMOLVLM
 
 # More than any example holds out for validation.
@@ -26,6 +27,7 @@ LANGUAGE_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "distilbert/distilgpt2",
+    "distilbert/distilbert-base-uncased",
 )
 
 
@@ -40,6 +42,13 @@ def write_stand_ins(folder):
     write_jsonl(folder / "chats/a.jsonl", conversations(RECORDS))
     write_jsonl(folder / "conversations.jsonl", conversations(60))
     write_jsonl(folder / "pairs/a.jsonl", pairs(RECORDS))
+    write_jsonl(folder / "reviews.jsonl", labelled(RECORDS))
+    write_jsonl(folder / "feedback.jsonl", feedback(RECORDS))
+    reward_model(folder / "my-reward-model")
+    for name in ("gsm8k.jsonl", "mmlu/test.jsonl"):
+        write_jsonl(
+            folder / "benchmarks" / name, [{"question": f"Which of all these words is not in the file {name}?"}]
+        )
     write_jsonl(folder / "problems.jsonl", list(sums())[:110])
     for name in ("photo.jpg", "cat.jpg"):
         Image.new("RGB", (32, 32), "red").save(folder / name)

@@ -18,6 +18,7 @@ import yaml
 from lightning_llm import PretrainDataModule, Source
 from lightning_llm.cli import main
 from lightning_llm.cli.config import Config
+from lightning_llm.core.descriptions import ModelInfo
 from tests.manual.pages import PAGES, ROOT, blocks
 from tests.manual.signatures import parser_of
 from tests.manual.stand_ins import add_record, as_after_the_sft_recipe, remote_files, write_stand_ins
@@ -72,7 +73,7 @@ def test_every_block_runs(page, trained, request, loopback_only):
         {"bash": run_shell, "python": run_python, "yaml": read_sources}[block.language](block.text)
     assert all(loss.isfinite() for loss in trained)
     for report in (json.loads(path.read_bytes()) for path in Path().rglob("data_report.json")):
-        assert report["dropped"].keys() <= {"held out", "duplicate", "copy of a held-out record"}
+        assert report["dropped"].keys() <= {"held out", "duplicate", "near duplicate", "near copy of a held-out record"}
 
 
 def run_python(text):
@@ -88,7 +89,9 @@ def read_sources(text):
     given = settings["train"] if isinstance(settings["train"], list) else [settings["train"]]
     sources = [Source(**source) for source in given]
     if all(Path(source.path).exists() for source in sources):
-        assert len(PretrainDataModule(sources, tokenizer="bytes").report()["sources"]) == len(sources)
+        data = PretrainDataModule(sources, tokenizer="bytes", decontaminate=settings.get("decontaminate"))
+        data.introduce(ModelInfo(lambda: None, {}, max_tokens=50_000))
+        assert len(data.report()["sources"]) == len(sources)
 
 
 def run_shell(text):

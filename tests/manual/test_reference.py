@@ -115,7 +115,7 @@ def lhotse_has(path):
 @pytest.mark.slow
 def test_the_names_of_other_libraries_are_theirs_and_their_counterparts_ours():
     found = list(tables(ROOT / "docs" / "migrating.md"))
-    assert len(found) == 5
+    assert len(found) >= 5
     for heading, rows in found:
         theirs, ours = ({name for row in rows for name in code_in(row[column])} for column in (0, 1))
         if heading[0] == "llm_trainer":

@@ -1,4 +1,4 @@
-"""The sources of `train`, `val` and `test`, listed once and alike on every rank."""
+"""The sources of `train`, `val`, `test` and `decontaminate`, listed once and alike on every rank."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -16,10 +16,12 @@ from lightning_llm.data.encoding import Encoder, TakesTags
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.reshaping import Transform
 from lightning_llm.data.sources.files import DataFile, LocalFile, MemoryFile
-from lightning_llm.data.sources.listing import Finder, Listed, Pins, list_sources, pin
-from lightning_llm.data.sources.source import Source, Sources, as_sources, is_remote, scheme_of
+from lightning_llm.data.sources.listing import DATA_FILES, Finder, Listed, Pins, list_sources, pin
+from lightning_llm.data.sources.source import Source, Sources, as_sources, identity_of, is_remote, scheme_of
 from lightning_llm.errors import UserError
 from lightning_llm.runtime.distributed import on_every_rank
+
+BENCHMARKS = "decontaminate"
 
 
 class Splits:
@@ -31,7 +33,7 @@ class Splits:
         """`defaults` are options for each source that does not set them itself."""
         self._cache, self._finder = cache, finder
         self._sources = {
-            split: [_with_defaults(source, defaults) for source in as_sources(given)]
+            split: [_with_defaults(source, {} if split == BENCHMARKS else defaults) for source in as_sources(given)]
             for split, given in inputs.items()
             if given is not None
         }
@@ -63,6 +65,15 @@ class Splits:
             self._listings[split] = self._without_held_back(listing, trainer) if split == "train" else listing
         return self._listings[split]
 
+    def list_again(self, source: Source, pins: Pins) -> Listed:
+        """A source that `train` once had."""
+        return list_sources([source], self._cache, pins, self._finder())[0]
+
+    def without_train(self, pins: Pins) -> Pins:
+        """The pins of the other splits, with which `train` is listed as it is now."""
+        others = {identity_of(each) for split, own in self._sources.items() if split != "train" for each in own}
+        return {identity: files for identity, files in pins.items() if identity in others}
+
     def _without_held_back(self, listing: list[Listed], trainer: Trainer | None) -> list[Listed]:
         """A folder often holds all the splits. A source that has no other file was named on purpose, and stays."""
         held_back: set[str] = set()
@@ -81,7 +92,10 @@ class Splits:
         return kept
 
     def _list(self, split: str, trainer: Trainer | None) -> list[Listed]:
-        sources, rest = self._sources[split], (self._cache, self.pins, finder := self._finder())
+        sources, rest = (
+            self._sources[split],
+            (self._cache, self.pins, finder := DATA_FILES if split == BENCHMARKS else self._finder()),
+        )
         if trainer is None:
             self.pins = self.pins | pin(sources, *rest)
             return list_sources(sources, self._cache, self.pins, finder)

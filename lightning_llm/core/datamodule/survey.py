@@ -1,7 +1,7 @@
 """Looking at the data without training on it: what `report` and `preview` return."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import cycle, groupby, pairwise
 from typing import Any
 
@@ -11,18 +11,21 @@ from transformers import PreTrainedTokenizerBase
 from lightning_llm.core.datamodule.tables import Bar, Cell, Sample, Table, Tabular
 from lightning_llm.data.corpus import Corpus
 from lightning_llm.data.dataset import IGNORE, Batch
+from lightning_llm.data.encoding import Columns
+from lightning_llm.data.selection import Pair
 from lightning_llm.data.stats import as_report
 from lightning_llm.errors import UserError
 
 _LONGEST_STRETCH = 600
 _PLACES_OF_A_REASON = 3
+_PAIRS_SHOWN = 5
 
 
 class Report(Tabular, dict[str, Any]):
     """The counts of `train`, with those of `val` and `test` under these keys. `unit` is what `tokens` counts."""
 
-    def __init__(self, corpora: Iterable[tuple[str, Corpus]], unit: str) -> None:
-        counts = {split: _counts_of(corpus) for split, corpus in corpora}
+    def __init__(self, corpora: Iterable[tuple[str, Corpus]], unit: str, text_of: Callable[[Columns], str]) -> None:
+        counts = {split: _counts_of(corpus, text_of) for split, corpus in corpora}
         super().__init__(counts.pop("train") | counts)
         self._unit = unit
 
@@ -35,6 +38,7 @@ def tables_of_report(report: Mapping[str, Any], unit: str) -> Iterator[Table]:
     for split, counts in [("train", report), *((name, report[name]) for name in ("val", "test") if name in report)]:
         yield _sources(split, counts, unit)
         yield from (_reasons(kind, counts) for kind in ("dropped", "changed") if counts[kind])
+        yield from [_near_copies(counts["near_copies"])] if "near_copies" in counts else ()
         yield from [_histogram(counts["lengths"], unit)] if "lengths" in counts else ()
 
 
@@ -65,13 +69,34 @@ def samples_of(batch: Batch, tokenizer: PreTrainedTokenizerBase) -> list[Sample]
     return samples
 
 
-def _counts_of(corpus: Corpus) -> dict[str, Any]:
+def _counts_of(corpus: Corpus, text_of: Callable[[Columns], str]) -> dict[str, Any]:
     """Of a whole epoch. `lengths` holds the number of records up to each power of two."""
     histogram: Counter[int] = Counter()
+    pairs: list[dict[str, Any]] = []
     for opened in corpus.epoch():
+        shown = opened.pairs[:: max(len(opened.pairs) // _PAIRS_SHOWN, 1)][: _PAIRS_SHOWN - len(pairs)]
+        pairs += [_with_texts(pair, corpus, text_of) for pair in shown]
         histogram.update(dict(enumerate(np.bincount(np.ceil(np.log2(opened.window.lengths)).astype(int)).tolist())))
     lengths = {str(2**power): count for power, count in sorted(histogram.items()) if count}
-    return {**as_report(opened.stats), "lengths": lengths}
+    return {**as_report(opened.stats), "lengths": lengths} | ({"near_copies": pairs} if pairs else {})
+
+
+def _with_texts(pair: Pair, corpus: Corpus, text_of: Callable[[Columns], str]) -> dict[str, Any]:
+    def record(place: str, identity: int | None, row: int) -> dict[str, str]:
+        shards = [shard for shard in corpus.shards if shard.identity == identity]
+        found = [corpus.held_out.shard] if identity is None and corpus.held_out else corpus.preparer.open(shards)
+        return {"place": place, "text": "".join(_shortened(text_of(each.columns(row))) for each in found)}
+
+    place, similarity, shard, row = pair.partner
+    return {"similarity": similarity, "dropped": record(*pair[:3]), "like": record(place, shard, row)}
+
+
+def _near_copies(pairs: Sequence[Mapping[str, Any]]) -> Table:
+    def cell(record: Mapping[str, str]) -> str:
+        return f"{record['place']}\n{record['text']}\n"
+
+    rows = [[f"{pair['similarity']:.0%}", cell(pair["dropped"]), cell(pair["like"])] for pair in pairs]
+    return Table(["alike", "dropped as a near copy", "of"], "rll", rows)
 
 
 def _sources(split: str, counts: Mapping[str, Any], unit: str) -> Table:

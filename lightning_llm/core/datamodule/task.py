@@ -24,10 +24,10 @@ from lightning_llm.core.datamodule.worst import Limits, WorstBatch
 from lightning_llm.core.descriptions import ModelInfo
 from lightning_llm.core.module.metrics import splits_by_record
 from lightning_llm.core.options import Inputs, TokenizerChoice, refuse_unknown
-from lightning_llm.data.corpus import CorpusOptions
 from lightning_llm.data.dataset import IGNORE, Batch
 from lightning_llm.data.encoding import Columns, Dropped, Encoder, Example
 from lightning_llm.data.hashing import tokenizer_digest
+from lightning_llm.data.options import CorpusOptions, Dedup
 from lightning_llm.data.planning.cursor import Cursor
 from lightning_llm.data.planning.packing import Packer, WholeRecords, default_budget, require_room
 from lightning_llm.data.skipping import Skip, SkipOption
@@ -64,6 +64,7 @@ class TaskDataModule(LightningDataModule):
         transform: A function, or its import path, from a record to one, a list of them or None. It follows `columns`.
         skip: Records (`chats.jsonl:41`) and optimiser steps (`120`, `120-130`) that get no weight, or a file of lines
             from `score`. All other batches stay as they are, so it may be added on a resume.
+        allow_mix_change: Let a run resume with other weights, quotas, sources or files in `train`.
         tokenizer: A Hub name, a folder, or `bytes`. Default: the model's, or `bytes` for a model from a config.
         max_length: The longest sequence, in tokens.
         batch_tokens: The budget of one micro-batch. Default: 4096, or `max_length` if that is more.
@@ -71,7 +72,10 @@ class TaskDataModule(LightningDataModule):
             Default: devices x `accumulate_grad_batches`; a resumed run keeps its own.
         seed: Decides the order of the data, the held-out records and dropout.
         shuffle: Off, records come in file order.
-        dedup: Train on only one copy of equal records.
+        dedup: Train on only one copy of equal records, or with `near` also of those that are nearly equal.
+        dedup_threshold: The share of their runs of five words that two records must have in common for `near`.
+        decontaminate: Benchmarks, given as `train` is. A record that shares a run of words with one does not train.
+        decontaminate_words: The length of such a run.
         num_workers: Processes that collate for each rank. They never change a batch.
         window_size: How much of the files, as stored, is shuffled together. Memory follows it.
         shuffle_buffer: How much of the files is in use at a time, for windows to draw from. Remote and compressed ones
@@ -101,13 +105,17 @@ class TaskDataModule(LightningDataModule):
         columns: dict[str, str | None] | None = None,
         transform: str | Callable[[Any], Any] | None = None,
         skip: SkipOption = None,
+        allow_mix_change: bool = False,
         tokenizer: TokenizerChoice = None,
         max_length: int = 1024,
         batch_tokens: int | None = None,
         batches_per_step: int | None = None,
         seed: int = 0,
         shuffle: bool = True,
-        dedup: bool = False,
+        dedup: Dedup = False,
+        dedup_threshold: float = 0.6,
+        decontaminate: Inputs | None = None,
+        decontaminate_words: int = 13,
         num_workers: int = 0,
         window_size: int | str = "512MB",
         shuffle_buffer: int | str | None = None,
@@ -126,9 +134,9 @@ class TaskDataModule(LightningDataModule):
         require_room(self.max_length, self.batch_tokens)
         self.collating = Collating()
         options = CorpusOptions.of(locals())
-        inputs = {"train": train, "val": val, "test": test, "predict": predict}
+        inputs = {"train": train, "val": val, "test": test, "predict": predict, "decontaminate": decontaminate}
         splits = Splits(options.cache(), self.make_finder, {"columns": columns, "transform": transform}, **inputs)
-        self._pipeline = Pipeline(self, splits, options, batches_per_step, Skip.of(skip))
+        self._pipeline = Pipeline(self, splits, options, batches_per_step, Skip.of(skip), allow_mix_change)
         self._given_tokenizer, self._workers = tokenizer, num_workers
         self._encoders: dict[bool, Encoder | None] = {}
         self._met: object = None
@@ -229,6 +237,11 @@ class TaskDataModule(LightningDataModule):
         self._meet_module()
         return self._pipeline
 
+    def introduce(self, model: ModelInfo) -> None:
+        """Tell the data of its module, as a Trainer does. A task takes its part in `meet`."""
+        self._pipeline.run_for(model.max_tokens)
+        self.meet(model)
+
     def forget(self) -> None:
         """Drop the encoders and every `cached_property`, since a setting that they were made from has changed."""
         self._pipeline.start_over(self._pipeline.splits.pins)
@@ -258,13 +271,15 @@ class TaskDataModule(LightningDataModule):
         A notebook, and `print`, show the dict as tables.
         """
         self._notice_edits()
-        return Report(self.data_pipeline.corpora(), self.unit)
+        return Report(self.data_pipeline.corpora(), self.unit, self._text_of)
 
     def preview(self, count: int = 3) -> list[Sample]:
         """The first sequences of training, each a list of `(text, trained)`. A notebook, and `print`, show a table."""
         self._notice_edits()
         training = self.data_pipeline.stream()
-        steps = Stream(training.corpus, training.packer, prefetch=False).steps(Cursor(), 1, 0, 1)
+        steps = Stream(training.corpus, training.packer, prefetch=False).steps(
+            Cursor(training.corpus.beginning), 1, 0, 1
+        )
         batches = (self._collate(True, each.read(), each.seed) for _, (each,) in steps)
         samples = (sample for batch in batches for sample in self.preview_of(batch))
         return Preview(islice(samples, max(count, 0)), self.roles)
@@ -276,7 +291,7 @@ class TaskDataModule(LightningDataModule):
         """
         pipeline, trainer = self.data_pipeline, self.trainer
         start = Start(pipeline.position.step_size(trainer), loop.steps_an_epoch(trainer) if trainer else None)
-        return records_at(pipeline.stream(), step, start)
+        return records_at(pipeline, step, start)
 
     def worst_batch(self, first: BatchInfo, accumulation: int) -> WorstBatch:
         """The micro-batches that take the most memory, made from the longest record in the window of `first`."""
@@ -365,7 +380,7 @@ class TaskDataModule(LightningDataModule):
         """At the first need, since a task's own `setup` may use the tokenizer before it calls this one's."""
         if (module := self.trainer and self.trainer.lightning_module) is not None and module is not self._met:
             self._met = module
-            self.meet(ModelInfo.of(module))
+            self.introduce(ModelInfo.of(module))
 
     def _notice_edits(self) -> None:
         if self._pipeline.splits.is_outdated():
@@ -395,6 +410,10 @@ class TaskDataModule(LightningDataModule):
         self.collating = Collating(seed, training)
         records = [record for unit in units for record in self.records_of(unit)]
         return self.collate(records if self._overrides_encoding() else list(map(self.expand, records)))
+
+    def _text_of(self, stored: Columns) -> str:
+        record = stored if self._overrides_encoding() else self.expand(stored)
+        return "\n".join(str(self.tokenizer.decode(record[n].tolist())) for n in record if n.endswith("input_ids"))
 
     def _collate_trial(self, records: list[Columns]) -> Batch:
         self.collating = Collating()

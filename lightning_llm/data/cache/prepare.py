@@ -12,6 +12,7 @@ from lightning_llm.data.cache.folder import Cache
 from lightning_llm.data.cache.leases import Hold
 from lightning_llm.data.cache.prepared import PreparedShard
 from lightning_llm.data.cache.references import are_unchanged
+from lightning_llm.data.cleaning.screen import Screen
 from lightning_llm.data.encoding import Encoder, RefersToFiles
 from lightning_llm.data.formats import Reader, SkipsAhead, file_kind
 from lightning_llm.data.hashing import digest
@@ -32,8 +33,9 @@ _READERS_KEPT = 64
 class Preparer:
     """Opens shards, and prepares those that the cache lacks."""
 
-    def __init__(self, encoder: Encoder, cache: Cache) -> None:
+    def __init__(self, encoder: Encoder, cache: Cache, screen: Screen | None = None) -> None:
         self.encoder = encoder
+        self.screen = screen
         self.cache = cache
         self.measured: dict[int, tuple[float, int]] = {}
         """The stored and the prepared size of each shard that was met, by its number."""
@@ -94,7 +96,7 @@ class Preparer:
                 return found
             with self._on_disk(shard.files) as paths:
                 readers = (self._reader(shard, path, file) for path, file in zip(paths, shard.files, strict=True))
-                for built in build(shard, self.encoder, readers, only):
+                for built in build(shard, self.encoder, self.screen, readers, only):
                     self._store(shard, built)
             return self.cached(shard)
 
@@ -144,6 +146,7 @@ class Preparer:
             folders = list(map(folder_of, shard.files)) if isinstance(self.encoder, RefersToFiles) else None
             how = reading_of(shard.source), limits_of(shard.source), transform_of(shard.source)
             kinds += [file.manifest.key for file in shard.files if file.manifest]
+            kinds += [self.screen.key] if self.screen else []
             self._file_keys[first] = digest(content, kinds, folders, shard.count, *how, self.encoder.key)
         return f"{self._file_keys[first]}-{part}"
 

@@ -15,6 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from lightning_llm.data.atomic import atomic
+from lightning_llm.data.cleaning.minhash import PLACES, Signatures
 from lightning_llm.data.dedup import Hashes
 from lightning_llm.data.encoding import UNHASHED, Columns, Dropped, Example
 from lightning_llm.data.formats import Malformed, place
@@ -25,6 +26,7 @@ _INDEX = ("_length", "_targets", "_file", "_position")
 _COUNTS = ("dropped", "malformed", "changed", "missed")
 _HASH = np.dtype([("high", "<u8"), ("low", "<u4"), ("unused", "<u4")])
 _CHECKSUM_SIZE = 16
+_SIGNATURE = "_signature"
 JOINED = "_joined"
 """A column of the copy of a chunk: the file and the position of each of its records after the first, in turn."""
 # What a table takes on disk besides its columns.
@@ -39,6 +41,7 @@ class ShardBuilder:
         self._columns: dict[str, list[NDArray[Any]]] = {}
         self._index: list[tuple[int, int, int, int]] = []
         self._hashes = bytearray()
+        self._signatures = bytearray()
         self._counts: dict[str, Counter[str]] = {kind: Counter() for kind in _COUNTS}
         self._examples: list[tuple[str, int, int, str]] = []
 
@@ -55,6 +58,10 @@ class ShardBuilder:
         for note in example.notes:
             self.note(note, file, position)
 
+    def sign(self, signature: Signatures) -> None:
+        """Give the example that was last kept its signature. Either all have one, or none."""
+        self._signatures += signature.data
+
     def note(self, note: str, file: int, position: int) -> None:
         self._count("changed", note, "", file, position)
 
@@ -70,6 +77,9 @@ class ShardBuilder:
         hashes = np.frombuffer(self._hashes, dtype=_HASH)
         arrays = {name: to_arrow(index[:, number]) for number, name in enumerate(_INDEX)}
         arrays |= {"_high": to_arrow(hashes["high"]), "_low": to_arrow(hashes["low"])}
+        if self._signatures:
+            buffers = [None, pa.py_buffer(self._signatures)]
+            arrays[_SIGNATURE] = pa.Array.from_buffers(pa.binary(PLACES), len(index), buffers)
         for name, rows in self._columns.items():
             values = to_arrow(np.concatenate([row for row in rows if len(row)] or rows))
             offsets = pa.py_buffer(np.cumsum([0, *map(len, rows)], dtype=np.int64))
@@ -105,6 +115,16 @@ class PreparedShard:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @property
+    def signatures(self) -> Signatures:
+        """Of no row, unless the shard was prepared for near deduplication."""
+        content = self.table[_SIGNATURE].buffers()[1] if _SIGNATURE in self.table.schema.names else b""
+        return np.frombuffer(content, np.uint8).reshape(-1, PLACES)
+
+    def places(self) -> tuple[Ints, Ints]:
+        """For each row the number of its file, and its position in that."""
+        return to_numpy(self.table["_file"]), to_numpy(self.table["_position"])
 
     def columns(self, row: int) -> Columns:
         """Views into the mapped file."""

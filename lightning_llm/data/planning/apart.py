@@ -17,14 +17,11 @@ class Apart:
     alone: bool
 
     def pack(self, lengths: Ints, targets: Ints, seed: int | None) -> Layout:
-        layout = self.packer.pack(lengths, targets, seed)
-        units = [layout.spans(unit) for unit in range(len(layout.starts))]
-        records, skipped, stops = np.array([span for unit in units for span in unit]).T
-        counts, each = np.array(list(map(len, units))), np.arange(len(records) + 1)
-        own = np.where(np.repeat(counts, counts) > 1, stops - skipped - 1, np.repeat(layout.targets, counts))
-        offsets, firsts = (np.concatenate([[0], np.cumsum(sizes)]) for sizes in (stops - skipped, counts))
-        edges = each if self.alone else firsts[layout.edges]
-        return Pieces(records, offsets, offsets[:-1], offsets[1:], own, edges, skipped, each)
+        pieces = Pieces.of(self.packer.pack(lengths, targets, seed))
+        offsets, counts, each = pieces.offsets, np.diff(pieces.units), np.arange(len(pieces.offsets))
+        own = np.where(np.repeat(counts, counts) > 1, np.diff(offsets) - 1, np.repeat(pieces.targets, counts))
+        edges = each if self.alone else pieces.units[pieces.edges]
+        return Pieces(pieces.order, offsets, offsets[:-1], offsets[1:], own, edges, pieces.skipped, each)
 
     def for_evaluation(self) -> Packer:
         return Apart(self.packer.for_evaluation(), self.alone)

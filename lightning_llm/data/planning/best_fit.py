@@ -21,6 +21,20 @@ class Pieces(Layout):
     """Where each piece starts in its record."""
     units: Ints
 
+    @classmethod
+    def of(cls, layout: Layout) -> "Pieces":
+        """The same units in the same micro-batches."""
+        if isinstance(layout, Pieces):
+            return layout
+        if np.array_equal(layout.starts, layout.offsets[:-1]) and np.array_equal(layout.stops, layout.offsets[1:]):
+            return cls(**vars(layout), skipped=np.zeros_like(layout.order), units=np.arange(len(layout.offsets)))
+        spans = [layout.spans(unit) for unit in range(len(layout.starts))]
+        records, skipped, stops = np.array([span for unit in spans for span in unit]).T
+        offsets, units = (np.concatenate([[0], np.cumsum(sizes)]) for sizes in (stops - skipped, list(map(len, spans))))
+        return cls(
+            records, offsets, offsets[units[:-1]], offsets[units[1:]], layout.targets, layout.edges, skipped, units
+        )
+
     def spans(self, unit: int) -> list[RecordSlice]:
         return [
             RecordSlice(self.order.item(piece), start, start + self.offsets.item(piece + 1) - self.offsets.item(piece))

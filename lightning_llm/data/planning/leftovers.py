@@ -1,7 +1,7 @@
 """The records that are too few for another step at a window's end, and join the next window."""
 
 import base64
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 import numpy as np
@@ -26,6 +26,10 @@ class Leftovers:
     """The share of the epoch that is done without them."""
     folders: str
     """A digest of where the files lay, if the records name other files."""
+    stretches: list[list[int]] = field(default_factory=list)
+    """Where each record lies in the corpus."""
+    rounds: list[int] = field(default_factory=list)
+    """That of each record, if the window had several."""
 
     @classmethod
     def of(cls, window: Window, plan: Plan, done: float, folders: str) -> "Leftovers | None":
@@ -34,7 +38,8 @@ class Leftovers:
             return None
         builder, sources = ShardBuilder(), []
         names: dict[str, int] = {}
-        for record, start, stop in (span for unit in plan.left_over.tolist() for span in plan.layout.spans(unit)):
+        spans = [span for unit in plan.left_over.tolist() for span in plan.layout.spans(unit)]
+        for record, start, stop in spans:
             piece = window.piece(record, start, stop).items()
             columns = {name: np.ascontiguousarray(values) for name, values in piece if name != UNHASHED}
             targets = int(window.targets[record]) if stop - start == window.lengths[record] else stop - start - 1
@@ -43,11 +48,15 @@ class Leftovers:
             builder.keep(Example(columns, stop - start, targets), *first)
             sources.append(window.source(record))
         table = base64.b64encode(b"".join(serialise(builder.table()))).decode()
-        return cls(table, list(names), sources, done, folders)
+        records, starts, stops = np.array(spans).T
+        rounds = [] if window.rounds is None else window.rounds[records].tolist()
+        stretches = window.provenance.of_pieces(records, starts, stops).tolist()
+        return cls(table, list(names), sources, done, folders, stretches, rounds)
 
     def selections(self) -> list[Selection]:
         shard, runs = self._shard(), groupby(range(len(self.sources)), self.sources.__getitem__)
-        return [Selection(shard, np.array(list(rows)), source=source) for source, rows in runs]
+        stands_for = np.array(self.stretches) if self.stretches else None
+        return [Selection(shard, np.array(list(rows)), source=source, stands_for=stands_for) for source, rows in runs]
 
     def _shard(self) -> PreparedShard:
         if (table := parse_table(pa.py_buffer(base64.b64decode(self.table)))) is None:

@@ -1,6 +1,7 @@
 """All choices that decide the order of a run's data. A stored run depends on each, so a change needs a new version."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 from itertools import groupby, pairwise
 from typing import ClassVar, NamedTuple
 
@@ -47,7 +48,9 @@ class Windows(NamedTuple):
 class Ordering:
     """Cuts a listing into shards and orders them. It knows the names and sizes of files, not where they lie."""
 
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
+    keeps_passes_apart: ClassVar[bool] = True
+    """Whether a mix ends one pass over a source before it begins the next, within a window and across epochs."""
 
     def __init__(self, listing: Listing, settings: OrderSettings) -> None:
         self.settings, self.window_size = settings, settings.window_size
@@ -64,9 +67,13 @@ class Ordering:
         self._spare = {lane: self._spare_room(files, len(lanes)) for lane, files in lanes.items()}
         self._overlaps = {lane: self._overlap(files, self._spare[lane]) for lane, files in lanes.items()}
         self.shards = self.cut(listing)
-        mixed = groupby((shard for shard in self.shards if shard.lane is not None), key=lambda shard: shard.lane)
-        plain = [shard for shard in self.shards if shard.lane is None]
-        self.lanes = [list(shards) for _, shards in mixed] + ([plain] if plain else [])
+        self.lanes = _lanes_of(self.shards)
+
+    def with_shards(self, shards: list[Shard]) -> "Ordering":
+        """For the same files in other shards, as a change of the mix leaves them."""
+        changed = copy(self)
+        changed.shards, changed.lanes = shards, _lanes_of(shards)
+        return changed
 
     def cut(self, listing: Listing) -> list[Shard]:
         def part_size(whole: Shard) -> int:
@@ -82,7 +89,13 @@ class Ordering:
 
     def windows(self, epoch: int) -> Windows:
         """The shards of an epoch without weights or quotas. Within a window they are in file order."""
-        order, opening = self._order(self.shards, epoch)
+        return self._windows(*self._order(self.shards, epoch))
+
+    def rest_of_windows(self, epoch: int, pending: Callable[[list[Shard]], list[Shard]]) -> Windows:
+        """As `windows`, of the shards that `pending` picks from the epoch's order."""
+        return self._windows(pending(self._order(self.shards, epoch)[0]), 0)
+
+    def _windows(self, order: list[Shard], opening: int) -> Windows:
         edges = [0] * bool(opening) + [opening + edge for edge in window_edges(order[opening:], self.window_size)]
         return Windows([shard for a, b in pairwise(edges) for shard in in_file_order(order[a:b])], edges)
 
@@ -138,8 +151,8 @@ class Ordering:
         """Rows in the order in which they are held out. Any number of the first are an even sample."""
         return np.sort(rows)[np.argsort(even_keys(len(rows), self.settings.seed, "held out"), kind="stable")]
 
-    def plan(self, layout: Layout, batches_per_step: int, seed: int | None, is_last: bool) -> Plan:
-        return plan_window(layout, batches_per_step, seed, is_last=is_last)
+    def plan(self, layout: Layout, batches_per_step: int, seed: int | None, is_last: bool, rounds: Ints | None) -> Plan:
+        return plan_window(layout, batches_per_step, seed, is_last=is_last, rounds=rounds)
 
     @property
     def _opening_size(self) -> float:
@@ -173,6 +186,12 @@ class Ordering:
 
 def in_file_order(shards: Sequence[Shard]) -> list[Shard]:
     return sorted(shards, key=lambda shard: shard.number)
+
+
+def _lanes_of(shards: Sequence[Shard]) -> list[list[Shard]]:
+    mixed = groupby((shard for shard in shards if shard.lane is not None), key=lambda shard: shard.lane)
+    plain = [shard for shard in shards if shard.lane is None]
+    return [list(own) for _, own in mixed] + ([plain] if plain else [])
 
 
 def _count_of(lane: Sequence[Shard], size: float) -> int:

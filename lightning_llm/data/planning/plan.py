@@ -62,14 +62,17 @@ class Plan:
         return replace(self, targets=targets, tokens=tokens, skipped=records)
 
 
-def plan_window(layout: Layout, batches_per_step: int, seed: int | None, *, is_last: bool = True) -> Plan:
+def plan_window(
+    layout: Layout, batches_per_step: int, seed: int | None, *, is_last: bool = True, rounds: Ints | None = None
+) -> Plan:
     """Full steps, and what remains: as a small step in an epoch's last window, and as leftovers in any other.
 
-    Without a seed everything stays in file order.
+    Without a seed everything stays in file order. With the `rounds` of the micro-batches, each is shuffled by itself.
     """
     batches = np.stack([layout.edges[:-1], layout.edges[1:]], axis=1)
     # The packer's last micro-batch is the one that may be small.
-    batches[:-1] = batches[permutation(len(batches) - 1, seed, "batches")]
+    order = permutation(len(batches) - 1, seed, "batches")
+    batches[:-1] = batches[order if rounds is None else order[np.argsort(rounds[order], kind="stable")]]
     full, rest = np.split(batches, [(len(batches) - 1) // batches_per_step * batches_per_step])
     if is_last:
         full, rest = np.concatenate([full, fill_last_step(rest, batches_per_step)]), rest[:0]

@@ -23,6 +23,13 @@ class Shard:
     files: tuple[DataFile, ...]
     index: int = 0
     count: int = 1
+    lineage: tuple[int, ...] = ()
+    """Once the mix has changed: its `identity`, and those of the shards that it was a part of."""
+
+    @property
+    def identity(self) -> int:
+        """What the run knows it by. Unlike its `number`, that outlasts a change of the mix."""
+        return self.lineage[0] if self.lineage else self.number
 
     @cached_property
     def size(self) -> float:

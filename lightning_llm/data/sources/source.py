@@ -15,6 +15,7 @@ from lightning_llm.data.hashing import digest
 from lightning_llm.data.secrets import redact, unsigned
 from lightning_llm.data.sizes import parse_size
 from lightning_llm.data.sources.memory import InMemory, Records, hold, is_table
+from lightning_llm.data.weights import Weight, require_weight
 from lightning_llm.errors import UserError, require_choice, require_positive
 
 # Deeper values would overflow Python's stack in a chat template, and orjson cannot write them.
@@ -50,6 +51,7 @@ class Source:
             `DataFrame`.
         name: What reports and metrics call this source. Default: the end of its path.
         weight: Its share of the tokens, relative to the other weights. A source that runs out is repeated.
+            Or a schedule of places in the run and weights, such as `[["80%", 1], ["90%", 5]]`.
         quota: Instead of a weight: exactly this many of its records an epoch, sampled or repeated.
         columns: From its names for fields to ours, such as `{body: text}`. Default: the DataModule's.
         transform: A function, or its import path, from a record to none, one or several. Default: the DataModule's.
@@ -68,7 +70,7 @@ class Source:
     path: _Place
     _: KW_ONLY
     name: str | None = None
-    weight: float | None = None
+    weight: Weight | None = None
     quota: int | None = None
     columns: dict[str, str | None] | None = None
     transform: str | Callable[[Any], Any] | None = None
@@ -86,7 +88,8 @@ class Source:
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", os.fspath(self.path) if _is_path(self.path) else MemoryPath.of(self.path))
         require_columns(self.columns)
-        require_positive(weight=self.weight, quota=self.quota, max_records=self.max_records)
+        require_weight(self.weight)
+        require_positive(quota=self.quota, max_records=self.max_records)
         require_positive(**limits_of(self))
         if self.max_nesting > _DEEPEST:
             raise UserError(f"max_nesting is {self.max_nesting}, but it can be at most {_DEEPEST}.")

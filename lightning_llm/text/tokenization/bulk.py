@@ -6,11 +6,13 @@ only those types, and only the pieces of a text on which it is known to agree, a
 Background processes import this module, so it imports neither torch nor transformers.
 """
 
+import contextlib
 import functools
 import itertools
 import logging
 import re
 import tempfile
+import threading
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -22,6 +24,7 @@ import tokie
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from lightning_llm.data.hashing import parse_large
 from lightning_llm.text.tokenization.pieces import Piece, cut_at_words, joined, tokenise
 
 if TYPE_CHECKING:
@@ -38,7 +41,7 @@ _AUDITED_SHARE = 0.005
 _TOKIE_BYTES = 10_000
 # The characters in a piece for tokie. At three bytes each, it has room to run on to the end of a word.
 _TOKIE_PIECE = 2_500
-_PLAIN_BYTES = bytes(range(32, 127)) + b"\t\r\n"
+_BUILDING = threading.Lock()
 _EMOJI = range(0x1F300, 0x1F650), range(0x1F680, 0x1F6C6), range(0x1F90C, 0x1FA00)
 
 
@@ -62,11 +65,19 @@ class BulkTokenizer:
         if self._slow is not None:
             options: dict[str, Any] = {"split_special_tokens": True, "verbose": False}
             return [np.array(self._slow.encode(text, add_special_tokens=False, **options), np.uint32) for text in texts]
-        backends = _backends(self._spec)
+        with _BUILDING:
+            (backends := _backends(self._spec)).build(self._use_tokie)
         is_ordinary = [not backends.has_added_token(text) for text in texts]
         ordinary = iter(self._encode_ordinary(backends, list(itertools.compress(texts, is_ordinary))))
         others = iter(backends.by_reference([text for text, flag in zip(texts, is_ordinary, strict=True) if not flag]))
         return [next(ordinary if flag else others) for flag in is_ordinary]
+
+    def decode(self, ids: NDArray[Any]) -> str:
+        """The text of ids from a file, without special tokens. What is no id is left for the encoder to refuse."""
+        known = ids[(ids >= 0) & (ids < 2**32)].tolist() if ids.ndim == 1 and ids.dtype.kind in "iu" else []
+        if self._slow is not None:
+            return str(self._slow.decode([each for each in known if each < len(self._slow)], skip_special_tokens=True))
+        return str(_backends(self._spec).reference.decode(known))
 
     def with_offsets(self, texts: Sequence[str]) -> Iterator[Iterator[Piece]]:
         """The pieces of each text, which also tell where each token lies. The tokenizer must be a fast one."""
@@ -93,7 +104,7 @@ class _Backends:
 
     def __init__(self, spec: str) -> None:
         self._spec = spec
-        parts = orjson.loads(spec)
+        parts = parse_large(spec)
         added = [token for token in parts["added_tokens"] if not token["special"]]
         self._added = re.compile("|".join(re.escape(token["content"]) for token in added)) if added else None
         # A token that is matched after normalising cannot be found in the raw text.
@@ -101,35 +112,46 @@ class _Backends:
         self.suits_tokie = not hidden and (_is_like_gpt2(parts) or _is_like_bert(parts))
         self.byte_ids = _byte_ids(parts)
 
+    def build(self, with_tokie: bool) -> None:
+        """Ahead of their use, at which several threads would each build their own."""
+        if self.byte_ids is None:
+            _ = self.reference
+            with contextlib.suppress(tokie.TokieError):
+                _ = with_tokie and self.suits_tokie and self._tokie
+
     def has_added_token(self, text: str) -> bool:
         return self._added is not None and self._added.search(text) is not None
 
     def by_tokie(self, texts: list[str]) -> list[Ids]:
         cut = [list(cut_at_words(text, _TOKIE_PIECE)) for text in texts]
         pieces = list(itertools.chain.from_iterable(cut))
-        oddness = list(map(_oddness, pieces))
-        safe = [piece for piece, odd in zip(pieces, oddness, strict=True) if odd is not None]
+        is_safe = ~np.isnan(oddness := _oddness(pieces))
+        safe = list(itertools.compress(pieces, is_safe.tolist()))
         flat, lengths = self._tokie.encode_batch_flat(safe, add_special_tokens=False)
         bounds = [0, *lengths.cumsum().tolist()]
-        encoded = [flat[start:stop] for start, stop in itertools.pairwise(bounds)]
-        self._audit(safe, encoded, [odd for odd in oddness if odd is not None])
-        fast = iter(encoded)
-        exact = iter(self.by_reference([piece for piece, odd in zip(pieces, oddness, strict=True) if odd is None]))
-        ids = (next(exact if odd is None else fast) for odd in oddness)
-        return [joined(list(itertools.islice(ids, len(parts)))) for parts in cut]
+        self._audit(safe, flat, bounds, oddness[is_safe])
+        exact = iter(self.by_reference(list(itertools.compress(pieces, (~is_safe).tolist()))))
+        safe_before, encoded = [0, *is_safe.cumsum().tolist()], []
+        for first, stop in itertools.pairwise(itertools.accumulate(map(len, cut), initial=0)):
+            if safe_before[stop] - safe_before[first] == stop - first:
+                encoded.append(flat[bounds[safe_before[first]] : bounds[safe_before[stop]]])
+            else:
+                spans = itertools.pairwise(safe_before[first : stop + 1])
+                encoded.append(joined([flat[bounds[a] : bounds[b]] if b > a else next(exact) for a, b in spans]))
+        return encoded
 
     def by_reference(self, texts: list[str]) -> list[Ids]:
         return (
             [joined([piece.ids() for piece in pieces]) for pieces in tokenise(self.reference, texts)] if texts else []
         )
 
-    def _audit(self, pieces: list[str], encoded: list[Ids], oddness: list[float]) -> None:
+    def _audit(self, pieces: list[str], ids: Ids, bounds: list[int], oddness: NDArray[np.float64]) -> None:
         """Check the oddest pieces, and as many again at even distances."""
         size = 1 + int(len(pieces) * _AUDITED_SHARE / 2)
         oddest = np.argsort(oddness, kind="stable")[-size:].tolist()
         sample = sorted({*oddest, *range(0, len(pieces), 1 + len(pieces) // size)})
         for index, expected in zip(sample, self.by_reference([pieces[index] for index in sample]), strict=True):
-            if not np.array_equal(encoded[index], expected):
+            if not np.array_equal(ids[bounds[index] : bounds[index + 1]], expected):
                 raise _Disagreement(f"other ids for the text that begins {pieces[index][:40]!r}")
 
     @functools.cached_property
@@ -143,7 +165,7 @@ class _Backends:
 
     @functools.cached_property
     def _tokie(self) -> Any:
-        parts = orjson.loads(self._spec) | {"added_tokens": [], "truncation": None, "padding": None}
+        parts = parse_large(self._spec) | {"added_tokens": [], "truncation": None, "padding": None}
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "tokenizer.json")
             path.write_bytes(orjson.dumps(parts))
@@ -218,18 +240,26 @@ def _byte_ids(parts: dict[str, Any]) -> Ids | None:
     return None if None in ids else np.array(ids, np.min_scalar_type(max(*ids, 256)))
 
 
-def _oddness(piece: str) -> float | None:
-    """The share of a piece that is not plain ASCII, or None where tokie is not to be trusted with it."""
-    raw = piece.encode()
+def _oddness(pieces: Sequence[str]) -> NDArray[np.float64]:
+    """The share of each piece's bytes that ASCII would not need, or NaN where tokie is not to be trusted with it."""
+    codes = np.frombuffer("".join([*pieces, " "]).encode("utf-32-le"), np.uint32)
+    lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
+    places = np.flatnonzero(codes - np.uint32(32) > 94)
+    rare, table = codes[places], _extra_bytes()
+    for code in np.unique(rare[table.take(rare) < 0]).tolist():
+        table[code] = len(chr(code).encode()) - 1 if chr(code) in "\t\r\n" or _is_agreed(chr(code)) else _TOKIE_BYTES
     # After a tab, tokie misses a contraction such as 's.
-    if len(raw) >= _TOKIE_BYTES or ("\t" in piece and "\t'" in piece):
-        return None
-    if rest := raw.translate(None, _PLAIN_BYTES):
-        return len(rest) / len(raw) if all(map(_is_agreed, set(rest.decode()))) else None
-    return 0.0
+    extra = np.where((rare == ord("\t")) & (codes[places + 1] == ord("'")), _TOKIE_BYTES, table.take(rare))
+    extra = np.diff(np.append(0, extra.cumsum())[places.searchsorted(np.append(0, lengths.cumsum()))])
+    return np.where(lengths + extra < _TOKIE_BYTES, extra / np.maximum(lengths + extra, 1), np.nan)
 
 
 @functools.cache
+def _extra_bytes() -> NDArray[np.int16]:
+    """For each character that was met, its bytes beyond the first, or more than a piece may have. Else -1."""
+    return np.full(0x110000, -1, np.int16)
+
+
 def _is_agreed(character: str) -> bool:
     """The libraries class control characters, letter-like symbols and Unicode's later additions differently."""
     if not "\xa0" <= character <= "\uffff":

@@ -1,0 +1,1 @@
+"""What is left out of training: exact and near duplicates, and records that overlap a benchmark."""
