@@ -18,6 +18,7 @@ _COMMANDS = {
     "init": ("init", "Write the shipped configs into a folder."),
     "inspect": ("inspect", "Read a config's data, and show what training would get."),
     "estimate": ("estimate", "Say how long a run is, how much memory it needs, and whether it fits a GPU."),
+    "tokenizer": ("tokenizer", "Train a byte-level BPE on a sample of a config's data."),
     "prepare": ("prepare", "Fill the cache ahead of a run."),
     "score": ("score", "Give each record's loss under a run's model, and show the worst."),
     "evaluate": ("evaluate", "Run lm_eval's benchmarks on runs or exports, side by side."),

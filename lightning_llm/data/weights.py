@@ -63,6 +63,13 @@ def shares_over_run(weights: Sequence[Any]) -> tuple[NDArray[np.float64], NDArra
     return edges[:-1], values / totals
 
 
+def mean_weights(weights: Sequence[Any], max_tokens: int | None) -> list[float]:
+    """The shares of the whole run. Without its length, the last stretch counts as much as all before it."""
+    starts, shares = shares_over_run(weights)
+    end = max_tokens or 2 * starts[-1] or 1
+    return list(map(float, shares @ np.diff(np.append(starts.clip(max=end), end)) / end))
+
+
 def _place(given: float | str) -> float:
     """A share of the run, or above 1 a number of tokens."""
     text = str(given).strip()

@@ -81,7 +81,7 @@ class Pipeline:
         self._data, self._chosen_step_size, self._skip = data, step_size, skip
         self._stream: Stream | None = None
         self._restored_folder, self._allows_change = "", allows_change
-        self._max_tokens: int | None = None
+        self.max_tokens: int | None = None
         self._screen: Screen | None = None
         self._stages: list[StoredStage] = []
         """All of the run's, once its mix has changed."""
@@ -115,8 +115,8 @@ class Pipeline:
 
     def run_for(self, max_tokens: int | None) -> None:
         """The length of the run, of which a weight's schedule may give shares."""
-        if max_tokens != self._max_tokens:
-            self._max_tokens = max_tokens
+        if max_tokens != self.max_tokens:
+            self.max_tokens = max_tokens
             self.start_over(self.splits.pins)
 
     def evaluation(self, split: str) -> Iterator[BatchInfo]:
@@ -309,6 +309,6 @@ class Pipeline:
         encoder = self._data.encoder_for_cache(is_train := split == "train")
         encoder = encoder.apart() if split == "predict" and isinstance(encoder, JoinsRecords) else encoder
         options, screen = (self.options, self.screen()) if is_train else (self.options.for_evaluation(), None)
-        listing = [with_schedule(without_tag_files(entry, encoder), self._max_tokens, is_train) for entry in listing]
+        listing = [with_schedule(without_tag_files(entry, encoder), self.max_tokens, is_train) for entry in listing]
         ordering, later = (order or self._order).ordering, [each.stage for each in stages[1:]]
         return Corpus(listing, encoder, options, scratch_folder(self), ordering, screen, later)

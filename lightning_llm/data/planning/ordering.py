@@ -38,6 +38,8 @@ class OrderSettings(NamedTuple):
     """That with which the run began, if one was set."""
     holds_out: bool
     smallest_shard: int
+    may_open: bool = True
+    """Off, the first window is as even a sample as any, however many files it has to wait for."""
 
 
 class Windows(NamedTuple):
@@ -60,7 +62,8 @@ class Ordering:
         small = max(self.window_size // _MANY, settings.smallest_shard, self._size // _MOST_SHARDS)
         self._small = min(small, self._large) if self._size > self.window_size else self._large
         # A mix's first window draws its quotas and held-out records, and a fair sample cannot come from a few files.
-        self._may_open = not any(source.quota or (source.weight and settings.holds_out) for source, _, _ in listing)
+        draws = any(source.quota or (source.weight and settings.holds_out) for source, _, _ in listing)
+        self._may_open = settings.may_open and not draws
         lanes: dict[str | None, list[DataFile]] = {}
         for source, label, files in listing:
             lanes.setdefault(lane_of(source, label), []).extend(files)
