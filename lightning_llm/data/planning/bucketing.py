@@ -16,18 +16,20 @@ class Buckets:
     """Puts records of like length together, so that (longest length + most targets) x records <= `budget`.
 
     `stretch` leaves room for records that grow by that factor when they are read. Without a seed, records stay in
-    file order unless `always_sort` is set.
+    file order unless `always_sort` is set. A record shorter than `floor` counts as that long.
     """
 
     budget: int
     stretch: float = 1.0
     always_sort: bool = False
+    floor: int = 0
 
     def pack(self, lengths: Ints, targets: Ints, seed: int | None) -> Layout:
-        order = self._order(lengths, seed)
+        order = self._order(np.maximum(lengths, self.floor), seed)
         lengths, targets = lengths[order], targets[order]
         # A length is a rounded count, so growing it can gain a little more than its share.
         room = lengths if self.stretch == 1 else ((lengths + 3) * self.stretch).astype(np.int64)
+        room = np.maximum(room, self.floor)
         edges = [0]
         while (start := edges[-1]) < len(order):
             candidates = slice(start, start + self.budget // int(room[start] + targets[start]))

@@ -72,9 +72,9 @@ def list_sources(sources: Sequence[Source], cache: Cache, pins: Pins, finder: Fi
     given = {id(source.transform): source.transform for source in sources}
     transforms = {key: Transform(function) for key, function in given.items() if function is not None}
     listing = []
-    for given, label in zip(sources, labels, strict=True):
-        source = replace(given, transform=transforms.get(id(given.transform)))
-        files = _files(given, label, cache, pins, finder.accept)
+    for each, label in zip(sources, labels, strict=True):
+        source = replace(each, transform=transforms.get(id(each.transform)))
+        files = _files(each, label, cache, pins, finder.accept)
         listing.append(Listed(source, label, finder.arrange(source, files, cache) if finder.arrange else files))
     return listing
 

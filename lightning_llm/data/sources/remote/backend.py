@@ -1,5 +1,6 @@
 """What each kind of remote source provides, and what the kinds share."""
 
+import posixpath
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -14,12 +15,28 @@ from lightning_llm.errors import UserError
 
 
 class Backend(Protocol):
-    """A module with these two functions. Each makes one attempt; `transfer` retries, verifies and explains."""
+    """A module with these functions. Each makes one attempt; `transfer` retries, verifies and explains."""
 
     def list_files(self, source: Source, accept: Accept) -> list[RemoteFile]: ...
 
     def fetch(self, file: RemoteFile, folder: Path) -> Path:
         """Download into `folder`, which may hold what an earlier attempt got."""
+
+    def fetch_named(self, beside: RemoteFile, path: str, folder: Path) -> Path:
+        """Download a file that was never listed. `path` starts from the folder of `beside`, or is empty for itself."""
+
+
+class Outside(UserError):
+    """A path that leads out of its repository or bucket."""
+
+
+def key_beside(file: RemoteFile, path: str) -> str:
+    """Where `path` leads from the folder of `file`, which must be within the same repository or bucket."""
+    key = posixpath.normpath(posixpath.join(posixpath.dirname(file.key), path))
+    is_hub = scheme_of(file.source) in ("hf", "ms")
+    if key.startswith(("..", "/")) if is_hub else key.partition("/")[0] != file.key.partition("/")[0]:
+        raise Outside(f"{file.name} names {path!r}, which points outside its source. It is not fetched.")
+    return key
 
 
 def changed(file: RemoteFile) -> UserError:

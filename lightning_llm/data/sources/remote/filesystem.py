@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import fsspec
 
 from lightning_llm.data.sources.files import RemoteFile
 from lightning_llm.data.sources.local import Accept
-from lightning_llm.data.sources.remote.backend import append, changed, choose
+from lightning_llm.data.sources.remote.backend import append, changed, choose, key_beside
 from lightning_llm.data.sources.source import Source, scheme_of
 from lightning_llm.errors import UserError, import_extra
 
@@ -42,6 +43,14 @@ def fetch(file: RemoteFile, folder: Path) -> Path:
         append(path, iter(lambda: remote.read(_BLOCK), b""), file)
     _require_unchanged(system, file)
     return path
+
+
+def fetch_named(beside: RemoteFile, path: str, folder: Path) -> Path:
+    system, own = _open(beside.source)
+    key = key_beside(beside, path) if path else own
+    with system.open(key, "rb", block_size=_BLOCK) as remote, (folder / "download").open("wb") as copy:
+        shutil.copyfileobj(remote, copy, _BLOCK)
+    return folder / "download"
 
 
 def etag_is_md5(file: RemoteFile) -> bool:

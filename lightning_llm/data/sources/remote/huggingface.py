@@ -1,6 +1,7 @@
 """`hf://datasets/owner/name/GLOB`, through huggingface_hub, at the commit that the revision stood for."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -11,7 +12,7 @@ from lightning_llm.compat.huggingface_hub import DOWNLOAD_LOGGERS
 from lightning_llm.data.secrets import redact_log_of
 from lightning_llm.data.sources.files import RemoteFile
 from lightning_llm.data.sources.local import Accept
-from lightning_llm.data.sources.remote.backend import choose, fixed_folder
+from lightning_llm.data.sources.remote.backend import choose, fixed_folder, key_beside, require_safe_name
 from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError
 
@@ -30,6 +31,15 @@ def list_files(source: Source, accept: Accept) -> list[RemoteFile]:
 def fetch(file: RemoteFile, folder: Path) -> Path:
     options = {"repo_type": "dataset", "revision": file.revision, "local_dir": folder}
     return Path(hf_hub_download(repository(file.source), file.key, **options))  # type: ignore[call-overload]
+
+
+def fetch_named(beside: RemoteFile, path: str, folder: Path) -> Path:
+    _, revision, own = _parts(beside.source)
+    file = replace(
+        beside, key=key_beside(beside, path) if path else own, revision=beside.revision or revision or "main"
+    )
+    require_safe_name(file)
+    return fetch(file, folder)
 
 
 def repository(source: Source) -> str:

@@ -4,7 +4,7 @@ It lists branches and tags, but not the commit of one. So a run pins each file's
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from lightning_llm.data.secrets import redact_log_of
 from lightning_llm.data.sources.files import RemoteFile
 from lightning_llm.data.sources.local import Accept
-from lightning_llm.data.sources.remote.backend import changed, choose, fixed_folder
+from lightning_llm.data.sources.remote.backend import changed, choose, fixed_folder, key_beside, require_safe_name
 from lightning_llm.data.sources.source import Source
 from lightning_llm.errors import UserError, import_extra
 
@@ -44,6 +44,12 @@ class Repositories:
         except _library().errors.FileSizeMismatchError:
             raise changed(file) from None
 
+    def fetch_named(self, beside: RemoteFile, path: str, folder: Path) -> Path:
+        name, own = _parts(beside.source)
+        require_safe_name(file := replace(beside, key=key_beside(beside, path) if path else own))
+        options = {"revision": file.revision or "master", "local_dir": folder, "cache_dir": folder}
+        return Path(_client().download_file(name, self.kind, file.key, **options))
+
     def _entries(self, name: str, revision: str, folder: str) -> list[dict[str, Any]]:
         """Only the client's `legacy` half can list a folder, and not the millions of files of a whole dataset."""
         listing = partial(_client().legacy.list_repo_files, name, self.kind, revision, root=folder or None)
@@ -56,6 +62,7 @@ class Repositories:
 
 list_files = Repositories("dataset").list_files
 fetch = Repositories("dataset").fetch
+fetch_named = Repositories("dataset").fetch_named
 
 
 def _library() -> Any:

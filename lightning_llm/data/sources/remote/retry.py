@@ -36,6 +36,10 @@ class Unreachable(UserError):
     """The network or the server kept failing."""
 
 
+class NotFound(UserError):
+    """The source has no such file."""
+
+
 @dataclass
 class _Fault(Exception):
     """A failure that another attempt may not meet."""
@@ -107,9 +111,10 @@ def _judge(name: str, error: BaseException) -> _Fault:
             )
         # ModelScope's client knows that a 403 in the middle of a listing passes, and wraps it in such an error.
         if status >= 400 and not getattr(error, "retryable", False):
-            raise UserError(f"{name}: the server answered {status}. {_ADVICE.get(status, cause)}") from None
+            kind = NotFound if status in (404, 410) else UserError
+            raise kind(f"{name}: the server answered {status}. {_ADVICE.get(status, cause)}") from None
     if type(error) is FileNotFoundError:
-        raise UserError(f"{name} is not there. {_ADVICE[404]}") from None
+        raise NotFound(f"{name} is not there. {_ADVICE[404]}") from None
     if type(error) is PermissionError or "Credentials" in type(error).__name__:
         raise UserError(f"{name}: {cause}. {_ADVICE[401]}") from None
     return _Fault(cause)

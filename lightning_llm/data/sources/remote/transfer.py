@@ -10,7 +10,7 @@ from lightning_llm.data.sources.files import RemoteFile
 from lightning_llm.data.sources.local import Accept
 from lightning_llm.data.sources.remote.backend import Backend
 from lightning_llm.data.sources.remote.filesystem import etag_is_md5
-from lightning_llm.data.sources.remote.retry import with_retries
+from lightning_llm.data.sources.remote.retry import NotFound, with_retries
 from lightning_llm.data.sources.source import Source, is_hub_dataset, scheme_of
 from lightning_llm.errors import UserError
 
@@ -38,6 +38,16 @@ def download(file: RemoteFile, folder: Path, origin: Backend | None = None) -> P
         f"{file.name} arrived {_MOST_WRONG_COPIES} times with another size or checksum than was listed. "
         "It is corrupt at its source, or has changed since the run began."
     )
+
+
+def download_named(beside: RemoteFile, path: str, folder: Path) -> Path | None:
+    """A file that another one names, as `Backend.fetch_named` takes it. Nothing if there is no such file."""
+    name = f"{path}, which {beside.name} names," if path else beside.name
+    origin = _backend(Source("hf://") if is_hub_dataset(beside.source) else beside.source)
+    try:
+        return with_retries(name, lambda: origin.fetch_named(beside, path, folder))
+    except NotFound:
+        return None
 
 
 def is_intact(path: Path, file: RemoteFile) -> bool:

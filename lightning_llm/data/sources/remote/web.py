@@ -4,6 +4,7 @@ import base64
 import re
 import uuid
 from pathlib import Path
+from urllib.parse import quote, urljoin
 
 import requests
 
@@ -45,6 +46,14 @@ def fetch(file: RemoteFile, folder: Path) -> Path:
                 raise ConnectionError("the server sent another part of the file than was asked for")
         # Undecoded, since servers label a stored .gz file as gzip-encoded.
         return append(path, response.raw.stream(_BLOCK, decode_content=False), file)
+
+
+def fetch_named(beside: RemoteFile, path: str, folder: Path) -> Path:
+    # With "./", no path can name another host.
+    source = Source(urljoin(beside.source.path, f"./{quote(path)}")) if path else beside.source
+    (file,) = list_files(source, bool)
+    (folder / "download").unlink(missing_ok=True)
+    return fetch(file, folder)
 
 
 def _request(method: str, url: str, part: str | None = None) -> requests.Response:
