@@ -1,6 +1,8 @@
 """From a manifest to batches of fbank, against Lhotse's dynamic bucketing with features on the fly."""
 
+import itertools
 import json
+import os
 import statistics
 import time
 from collections.abc import Iterable
@@ -8,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks._harness import OURS, Options, Result, compare
+from benchmarks._harness import OURS, Options, Result, Side, compare
 
 CLIPS = 1000
 BATCH_FRAMES = 16_000
@@ -17,12 +19,18 @@ FRAMES_A_SECOND = 100
 
 def main(options: Options) -> None:
     manifest = _repeated(options.data / "speech" / "sentences" / "manifest.jsonl", options.scratch)
-    peer = {f"Lhotse, {buckets} buckets": partial(_lhotse, manifest, buckets) for buckets in (10, 30)}
+    settings = itertools.product((10, 30), (0, os.cpu_count() or 1))
+    peer = {
+        f"Lhotse, {b} buckets, {threads} threads": partial(_lhotse, manifest, b, threads) for b, threads in settings
+    }
     sides = {OURS: partial(_ours, manifest, False), f"{OURS}, feature cache": partial(_ours, manifest, True)}
-    results = compare("An epoch of speech batches, in one process", sides | peer, options, "audio s")
+    results = compare("An epoch of speech batches, in one process on all cores", sides | peer, options, "audio s")
     _require_agreement([turns[0] for turns in results.values()])
     for name, (turn, *_) in results.items():
         print(f"{name}: {turn.check['padding']:.1%} padding, {turn.check['fill']:.1%} of the budget")
+    alone = {OURS: sides[OURS], "Lhotse, 30 buckets": partial(_lhotse, manifest, 30, 0)}
+    alone = {name: partial(_on_one_core, side) for name, side in alone.items()}
+    compare("The same on one core, as in a DataLoader's worker", alone, options, "audio s")
     once = {OURS: partial(_prepare, manifest, False), f"{OURS}, VAD": partial(_prepare, manifest, True)}
     compare("Preparing the clips, once for each cache folder, on all cores", once, options, "audio s")
 
@@ -32,6 +40,13 @@ def _repeated(source: Path, folder: Path) -> Path:
     lines = [json.dumps(record | {"audio_path": str(source.parent / record["audio_path"])}) for record in records]
     (folder / "manifest.jsonl").write_text("\n".join(lines * round(CLIPS / len(lines))))
     return folder / "manifest.jsonl"
+
+
+def _on_one_core(side: Side, folder: Path) -> Result:
+    import torch
+
+    torch.set_num_threads(1)
+    return side(folder)
 
 
 def _ours(manifest: Path, cache_features: bool, folder: Path) -> Result:
@@ -45,7 +60,7 @@ def _ours(manifest: Path, cache_features: bool, folder: Path) -> Result:
     return _epoch((batch["mel"], batch["mel_lengths"], batch["transcripts"]) for batch in dataset)
 
 
-def _lhotse(manifest: Path, buckets: int, folder: Path) -> Result:
+def _lhotse(manifest: Path, buckets: int, threads: int, folder: Path) -> Result:
     from lhotse import CutSet, Fbank, FbankConfig, Recording, SupervisionSegment
     from lhotse.dataset import DynamicBucketingSampler, K2SpeechRecognitionDataset, OnTheFlyFeatures
 
@@ -57,7 +72,8 @@ def _lhotse(manifest: Path, buckets: int, folder: Path) -> Result:
     # Our budget also counts the text, which leaves about this much audio in a batch.
     seconds = 0.84 * BATCH_FRAMES / FRAMES_A_SECOND
     sampler = DynamicBucketingSampler(CutSet.from_cuts(cuts), max_duration=seconds, num_buckets=buckets, shuffle=True)
-    dataset = K2SpeechRecognitionDataset(input_strategy=OnTheFlyFeatures(Fbank(FbankConfig(num_filters=80))))
+    features = OnTheFlyFeatures(Fbank(FbankConfig(num_filters=80)), num_workers=threads)
+    dataset = K2SpeechRecognitionDataset(input_strategy=features)
     dataset[next(iter(sampler))]
     sampler.set_epoch(1)
     batches = (dataset[chosen] for chosen in sampler)

@@ -23,14 +23,13 @@ model:
 data:
   class_path: lightning_llm.ASRDataModule
   init_args:
-    train:
-      - {path: "LibriSpeech/train-*/*/*/*.trans.txt", sample_by: line}
+    train: LibriSpeech/train-*
     val:
-      - {path: "LibriSpeech/dev-clean/*/*/*.trans.txt", sample_by: line, name: clean}
-      - {path: "LibriSpeech/dev-other/*/*/*.trans.txt", sample_by: line, name: other}
+      - {path: LibriSpeech/dev-clean, name: clean}
+      - {path: LibriSpeech/dev-other, name: other}
     test:
-      - {path: "LibriSpeech/test-clean/*/*/*.trans.txt", sample_by: line, name: clean}
-      - {path: "LibriSpeech/test-other/*/*/*.trans.txt", sample_by: line, name: other}
+      - {path: LibriSpeech/test-clean, name: clean}
+      - {path: LibriSpeech/test-other, name: other}
     lowercase: true
     alphabet: "abcdefghijklmnopqrstuvwxyz'"
     batch_frames: 40000

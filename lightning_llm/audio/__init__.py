@@ -2,5 +2,5 @@
 
 from lightning_llm.errors import import_extra
 
-for _module in ("soundfile", "soxr", "webrtcvad"):
+for _module in ("soundfile", "soxr", "webrtcvad", "torchaudio"):
     import_extra(_module, "speech", "Speech")

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from random import Random
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from lightning_llm.audio.features import BINS, Features
 from lightning_llm.errors import UserError, require_not_negative, require_share
 
@@ -32,18 +36,35 @@ class Augmentation:
         """The most that a clip grows by."""
         return 1 / min(1, *self.speeds)
 
+    @property
+    def has_masks(self) -> bool:
+        return bool(self.frequency_masks or self.time_masks)
+
     def speed(self, random: Random) -> float:
         """One speed for a whole micro-batch, so that clips of one length stay so and need no more padding."""
         return self.speeds[_below(len(self.speeds), random)]
 
     def mask(self, features: Features, random: Random) -> None:
         """SpecAugment, in place: bands of bins and stretches of frames become the clip's mean."""
-        if self.frequency_masks or self.time_masks:
-            mean, frames = features.mean(), len(features)
-            for _ in range(self.frequency_masks):
-                features[:, _band(BINS, self.frequency_mask_bins, random)] = mean
-            for _ in range(self.time_masks):
-                features[_band(frames, int(frames * self.time_mask_share), random)] = mean
+        if self.has_masks:
+            mean, (bins, frames) = features.mean(), self._bands(len(features), BINS, random)
+            for band in bins:
+                features[:, band] = mean
+            for band in frames:
+                features[band] = mean
+
+    def masks(self, lengths: list[int], width: int, random: Random) -> dict[str, Tensor]:
+        """The same for features that are yet to be computed: `masked_bins` and `masked_frames`, a row for each clip."""
+        bins, frames = np.zeros((len(lengths), width), bool), np.zeros((len(lengths), max(lengths)), bool)
+        for row, length in enumerate(lengths):
+            for mask, bands in zip((bins, frames), self._bands(length, width, random), strict=True):
+                for band in bands:
+                    mask[row, band] = True
+        return {"masked_bins": torch.from_numpy(bins), "masked_frames": torch.from_numpy(frames)}
+
+    def _bands(self, frames: int, width: int, random: Random) -> tuple[list[slice], list[slice]]:
+        bins = [_band(width, min(self.frequency_mask_bins, width), random) for _ in range(self.frequency_masks)]
+        return bins, [_band(frames, int(frames * self.time_mask_share), random) for _ in range(self.time_masks)]
 
 
 def _band(size: int, widest: int, random: Random) -> slice:

@@ -7,9 +7,8 @@ from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
-import torch
-
 from lightning_llm.audio.augment import Augmentation
+from lightning_llm.audio.corpora.finder import SPEECH_FILES
 from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.task import SpeechTask, TokenizerChoice
 from lightning_llm.data.corpus import CorpusOptions
@@ -18,6 +17,8 @@ from lightning_llm.data.sources.source import Sources
 from lightning_llm.data.stats import DataStats, total
 from lightning_llm.data.stream import Unit
 from lightning_llm.errors import UserError, suggestion
+
+_NOT_OPTIONS = {"frontend", "augmentation", "reader", "needs", "extends", "is_training"}
 
 
 class ASRDataset(PlannedDataset):
@@ -31,11 +32,13 @@ class ASRDataset(PlannedDataset):
     Args:
         manifest: A file, folder, glob, URL or `Source`, or a list of them.
         tokenizer: A Hub name, a folder, a tokenizer, or `chars`. Give a validation set the training set's `tokenizer`.
+        model: An `ASRModule` with a pretrained model. Its tokenizer is used, and the batches are those that it takes.
         ctc_subsampling: Frames for each output of a CTC model. If set, clips too short for their labels are left out.
         rank: Which of the `world_size` shares of each step this is.
         world_size: The number of processes that train together.
         batches_per_step: Micro-batches in one optimiser step, over all ranks. Default: `world_size`.
-        speech_options: Those of `ASRDataModule`, from `features` to `cache_features`. `normalize` is `none` by default.
+        speech_options: Those of `ASRDataModule`, from `features` to `features_on_device`. `normalize` is `none` by
+            default.
     """
 
     def __init__(
@@ -43,6 +46,7 @@ class ASRDataset(PlannedDataset):
         manifest: Sources,
         tokenizer: TokenizerChoice = "chars",
         *,
+        model: Any = None,
         ctc_subsampling: int | None = None,
         rank: int = 0,
         world_size: int = 1,
@@ -57,15 +61,16 @@ class ASRDataset(PlannedDataset):
         max_bad_fraction: float = 0.01,
         **speech_options: Any,
     ) -> None:
-        known = [field.name for part in (SpeechTask, Frontend, Augmentation) for field in fields(part)]
+        known = {field.name for part in (SpeechTask, Frontend, Augmentation) for field in fields(part)} - _NOT_OPTIONS
         for name in speech_options.keys() - known:
             raise UserError(f"ASRDataset has no option {name}.{suggestion(name, known)}")
         task = SpeechTask.of(locals() | speech_options)
-        options = CorpusOptions.of(locals())
-        collate = self._collate_clips
-        super().__init__(manifest, task.encoder(), task.packer(), collate, options, batches_per_step, rank, world_size)
+        if model is not None:
+            task = task.for_model(model.settings_for_data()["speech"], tokenizer=model.tokenizer or task.tokenizer)
+        parts, options = (task.encoder(), task.packer(), self._collate_clips), CorpusOptions.of(locals())
+        super().__init__(manifest, *parts, options, batches_per_step, rank, world_size, SPEECH_FILES)
         self.tokenizer = task.known_tokenizer or task.tokenizer_from(self._corpus)
-        self.frontend = task.frontend
+        self.frontend, self.folding = task.frontend, task.folding
         self._collator = task.collator(self.tokenizer, options.cache())
 
     def __iter__(self) -> Iterator[Batch]:
@@ -83,5 +88,5 @@ class ASRDataset(PlannedDataset):
 
 def _blank(filler: Batch) -> Batch:
     """The plan lends a filler a real clip, which a loop that knows nothing of fillers would train on twice."""
-    zeros = {name: torch.zeros_like(filler[name]) for name in ("mel", "txt", "txt_lengths")}
+    zeros = {name: filler[name] * 0 for name in filler.keys() & {"mel", "waveforms", "txt", "txt_lengths"}}
     return filler | zeros | {"audio_paths": [""], "transcripts": [""]}

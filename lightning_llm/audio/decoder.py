@@ -1,4 +1,4 @@
-"""Opening audio with libsndfile so that all of it can be read, whatever length its header claims."""
+"""Opening audio so that all of it can be read, whatever length its header claims."""
 
 import io
 import os
@@ -11,6 +11,7 @@ import soundfile
 from numpy.typing import NDArray
 
 from lightning_llm.audio import mp3
+from lightning_llm.audio.media import MediaReader, container_of
 
 _HEADER = 4096
 _ID3_HEADER = 10
@@ -40,8 +41,21 @@ class WholeFileReader(soundfile.SoundFile):  # type: ignore[misc]
         return samples
 
 
-def open_decoder(audio: str | bytes) -> WholeFileReader:
+Decoder = WholeFileReader | MediaReader
+
+
+def open_decoder(audio: str | bytes) -> Decoder:
     """A decoder of a path or of a file's bytes. The content decides the format, never the name."""
+    try:
+        return _open_sound_file(audio)
+    except soundfile.SoundFileError:
+        with _as_file(audio) as file:
+            if (container := container_of(file.read(_HEADER))) is None:
+                raise
+    return MediaReader(_as_file(audio), container)
+
+
+def _open_sound_file(audio: str | bytes) -> WholeFileReader:
     flags = os.O_RDONLY | getattr(os, "O_BINARY", 0)
     decoder = WholeFileReader(io.BytesIO(audio) if isinstance(audio, bytes) else os.open(audio, flags))
     if decoder.frames == 0 and decoder.format in ("WAV", "WAVEX"):

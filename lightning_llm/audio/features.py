@@ -1,14 +1,15 @@
 """Log-mel features of 16 kHz audio, as [frames, 80]."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers.audio_utils import mel_filter_bank
+from torchaudio.compliance.kaldi import get_mel_banks
+from torchaudio.functional import melscale_fbanks
 
 from lightning_llm.audio.reading import SAMPLE_RATE, Samples
 
@@ -17,7 +18,17 @@ Features = NDArray[np.float32]
 FeatureName = Literal["kaldi", "slaney"]
 Normalize = Literal["per_bin", "per_clip", "none"]
 
-_PREEMPHASIS = 0.97
+PREEMPHASIS = 0.97
+WINDOWS = {
+    "kaldi": F.pad(torch.hann_window(400, periodic=False, dtype=torch.float32) ** 0.85 * 32768, (0, 112)),
+    "slaney": torch.hann_window(1024, dtype=torch.float64),
+}
+FILTERS = {
+    "kaldi": F.pad(get_mel_banks(BINS, 512, SAMPLE_RATE, 20, 0, 100, -500, 1)[0], (0, 1)).T.contiguous(),
+    "slaney": melscale_fbanks(513, 80, 7600, BINS, SAMPLE_RATE, norm="slaney", mel_scale="slaney"),
+}
+"""[frequencies, bins]."""
+
 # Blocks bound the memory of a long recording. Each costs about 0.1 ms to set up, so most clips are one.
 _KALDI_BLOCK = 1280
 _SLANEY_BLOCK = 64
@@ -45,7 +56,7 @@ def kaldi(samples: Samples) -> Features:
     """
     if len(samples) < 400:
         return np.empty((0, BINS), np.float32)
-    window, banks = _kaldi_filters()
+    window, banks = WINDOWS["kaldi"], _BANKS["kaldi"]
     frames = torch.from_numpy(samples).unfold(0, 400, 160)
     energies = torch.empty(len(frames), BINS, dtype=torch.float32)
     for start in range(0, len(frames), _KALDI_BLOCK):
@@ -55,14 +66,14 @@ def kaldi(samples: Samples) -> Features:
         torch.sub(block, block.mean(dim=1, keepdim=True), out=padded[:, :400])
         # Whole rows are the fastest to work on. What spills over a frame's edges meets a zero of the window.
         flat = padded.view(-1)
-        flat[1:].sub_(flat[:-1] * _PREEMPHASIS)
+        flat[1:].sub_(flat[:-1] * PREEMPHASIS)
         banks.apply(_magnitudes(padded.mul_(window)).square_(), energies[start : start + _KALDI_BLOCK])
     return energies.clamp_(min=torch.finfo(torch.float32).eps).log_().numpy()
 
 
 def slaney(samples: Samples) -> Features:
     """SpeechT5's: log10 of the mel magnitudes of centred frames, 64 ms every 16 ms, with a double-precision FFT."""
-    window, banks = _slaney_filters()
+    window, banks = WINDOWS["slaney"], _BANKS["slaney"]
     frames = torch.from_numpy(np.pad(samples, 512, mode="reflect").astype(np.float64)).unfold(0, 1024, 256)
     magnitudes = torch.empty(len(frames), BINS, dtype=torch.float32)
     for block, result in zip(frames.split(_SLANEY_BLOCK), magnitudes.split(_SLANEY_BLOCK), strict=True):
@@ -89,26 +100,16 @@ def _magnitudes(frames: Tensor) -> Tensor:
 class _MelBanks:
     """Each filter covers few frequencies, so three narrow products do a third of the arithmetic of the whole one."""
 
-    def __init__(self, filters: NDArray[np.float64]) -> None:
+    def __init__(self, filters: Tensor) -> None:
         self._parts = []
         for bins in (slice(0, 48), slice(48, 64), slice(64, BINS)):
-            used = np.flatnonzero(filters[:, bins].any(axis=1))
+            used = np.flatnonzero(filters[:, bins].any(dim=1))
             band = slice(used[0], used[-1] + 1)
-            self._parts.append((band, bins, torch.tensor(filters[band, bins], dtype=torch.float32)))
+            self._parts.append((band, bins, filters[band, bins].contiguous()))
 
     def apply(self, spectra: Tensor, out: Tensor) -> None:
         for band, bins, weights in self._parts:
             torch.mm(spectra[:, band], weights, out=out[:, bins])
 
 
-@cache
-def _kaldi_filters() -> tuple[Tensor, _MelBanks]:
-    povey = torch.hann_window(400, periodic=False, dtype=torch.float32) ** 0.85
-    filters = mel_filter_bank(257, BINS, 20, 8000, SAMPLE_RATE, mel_scale="kaldi", triangularize_in_mel_space=True)
-    return torch.nn.functional.pad(povey * 32768, (0, 112)), _MelBanks(filters)
-
-
-@cache
-def _slaney_filters() -> tuple[Tensor, _MelBanks]:
-    filters = mel_filter_bank(513, BINS, 80, 7600, SAMPLE_RATE, norm="slaney", mel_scale="slaney")
-    return torch.hann_window(1024, dtype=torch.float64), _MelBanks(filters)
+_BANKS = {name: _MelBanks(filters) for name, filters in FILTERS.items()}

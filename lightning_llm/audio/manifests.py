@@ -5,8 +5,10 @@
 import io
 import math
 import os.path
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import numpy as np
 import soundfile
@@ -14,14 +16,48 @@ import soundfile
 from lightning_llm.audio.reading import Clip
 from lightning_llm.data.encoding import Dropped, Fatal
 from lightning_llm.data.formats import Malformed
+from lightning_llm.data.secrets import redact
+from lightning_llm.data.sources.files import RemoteFile
 from lightning_llm.data.sources.source import Source, preferred
 from lightning_llm.text.fields import find_text, folded, names_of, other_task, text_fields
 from lightning_llm.text.guessing import columns_hint
 
-_AUDIO = ("audio", "audio_path", "audio_filepath", "wav", "flac", "mp3", "ogg", "opus", "path", "file", "file_name")
+SUFFIXES = (".wav", ".flac", ".mp3", ".m4a", ".webm", ".ogg", ".opus", ".oga", ".mp4", ".mkv", ".mka", ".sph")
+ANY_SUFFIX = ".*"
+"""Ends the path of remote audio that may have any of them."""
+
+_AUDIO = (
+    *("audio", "audio_path", "audio_filepath", "wav", "flac", "mp3", "ogg", "opus", "path", "file", "file_name"),
+    *("audio_file_name", "m4a", "webm"),
+)
+_LANGUAGE = ("language", "lang", "locale")
+_CHANNEL = "audio_channel"
+_URL = re.compile(r"(?!demo:)[a-z][a-z0-9]*://", re.IGNORECASE)
 _TEXT = ("transcription", "text", "txt", "transcript", "sentence")
 _TIMES = ("offset", "duration", "start", "end")
 _DURATION_TOLERANCE = 0.2
+
+
+class Folder(str):
+    """The folder of a manifest whose audio may be remote. A plain `str` stands for one whose audio is not."""
+
+    beside: RemoteFile | None = None
+    """The manifest, if it is remote."""
+    prefix = ""
+    """From the folder of a remote manifest to that which its paths start from."""
+
+    @classmethod
+    def of(cls, manifest: RemoteFile, prefix: str = "") -> "Folder":
+        folder = cls(f"{manifest.name.partition('?')[0].rpartition('/')[0]}/{prefix}")
+        folder.beside, folder.prefix = manifest, prefix
+        return folder
+
+
+class Remote(NamedTuple):
+    """Where to look for audio: at the first of these paths that exists, from the folder of `beside`."""
+
+    beside: RemoteFile
+    spellings: tuple[str, ...]
 
 
 class Entry(NamedTuple):
@@ -31,13 +67,14 @@ class Entry(NamedTuple):
     name: str
     """The audio's path, or for audio inside the record, what the record calls it."""
     fields: dict[str, Any]
+    remote: Remote | None = None
 
 
 Located = Entry | Malformed | Fatal
 
 
 def wanted_fields(source: Source) -> tuple[str, ...]:
-    return _also_with_spaces(*_AUDIO, *_text_fields(source), *_TIMES)
+    return _also_with_spaces(*_AUDIO, *_text_fields(source), *_TIMES, *_LANGUAGE, _CHANNEL)
 
 
 def transcript_fields(source: Source) -> tuple[str, ...]:
@@ -56,12 +93,22 @@ def locate(record: Any, folder: str) -> tuple[Located, list[str]]:
     if not folder and not os.path.isabs(audio):
         return Fatal(f"{audio} cannot be found from a remote manifest. Put the audio inside Parquet or tar shards."), []
     try:
-        offset, duration = _stretch_in(fields)
+        clip = Clip(audio, *_stretch_in(fields), _channel_in(fields))
     except ValueError as error:
         return Malformed("bad offset or duration", str(error)), []
+    if isinstance(folder, Folder) and (_URL.match(audio) or (folder.beside and not os.path.isabs(audio))):
+        return _remote_entry(clip, audio.strip(), folder, fields), []
     tried = _search(audio, folder)
     path = tried[-1] if len(tried) > 1 and os.path.exists(tried[-1]) else tried[0]
-    return Entry(Clip(path, offset, duration), path, fields), tried
+    return Entry(clip._replace(audio=path), path, fields), tried
+
+
+def has_audio(record: Any) -> bool:
+    return isinstance(record, dict) and isinstance(fields := _fields_of(record), dict) and bool(_audio_in(fields)[0])
+
+
+def language_of(entry: Entry) -> object:
+    return next((entry.fields[field] for field in _LANGUAGE if entry.fields.get(field)), None)
 
 
 def transcript_of(entry: Entry, source: Source) -> str | Dropped | Malformed:
@@ -88,6 +135,27 @@ def misstates_duration(entry: Entry, seconds: float) -> bool:
     except ValueError:
         return True
     return stated is not None and abs(stated - seconds) > _DURATION_TOLERANCE
+
+
+def _remote_entry(clip: Clip, audio: str, folder: Folder, fields: dict[str, Any]) -> Entry | Fatal:
+    """A remote manifest is someone else's text, so it may not send requests to any other place than its own."""
+    if _URL.match(audio):
+        name = str(redact(audio))
+        if folder.beside is not None and _origin(audio) != _origin(folder.beside.name):
+            way_out = "To allow that, download the manifest and train on your copy."
+            return Fatal(f"{name} lies on another server or bucket than the manifest that names it. {way_out}")
+        return Entry(clip, name, fields, Remote(RemoteFile(Source(audio), name, 0), ("",)))
+    assert folder.beside is not None
+    path = audio.replace("\\", "/")
+    spellings = [path, f"clips/{path}"]
+    if path.endswith(ANY_SUFFIX):
+        spellings = [path.removesuffix(ANY_SUFFIX) + suffix for suffix in SUFFIXES]
+    return Entry(clip, folder + path, fields, Remote(folder.beside, tuple(folder.prefix + each for each in spellings)))
+
+
+def _origin(url: str) -> tuple[str, str]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.netloc.rpartition("@")[2].lower()
 
 
 def _fields_of(record: Any) -> dict[str, Any] | Malformed | Fatal:
@@ -159,6 +227,14 @@ def _stretch_in(fields: dict[str, Any]) -> tuple[float, float | None]:
     if end is not None and end < offset:
         raise ValueError(f"end ({end:g}) is before the start ({offset:g})")
     return offset, _seconds("duration", fields.get("duration")) if end is None else end - offset
+
+
+def _channel_in(fields: dict[str, Any]) -> int | None:
+    if (channel := fields.get(_CHANNEL)) in (None, ""):
+        return None
+    if not str(channel).strip().isdecimal():
+        raise ValueError(f"{_CHANNEL} is {str(channel)[:40]}, but channels are counted from 0")
+    return int(channel)
 
 
 def _seconds(name: str, value: Any) -> float | None:

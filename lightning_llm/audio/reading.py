@@ -4,7 +4,7 @@ import io
 import mmap
 import stat
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from lightning_llm.audio.containers import CutShort, Part, parts_of, require_stated_size
-from lightning_llm.audio.decoder import WholeFileReader, open_decoder
+from lightning_llm.audio.decoder import Decoder, open_decoder
 from lightning_llm.data.formats import stand_in
 
 SAMPLE_RATE = 16_000
@@ -37,6 +37,8 @@ class Clip(NamedTuple):
     audio: str | bytes
     offset: float = 0.0
     duration: float | None = None
+    channel: int | None = None
+    """Without one, the channels are mixed."""
 
 
 class UnusableAudio(Exception):
@@ -53,7 +55,7 @@ class _PastTheEnd(UnusableAudio):
 
 class _Decoded(NamedTuple):
     blocks: list[Samples]
-    decoder: WholeFileReader
+    decoder: Decoder
     reached: int | None
     """The frame at which the file ended, if it did."""
 
@@ -62,7 +64,7 @@ class AudioReader(AbstractContextManager["AudioReader"]):
     """Keeps the last file open, since the clips of a long recording tend to follow one another."""
 
     def __init__(self) -> None:
-        self._open: tuple[str | bytes, WholeFileReader] | None = None
+        self._open: tuple[str | bytes, Decoder] | None = None
 
     def read(self, clip: Clip, max_seconds: float, hasher: Hasher = None) -> Samples:
         """Decoding stops at `max_seconds`, so a longer clip is refused in bounded time and memory.
@@ -79,12 +81,15 @@ class AudioReader(AbstractContextManager["AudioReader"]):
             if found := stand_in(_head_of(clip.audio)):
                 raise UnusableAudio("corrupt audio", f"it is {found}") from error
             cause = getattr(error, "error_string", "").removeprefix("Error : ").rstrip(". ")
-            raise UnusableAudio("corrupt audio", f"{cause}. WAV, FLAC, MP3 and Ogg can be read") from error
+            raise UnusableAudio("corrupt audio", f"{cause}. WAV, FLAC, MP3, Ogg, m4a and webm can be read") from error
         except OSError as error:
             raise UnusableAudio("missing audio", error.strerror or "") from error
         if not any(map(len, blocks)):
             raise UnusableAudio("empty audio")
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    def open(self, audio: str | bytes) -> Decoder:
+        return _checked(open_decoder(audio))
 
     def close(self) -> None:
         if self._open is not None:
@@ -106,13 +111,13 @@ class AudioReader(AbstractContextManager["AudioReader"]):
         return list(self._through_parts(_parts(clip.audio), clip, max_seconds, hasher))
 
     def _through_parts(self, parts: list[Part], clip: Clip, max_seconds: float, hasher: Hasher) -> Iterator[Samples]:
-        _, offset, duration = clip
+        _, offset, duration, channel = clip
         seconds = 0.0
         for part in parts:
             if part is not parts[-1] and offset >= (length := _seconds_of(part)):
                 offset -= length
                 continue
-            rest = Clip(part.audio, offset, duration and max(duration - seconds, 0))
+            rest = Clip(part.audio, offset, duration and max(duration - seconds, 0), channel)
             blocks, decoder, reached = self.decode(rest, max_seconds, hasher)
             offset, seconds = 0.0, seconds + sum(map(len, blocks)) / SAMPLE_RATE
             if len(parts) > 1 and seconds > max_seconds:
@@ -129,17 +134,17 @@ class AudioReader(AbstractContextManager["AudioReader"]):
         """Decode a clip as far as libsndfile goes, which is to the end of the first of several joined files."""
         decoder = self._decoder_at(clip)
         sizes: list[int] = []
-        native = _watched(_mono_blocks(decoder, clip.duration, max_seconds), sizes, hasher)
-        blocks, rate = list(_resampled(native, decoder.samplerate)), decoder.samplerate
+        native = _watched(_mono_blocks(decoder, clip, max_seconds), sizes, hasher)
+        blocks, rate = list(resampled(native, decoder.samplerate)), decoder.samplerate
         is_full = clip.duration is not None and sum(sizes) >= round(clip.duration * rate)
         return _Decoded(blocks, decoder, None if is_full else round(clip.offset * rate) + sum(sizes))
 
-    def _decoder_at(self, clip: Clip) -> WholeFileReader:
+    def _decoder_at(self, clip: Clip) -> Decoder:
         # A lossy decoder carries state over a seek, which would make a clip depend on the one read before it.
         fresh = self._open is None or self._open[0] != clip.audio or self._open[1].format not in ("WAV", "FLAC")
         if self._open is None or fresh:
             self.close()
-            self._open = clip.audio, _open(clip.audio)
+            self._open = clip.audio, self.open(clip.audio)
         decoder = self._open[1]
         start = round(clip.offset * decoder.samplerate)
         if start >= decoder.frames:
@@ -154,8 +159,7 @@ def change_speed(samples: Samples, speed: float) -> Samples:
     return samples if speed == 1 else soxr.resample(samples, SAMPLE_RATE * speed, SAMPLE_RATE)
 
 
-def _open(audio: str | bytes) -> WholeFileReader:
-    decoder = open_decoder(audio)
+def _checked(decoder: Decoder) -> Decoder:
     if decoder.samplerate not in _RATES:
         decoder.close()
         raise UnusableAudio("corrupt audio", f"its sample rate is {decoder.samplerate:,} Hz")
@@ -171,7 +175,7 @@ def _parts(audio: str | bytes) -> list[Part]:
 
 
 def _seconds_of(part: Part) -> float:
-    with _open(part.audio) as decoder:
+    with closing(_checked(open_decoder(part.audio))) as decoder:
         return float((part.frames or decoder.frames) / decoder.samplerate)
 
 
@@ -194,8 +198,13 @@ def _head_of(audio: str | bytes) -> bytes:
     return b""
 
 
-def _mono_blocks(decoder: WholeFileReader, duration: float | None, max_seconds: float) -> Iterator[Samples]:
-    most = round(max_seconds * decoder.samplerate)
+def _mono_blocks(decoder: Decoder, clip: Clip, max_seconds: float) -> Iterator[Samples]:
+    most, duration = round(max_seconds * decoder.samplerate), clip.duration
+    shares = np.full(decoder.channels, 1 / decoder.channels, np.float32)
+    if clip.channel is not None:
+        if clip.channel >= decoder.channels:
+            raise UnusableAudio("missing audio", f"it has no channel {clip.channel}")
+        shares = (np.arange(decoder.channels) == clip.channel).astype(np.float32)
     wanted = most + 1 if duration is None else min(round(duration * decoder.samplerate), most + 1)
     done = 0
     while size := min(wanted - done, _SAMPLES_AT_ONCE // decoder.channels, decoder.frames - done):
@@ -205,7 +214,7 @@ def _mono_blocks(decoder: WholeFileReader, duration: float | None, max_seconds: 
             raise UnusableAudio("too long", f"more than {max_seconds:g} s")
         if decoder.subtype in ("FLOAT", "DOUBLE") and not np.abs(block).max(initial=0) < _LOUDEST:
             raise UnusableAudio("corrupt audio", "its samples are not finite, or far beyond full scale")
-        yield block if block.ndim == 1 else block @ np.full(decoder.channels, 1 / decoder.channels, np.float32)
+        yield block if block.ndim == 1 else block @ shares
         if len(block) < size:
             return
 
@@ -218,7 +227,7 @@ def _watched(blocks: Iterator[Samples], sizes: list[int], hasher: Hasher) -> Ite
         yield block
 
 
-def _resampled(blocks: Iterator[Samples], rate: int) -> Iterator[Samples]:
+def resampled(blocks: Iterator[Samples], rate: int) -> Iterator[Samples]:
     if rate == SAMPLE_RATE:
         yield from blocks
     else:

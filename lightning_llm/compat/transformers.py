@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, modeling_utils
 
 # A config's own attention implementation. The public setter changes its sub-configs too, and checks the model anew.
@@ -23,6 +23,17 @@ def has_class_for(auto_class: Any, config: PreTrainedConfig) -> bool:
 def float32_modules(model: Any) -> list[str]:
     """The names of the modules that the model wants in float32, whatever the precision of the rest."""
     return [*(model._keep_in_fp32_modules or ()), *(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
+
+
+def can_count_outputs(auto_class: Any, config: PreTrainedConfig) -> bool:
+    """Whether `outputs_for` serves the CTC model of this config."""
+    return hasattr(auto_class._model_mapping[type(config)], "_get_feat_extract_output_lengths")
+
+
+def outputs_for(model: Any, lengths: Tensor) -> Tensor:
+    """How many outputs a CTC model gives for inputs of these lengths."""
+    outputs: Tensor = model._get_feat_extract_output_lengths(lengths)
+    return outputs.long()
 
 
 def forget_quantizer(model: nn.Module) -> None:

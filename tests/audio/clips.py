@@ -46,3 +46,16 @@ def by_clip(batches):
         for batch in batches
         for path, mel, length in zip(batch["audio_paths"], batch["mel"], batch["mel_lengths"], strict=True)
     }
+
+
+def write_media(path, samples, codec, rate=RATE, **options):
+    """An m4a or webm file of mono samples, by FFmpeg's own encoder."""
+    import av
+
+    with av.open(str(path), "w", options=options) as file:
+        stream = file.add_stream(codec, rate=rate, layout="mono")
+        kind = "s16" if samples.dtype == np.int16 else "dbl"
+        frame = av.AudioFrame.from_ndarray(samples[None], format=kind, layout="mono")
+        frame.sample_rate, frame.pts = rate, 0
+        file.mux([*stream.encode(frame), *stream.encode()])
+    return path

@@ -12,10 +12,11 @@ from torch.utils.data import DataLoader
 
 from lightning_llm import ASRDataModule, ASRDataset
 from lightning_llm.audio import clips, reading
-from lightning_llm.audio.transcripts import fold
+from lightning_llm.audio.folding import Folding
+from lightning_llm.audio.reading import AudioReader, Clip
 from lightning_llm.demos.speech import speak
 from lightning_llm.errors import UserError
-from tests.audio.clips import by_clip, silence, write_audio, write_clips
+from tests.audio.clips import RATE, by_clip, encoded, silence, write_audio, write_clips
 from tests.harness.tiny import write_jsonl
 
 AUGMENTED = {"speeds": [0.9, 1.0, 1.1], "frequency_masks": 2, "time_masks": 2}
@@ -55,7 +56,7 @@ def test_a_batch_holds_torchaudios_fbank_and_the_text_of_each_clip_with_zeros_af
     assert not texts
 
 
-@pytest.mark.parametrize(("world_size", "window_size"), [(2, "1MB"), (3, 900), (7, 900), (50, "1MB")])
+@pytest.mark.parametrize(("world_size", "window_size"), [(2, "1GB"), (3, "200KB"), (7, "200KB"), (50, "1GB")])
 def test_ranks_get_as_many_batches_each_and_no_clip_is_lost_or_repeated(corpus, world_size, window_size):
     manifest, records = corpus
     options = {"batch_frames": 700, "world_size": world_size, "window_size": window_size, "alphabet": "degnoprstu"}
@@ -81,7 +82,7 @@ def test_workers_change_nothing_and_each_epoch_has_its_own_order_and_masks(manif
 
 def test_preparing_on_several_threads_changes_nothing(manifest, monkeypatch, tmp_path):
     expected = list(ASRDataset(manifest, vad=True))
-    monkeypatch.setattr(clips, "_FRAMES_WORTH_THREADS", 0)
+    monkeypatch.setattr(clips, "FRAMES_WORTH_THREADS", 0)
     monkeypatch.setattr(clips, "_CLIPS_A_TASK", 3)
     check_equal(ASRDataset(manifest, vad=True, cache_dir=tmp_path), expected)
 
@@ -163,7 +164,7 @@ def test_text_is_folded_and_framed_as_asked(tmp_path, tokenizer):
 
 
 def test_stripping_punctuation_keeps_the_vowel_signs_of_indic_scripts():
-    assert fold("नमस्ते, दुनिया।", strip_punctuation=True) == "नमस्ते दुनिया"
+    assert Folding(strip_punctuation=True)("नमस्ते, दुनिया।") == "नमस्ते दुनिया"
 
 
 def test_a_validation_set_shares_the_training_alphabet_and_counts_what_it_lacks(manifest, tmp_path):
@@ -217,3 +218,19 @@ def test_without_the_extra_the_message_names_it():
     program = "import sys; sys.modules['soxr'] = None; import lightning_llm.audio"
     refused = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
     assert 'Speech needs soxr. Install the extra: pip install "lightning-llm[speech]"' in refused.stderr
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_batch_holds_the_samples_that_libsndfile_reads_on_any_number_of_threads(tmp_path, monkeypatch, threads):
+    signal = np.tile(speak("open the door", 0), 20)
+    forms = [(RATE, "PCM_16", 1), (22_050, "PCM_16", 1), (RATE, "PCM_24", 1), (RATE, "PCM_16", 2), (RATE, "PCM_S8", 1)]
+    contents = [encoded(np.stack([signal] * n, 1), rate, "FLAC", subtype) for rate, subtype, n in forms]
+    for number, content in enumerate([*contents, encoded(signal[:50_000], format="FLAC") * 2]):
+        (tmp_path / f"{number}.flac").write_bytes(content)
+    manifest = write_jsonl(tmp_path / "m.jsonl", [{"audio": f"{number}.flac", "text": "go"} for number in range(6)])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    (batch,) = ASRDataset(manifest, features_on_device=True, batch_frames=30_000)
+    assert len(batch["audio_paths"]) == 6
+    for path, waveform, length in zip(batch["audio_paths"], batch["waveforms"], batch["waveform_lengths"], strict=True):
+        with AudioReader() as reader:
+            assert np.array_equal(waveform[:length], reader.read(Clip(path), 60))

@@ -70,7 +70,7 @@ def test_common_voice_and_librispeech_are_read_as_they_unpack(tmp_path, clips):
     listing.write_text("".join(f"19-{number} {text.upper()}\n" for number, (_, text) in enumerate(clips)))
     check_same_batches(Source(listing, sample_by="line"), tmp_path / "manifest.jsonl", lowercase=True)
     with pytest.raises(UserError, match="Set sample_by to line"):
-        ASRDataset(listing)
+        ASRDataset(listing.rename(listing.with_name("list.txt")))
 
 
 @pytest.mark.parametrize("fields", [("offset", "duration"), ("start", "end")])

@@ -40,10 +40,10 @@ def test_a_workers_private_memory_stays_flat_over_a_manifest_of_a_million_lines(
         for n in range(LINES):
             file.write(f'{{"audio": "long.wav", "offset": {n / 1e4}, "duration": 0.{12 + n % 9}, "text": "{n}"}}\n')
     # In another process: a page that this one frees after the fork would pass into the worker's account.
-    prepare = "import sys, lightning_llm; lightning_llm.ASRDataset(sys.argv[1], batch_frames=4000)"
+    prepare = "import sys, lightning_llm; lightning_llm.ASRDataset(sys.argv[1], batch_frames=4000, window_size='4GB')"
     subprocess.run([sys.executable, "-c", prepare, tmp_path / "manifest.jsonl"], check=True)
     # One rank of eight draws its batches from all over the manifest, in an eighth of the time.
-    dataset = ASRDataset(tmp_path / "manifest.jsonl", world_size=8, batch_frames=4000)
+    dataset = ASRDataset(tmp_path / "manifest.jsonl", world_size=8, batch_frames=4000, window_size="4GB")
     clips, memory = np.array(list(DataLoader(dataset, batch_size=None, num_workers=1, collate_fn=private_memory))).T
     tenths = [float(np.median(part)) for part in np.array_split(memory, 10)]
     print(f"{clips.sum():,.0f} clips; private MB in each tenth of the epoch: {[round(size) for size in tenths]}")

@@ -11,8 +11,8 @@ import lightning as L
 import torch
 
 from lightning_llm import PretrainDataModule, PretrainModule, RunFolder
+from lightning_llm.audio.characters import char_tokenizer
 from lightning_llm.audio.frontend import Frontend
-from lightning_llm.audio.transcripts import char_tokenizer
 from lightning_llm.modeling.speech import recogniser
 from lightning_llm.modeling.speech.conformer import ConformerConfig
 from lightning_llm.runtime import checkpoint_state as section

@@ -159,8 +159,8 @@ def test_a_resume_with_other_settings_is_refused_by_name(run, manifest, tmp_path
 
 
 def test_your_own_encoder_trains_exports_and_transcribes(manifest, corpus, tmp_path, capsys):
-    module = ASRModule(encoder=Stacked())
-    before = copy.deepcopy(module._own_encoder[0].projection.weight)
+    module = ASRModule(encoder=(encoder := Stacked()))
+    before = copy.deepcopy(encoder.projection.weight)
     trainer(tmp_path, max_steps=2).fit(module, datamodule=ASRDataModule(manifest, tokenizer="bytes"))
     assert module.ctc_subsampling == 3
     assert not torch.equal(module.model.encoder.projection.weight, before)
@@ -264,7 +264,7 @@ def test_the_words_of_clips_that_the_vad_or_a_limit_leaves_out_are_errors(run, h
 
     module, manifest = ASRModule(run[0]), write_jsonl(tmp_path / "m.jsonl", hard)
     options = {"vad": True, "max_clip_frames": 300, "normalize": "per_bin"}
-    options |= {"window_size": 100} if way == "several windows" else {}
+    options |= {"window_size": "40KB"} if way == "several windows" else {}
     if way == "own loader":
         data = {"dataloaders": DataLoader(ASRDataset(manifest, module.tokenizer, **options), batch_size=None)}
     else:
@@ -292,8 +292,7 @@ def test_the_alphabet_has_the_characters_of_every_window_and_costs_no_decoding(c
         record = {"Audio Path": [str(corpus[0].parent / corpus[1][number]["audio_path"])], "Transcript": [text]}
         write = {"jsonl": partial(DataFrame.to_json, orient="records", lines=True)}.get(suffix)
         (write or getattr(DataFrame, f"to_{suffix}"))(DataFrame(record), tmp_path / f"{number}.{suffix}")
-    size = (tmp_path / f"0.{suffix}").stat().st_size
-    data = ASRDataModule(tmp_path, shuffle=False, window_size=size, lowercase=True, strip_punctuation=True)
+    data = ASRDataModule(tmp_path, shuffle=False, window_size="15KB", lowercase=True, strip_punctuation=True)
     with monkeypatch.context() as patch:
         patch.setattr(ClipEncoder, "encode", lambda *_: pytest.fail("audio was decoded"))
         assert {symbol for symbol in data.tokenizer.get_vocab() if len(symbol) == 1} == set("gonzë ")
@@ -303,7 +302,7 @@ def test_the_alphabet_has_the_characters_of_every_window_and_costs_no_decoding(c
 
 def test_a_run_of_several_windows_validates_after_its_clips_have_moved(tmp_path):
     def fit(folder, steps):
-        data = ASRDataModule(tmp_path / folder, tokenizer="bytes", val_size=2, window_size=400, batch_frames=300)
+        data = ASRDataModule(tmp_path / folder, tokenizer="bytes", val_size=2, window_size="70KB", batch_frames=300)
         fitting = trainer(tmp_path / "run", max_steps=steps, callbacks=[RunFolder()])
         fitting.fit(ASRModule(model_config=TINY), datamodule=data)
         return {json.loads(line)["audio"] for line in (tmp_path / "run/samples.jsonl").read_text().splitlines()}

@@ -24,7 +24,7 @@ def runs(tmp_path_factory):
     model = {"model_config": TINY, "optimizer": SGD, "learning_rate": 0.02, "warmup_steps": 3}
     data = {"train": str(folder / "corpus"), "val_size": 5, "batch_frames": 500, "batches_per_step": 3}
     data |= {"vad": True, "max_pause": 0.3, "speeds": [0.9, 1.0, 1.1], "frequency_masks": 2, "time_masks": 2}
-    data |= {"window_size": 1100, "cache_dir": str(folder / "cache")}
+    data |= {"window_size": "240KB", "cache_dir": str(folder / "cache")}
     config = {
         "model": {"class_path": "lightning_llm.ASRModule", "init_args": model},
         "data": {"class_path": "lightning_llm.ASRDataModule", "init_args": data},

@@ -132,7 +132,7 @@ def test_a_clip_is_scored_by_its_loss_and_its_word_errors(tmp_path):
         blank = logits.shape[-1] - 1
         loss = F.ctc_loss(logits.log_softmax(-1).transpose(0, 1), batch["txt"], lengths, batch["txt_lengths"], blank)
         assert line["loss"] == pytest.approx(loss.item(), rel=1e-5)
-        assert line["wer"] == pytest.approx(jiwer.wer(batch["transcripts"], module.model.decode(logits, lengths)))
+        assert line["wer"] == pytest.approx(jiwer.wer(batch["transcripts"], module.transcribe(batch["audio_paths"])))
 
 
 def read_lines(path):

@@ -5,11 +5,13 @@ import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import cloudpickle
 import torch
 from torch import distributed, nn
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 from transformers import PreTrainedModel
 
 from lightning_llm.modeling.loading.layers import layers_of
@@ -21,7 +23,22 @@ class _WithoutWeights(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, nn.Parameter):
             return _empty_weight, (tuple(value.shape), value.dtype, value.requires_grad)
+        if isinstance(value, nn.Module) and is_parametrized(value):
+            return _parametrized, (type_before_parametrizations(value), vars(value))
         return super().reducer_override(value)
+
+
+def _parametrized(kind: type[nn.Module], state: dict[str, Any]) -> nn.Module:
+    """torch refuses to pickle a module that computes its weight, as one of wav2vec2's convolutions does."""
+
+    def computed(name: str, module: Any) -> Any:
+        return module.parametrizations[name]()
+
+    module = kind.__new__(kind)
+    vars(module).update(state)
+    names: Any = module.parametrizations
+    module.__class__ = type(kind.__name__, (kind,), {name: property(partial(computed, name)) for name in names})
+    return module
 
 
 def _empty_weight(shape: tuple[int, ...], dtype: torch.dtype, trains: bool) -> nn.Parameter:

@@ -1,1 +1,1 @@
-"""The speech recogniser: its encoder, CTC, and transcription."""
+"""Speech recognisers: the Conformer, Whisper and the CTC models of transformers, with their decoding."""

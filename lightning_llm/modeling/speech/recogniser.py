@@ -5,7 +5,7 @@ The folder has `config.json`, `model.safetensors` and `tokenizer/`. Loading it r
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,15 +16,19 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
+from lightning_llm.audio.batched_features import mel_of
+from lightning_llm.audio.batches import pad_features
 from lightning_llm.audio.features import BINS
 from lightning_llm.audio.frontend import Frontend
+from lightning_llm.audio.reading import SAMPLE_RATE, Samples
 from lightning_llm.errors import UserError, one_line, require_readable_version
 from lightning_llm.modeling.loading.blueprint import pack_files, unpacked
 from lightning_llm.modeling.loading.card import Facts
 from lightning_llm.modeling.loading.exports import exporting, is_recogniser, write_card
 from lightning_llm.modeling.loading.source import export_in
 from lightning_llm.modeling.speech.conformer import Conformer, ConformerConfig
-from lightning_llm.modeling.speech.ctc import best_paths
+from lightning_llm.modeling.speech.ctc import CTCListener
+from lightning_llm.modeling.speech.listener import Batch
 from lightning_llm.modeling.state import evaluating
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 
@@ -45,7 +49,7 @@ class Recogniser(nn.Module):
         self.frontend = frontend
         self.conformer = encoder if isinstance(encoder, ConformerConfig) else None
         self.encoder = Conformer(encoder, BINS) if isinstance(encoder, ConformerConfig) else encoder
-        width, _ = measure(encoder)
+        width, self.subsampling = measure(encoder)
         # Id 0 is a real token in many tokenizers, so the blank is a class of its own after the last.
         self.head = nn.Linear(width, max(tokenizer.get_vocab().values()) + 2)
 
@@ -60,10 +64,6 @@ class Recogniser(nn.Module):
         rows = [*(known.get(symbol, self.tokenizer.unk_token_id) for symbol in sorted(new, key=new.__getitem__)), -1]
         self.head.weight, self.head.bias = nn.Parameter(self.head.weight[rows]), nn.Parameter(self.head.bias[rows])
         self.head.out_features, self.tokenizer = len(rows), tokenizer
-
-    def decode(self, logits: Tensor, lengths: Tensor) -> list[str]:
-        texts = (self.tokenizer.decode(ids, skip_special_tokens=True) for ids in best_paths(logits, lengths))
-        return [" ".join(str(text).split()) for text in texts]
 
     def save(self, folder: Path, facts: Facts | None = None) -> None:
         with exporting(folder) as partial:
@@ -121,6 +121,28 @@ class Recogniser(nn.Module):
         }
         self.tokenizer.save_pretrained(folder / "tokenizer")
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+
+
+class OwnListener(CTCListener):
+    """Of a `Recogniser`. It has heard nothing but single clips, so a long recording is cut at every pause."""
+
+    model: Recogniser
+    joins_pieces = False
+
+    def __init__(self, model: Recogniser) -> None:
+        self.model, self.frontend, self.blank = model, model.frontend, model.head.out_features - 1
+        self.seconds_an_output = model.subsampling * model.frontend.fbank.hop / SAMPLE_RATE
+
+    def batch_of(self, clips: list[Samples], languages: Sequence[object]) -> dict[str, Any]:
+        return pad_features(list(map(self.frontend.fbank.compute, clips)), self.frontend.normalize)
+
+    def logits(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        mel = batch["mel"] if "mel" in batch else mel_of(batch, self.frontend, self.send)
+        found: tuple[Tensor, Tensor] = self.model(mel.to(self.weight.dtype), batch["mel_lengths"])
+        return found
+
+    def spell(self, ids: list[int]) -> str:
+        return str(self.model.tokenizer.decode(ids, skip_special_tokens=True))
 
 
 def measure(encoder: ConformerConfig | nn.Module) -> tuple[int, int]:

@@ -7,12 +7,15 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from lightning_llm.audio.batches import Collator
+from lightning_llm.audio.characters import characters_of
 from lightning_llm.audio.clips import CLIP_COLUMNS, StoredClip
+from lightning_llm.audio.corpora.finder import SPEECH_FILES
 from lightning_llm.audio.features import FeatureName, Normalize
+from lightning_llm.audio.folding import Folding
 from lightning_llm.audio.frontend import Frontend
+from lightning_llm.audio.needs import Needs
 from lightning_llm.audio.reading import AudioReader
 from lightning_llm.audio.task import SpeechTask
-from lightning_llm.audio.transcripts import char_tokenizer, characters_of
 from lightning_llm.compat.jsonargparse import Unpack
 from lightning_llm.core.datamodule.tables import Sample
 from lightning_llm.core.datamodule.task import TaskDataModule, public_settings
@@ -22,17 +25,20 @@ from lightning_llm.data.dataset import Batch
 from lightning_llm.data.encoding import Columns, Encoder
 from lightning_llm.data.hashing import tokenizer_digest
 from lightning_llm.data.planning.packing import Packer
+from lightning_llm.data.sources.listing import DATA_FILES, Finder
 from lightning_llm.errors import UserError
 from lightning_llm.tasks.asr.migrations import FirstPartReader
 from lightning_llm.text.packed import join_arrays
 
 
 class ASRDataModule(TaskDataModule):
-    """Clips and their transcripts, as padded batches of log-mel features in which clips are of like length.
+    """Clips and their transcripts, as padded batches in which clips are of like length.
+
+    A batch holds log-mel features, or for a pretrained model the waveforms from which that computes its own.
 
     Args:
-        train: Manifests (JSON lines, CSV, TSV) or shards with the audio inside (Parquet, tar): a file, folder, glob,
-            URL or `Source`, or a list of them.
+        train: Manifests (JSON lines, CSV, TSV, Kaldi, Lhotse, LibriSpeech), transcripts beside their audio, or shards
+            with the audio inside (Parquet, tar): a file, folder, glob, URL or `Source`, or a list of them.
         tokenizer: A Hub name, a folder, `bytes`, or `chars`. Default: the model's if it has one, else `chars`.
         features: `kaldi` (25 ms every 10 ms) or `slaney` (SpeechT5's and MELLE's, 64 ms every 16 ms), of 80 bins.
         normalize: Give each clip zero mean and unit variance: in each bin (`per_bin`), over all its bins together
@@ -54,6 +60,7 @@ class ASRDataModule(TaskDataModule):
         time_mask_share: The longest such stretch, as a share of the clip.
         cache_features: Keep features in `cache_dir`, so that later epochs decode nothing. An hour of audio takes
             115 MB for each of `speeds`.
+        features_on_device: Batches hold waveforms, and `ASRModule` computes their features on the training device.
         dedup: Train on only one copy of equal clips.
     """
 
@@ -84,6 +91,7 @@ class ASRDataModule(TaskDataModule):
         time_masks: int = 0,
         time_mask_share: float = 0.05,
         cache_features: bool = False,
+        features_on_device: bool = False,
         dedup: bool = False,
         **kwargs: Unpack[SharedDataOptions],
     ) -> None:
@@ -92,22 +100,27 @@ class ASRDataModule(TaskDataModule):
         self._given = self._task = task
         self._follows_model = tokenizer is None and alphabet is None
         self._has_met = self._is_reading_alphabet = False
-        self._models_characters: set[str] = set()
         self._alphabet: PreTrainedTokenizerBase | None = None
 
     @property
     def frontend(self) -> Frontend:
-        return self._given.frontend
+        return self._task.frontend
+
+    @property
+    def folding(self) -> Folding:
+        return self._task.folding
 
     def has_tokenizer(self) -> bool:
         """Without training data, an alphabet has to come from the model."""
-        return "train" in self.data_pipeline.splits or self._given.known_tokenizer is not None
+        return "train" in self.data_pipeline.splits or (
+            self._task.known_tokenizer is not None and not self._follows_model
+        )
 
     def keep_alphabet(self, tokenizer: PreTrainedTokenizerBase) -> None:
         """Take that of a model that resumes or is evaluated, in place of one that is read from the data."""
-        characters = characters_of(tokenizer)
-        if self._task.known_tokenizer is None and characters and characters != characters_of(self._alphabet):
-            self._alphabet = char_tokenizer(characters)
+        is_new = self._alphabet is None or self._alphabet.get_vocab() != tokenizer.get_vocab()
+        if self._task.known_tokenizer is None and characters_of(tokenizer) and is_new:
+            self._alphabet = tokenizer
             self.forget()
 
     def meet(self, model: ModelInfo) -> None:
@@ -115,11 +128,14 @@ class ASRDataModule(TaskDataModule):
         if self._has_met:
             return
         theirs, self._has_met = model.tokenizer(), True
-        if "train" in self.data_pipeline.splits and model.settings.get("learns_characters"):
-            self._models_characters = characters_of(theirs)
-        follows = self._follows_model and not self._models_characters and theirs is not None
-        tokenizer = theirs if follows and theirs else self._given.tokenizer
-        self._task = replace(self._given, tokenizer=tokenizer, ctc_subsampling=model.settings["ctc_subsampling"])
+        needs, changes = model.settings.get("speech", Needs()), {"ctc_subsampling": model.settings["ctc_subsampling"]}
+        # For a pretrained model, `chars` asks for a new alphabet.
+        may_extend = "train" in self.data_pipeline.splits and (self._follows_model or needs.family == "own")
+        if may_extend and needs.learns_characters and characters_of(theirs):
+            changes["extends"] = theirs
+        elif self._follows_model and theirs is not None:
+            changes["tokenizer"] = theirs
+        self._task = self._given.for_model(needs, **changes)
         self._alphabet = None
         self.forget()
 
@@ -129,12 +145,15 @@ class ASRDataModule(TaskDataModule):
             if self._is_reading_alphabet:
                 raise UserError("encode uses the tokenizer, whose characters are read from its results. Set alphabet.")
             self._is_reading_alphabet = True
-            read = partial(self._task.tokenizer_from, self.data_pipeline.stream().corpus, self._models_characters)
+            read = partial(self._task.tokenizer_from, self.data_pipeline.stream().corpus)
             try:
                 tokenizer = self._alphabet = self.data_pipeline.on_every_rank(read)
             finally:
                 self._is_reading_alphabet = False
         return tokenizer
+
+    def make_finder(self) -> Finder:
+        return DATA_FILES if self.data_pipeline.version == 1 else SPEECH_FILES
 
     def make_encoder(self, training: bool) -> Encoder:
         return self._task_for(training).encoder()
@@ -156,7 +175,7 @@ class ASRDataModule(TaskDataModule):
 
     def resume_settings(self) -> dict[str, Any]:
         # The module vouches for a tokenizer that is its own or is read from the data.
-        given = self._given.known_tokenizer
+        given = None if self._follows_model else self._task.known_tokenizer
         return public_settings(self) | self._task.settings() | {"tokenizer": given and tokenizer_digest(given)}
 
     def _task_for(self, training: bool) -> SpeechTask:
