@@ -11,8 +11,8 @@ from lightning_llm.audio.augment import Augmentation
 from lightning_llm.audio.corpora.finder import SPEECH_FILES
 from lightning_llm.audio.frontend import Frontend
 from lightning_llm.audio.task import SpeechTask, TokenizerChoice
-from lightning_llm.data.corpus import CorpusOptions
 from lightning_llm.data.dataset import Batch, PlannedDataset
+from lightning_llm.data.options import CorpusOptions
 from lightning_llm.data.sources.source import Sources
 from lightning_llm.data.stats import DataStats, total
 from lightning_llm.data.stream import Unit

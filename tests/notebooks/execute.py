@@ -16,11 +16,12 @@ def read(path):
     return nbformat.read(path, as_version=4)
 
 
-def execute(notebook, folder):
-    """With an empty cache and no hub. All that it writes goes into `folder`, whose name its outputs then lack."""
+def execute(notebook, folder, with_hub=False):
+    """With an empty cache. All that it writes goes into `folder`, whose name its outputs then lack."""
     own = {"TMPDIR": str(folder), "LIGHTNING_LLM_CACHE": str(folder / "cache")}
-    environment = os.environ | own | {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    client = NotebookClient(notebook, timeout=280, record_timing=False, store_widget_state=False)
+    own |= {} if with_hub else {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(folder / "hub")}
+    environment = os.environ | own | {"GLOO_SOCKET_IFNAME": "lo"}
+    client = NotebookClient(notebook, timeout=600 if with_hub else 280, record_timing=False, store_widget_state=False)
     client.execute(cwd=folder, env=environment)
     notebook.metadata.language_info = {"name": "python"}
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
@@ -46,4 +47,4 @@ def _joined(outputs):
 if __name__ == "__main__":
     for path in sys.argv[1:] or NOTEBOOKS:
         with tempfile.TemporaryDirectory() as scratch:
-            nbformat.write(execute(read(path), Path(scratch).resolve()), path)
+            nbformat.write(execute(read(path), Path(scratch).resolve(), with_hub=True), path)

@@ -65,6 +65,13 @@ def test_a_notebook_runs_offline_and_shows_what_it_claims(path, tmp_path):
     check_tidy(execute(notebook, tmp_path))
 
 
+@pytest.mark.acceptance
+def test_the_speech_notebook_fine_tunes_a_model_that_it_can_download(tmp_path):
+    notebook = read(next(path for path in NOTEBOOKS if path.stem == "3_speech"))
+    notebook.cells.append(nbformat.v4.new_code_cell('assert tuner.callback_metrics["val/wer"] < 0.2'))
+    execute(notebook, tmp_path, with_hub=True)
+
+
 @each_notebook
 def test_the_committed_outputs_are_those_of_one_small_and_tidy_run(path):
     counts = [cell.execution_count for cell in read(path).cells if cell.cell_type == "code"]
