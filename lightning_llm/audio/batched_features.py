@@ -11,6 +11,7 @@ from torchaudio.functional import spectrogram
 
 from lightning_llm.audio.features import FILTERS, PREEMPHASIS, WINDOWS, Normalize
 from lightning_llm.audio.frontend import Frontend
+from lightning_llm.errors import UserError
 
 Send = Callable[[Tensor], Tensor]
 """Copies a tensor from the host to the device."""
@@ -34,7 +35,10 @@ def inside(lengths: Tensor, size: int) -> Tensor:
 
 def waveforms_of(batch: Mapping[str, Any], send: Send) -> Tensor:
     """A user's own DataLoader has made a tensor of them already."""
-    waveforms = batch["waveforms"]
+    if (waveforms := batch.get("waveforms")) is None:
+        raise UserError(
+            "A pretrained model needs waveforms. Use ASRDataModule, or give ASRDataset the module as model."
+        )
     return waveforms.float() if isinstance(waveforms, Tensor) else send(torch.from_numpy(waveforms))
 
 

@@ -141,7 +141,7 @@ def _remote_entry(clip: Clip, audio: str, folder: Folder, fields: dict[str, Any]
     """A remote manifest is someone else's text, so it may not send requests to any other place than its own."""
     if _URL.match(audio):
         name = str(redact(audio))
-        if folder.beside is not None and _origin(audio) != _origin(folder.beside.name):
+        if folder.beside is not None and not _is_on_server_of(folder.beside.name, audio):
             way_out = "To allow that, download the manifest and train on your copy."
             return Fatal(f"{name} lies on another server or bucket than the manifest that names it. {way_out}")
         return Entry(clip, name, fields, Remote(RemoteFile(Source(audio), name, 0), ("",)))
@@ -153,9 +153,10 @@ def _remote_entry(clip: Clip, audio: str, folder: Folder, fields: dict[str, Any]
     return Entry(clip, folder + path, fields, Remote(folder.beside, tuple(folder.prefix + each for each in spellings)))
 
 
-def _origin(url: str) -> tuple[str, str]:
-    parts = urlsplit(url)
-    return parts.scheme, parts.netloc.rpartition("@")[2].lower()
+def _is_on_server_of(manifest: str, url: str) -> bool:
+    """fsspec reads `::` as a step to another file system."""
+    parts = urlsplit(manifest)
+    return url.startswith(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/") and "::" not in url.split("/", 3)[-1]
 
 
 def _fields_of(record: Any) -> dict[str, Any] | Malformed | Fatal:

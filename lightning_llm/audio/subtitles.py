@@ -34,6 +34,8 @@ def cues_in(content: str) -> Iterator[tuple[int, Timed | Malformed]]:
     is_vtt = content.lstrip().startswith("WEBVTT")
     # Automatic captions time each word, and show the line before again above each new one.
     rolls, shown = is_vtt and _WORD_TIME.search(content), None
+    if "-->" not in content and content.strip() and not is_vtt:
+        yield 1, Malformed("no cue", "no line has a start and an end, such as 00:00:01,000 --> 00:00:02,500")
     for number, timing, marked in _blocks(re.split(r"\r\n|\r|\n", content)):
         if (found := _TIMING.match(timing)) is None:
             yield number, Malformed("bad cue", f'"{timing:.60}" is not a start and an end such as 00:01:02,500')

@@ -3,6 +3,8 @@
 import gzip
 import json
 import shutil
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -236,6 +238,7 @@ def test_a_local_manifest_may_name_urls_and_one_that_is_gone_is_counted(corpus, 
     ("source", "audio", "message"),
     [
         ("{}/files/m.jsonl", "http://localhost:{}/files/a.wav", "another server or bucket"),
+        ("{}/files/m.jsonl", "http://localhost:{0}\\@127.0.0.1:{0}/files/a.wav", "another server or bucket"),
         ("hf://datasets/lab/speech/m.jsonl", "../other/a.wav", "points outside its source"),
     ],
 )
@@ -331,3 +334,12 @@ def test_the_first_batch_needs_only_a_window_of_the_audio(name, corpus, tmp_path
     next(iter(dataset))
     seconds = len(decoded) * np.mean([len(samples) for samples, _ in corpus]) / RATE
     assert 60 < seconds < 300
+
+
+def test_speakers_with_the_same_list_of_prompts_stay_apart(corpus, tmp_path):
+    for speaker in "abc":
+        kaldi_without_segments(
+            tmp_path / speaker, [(samples // (ord(speaker) - 96), text) for samples, text in corpus], None
+        )
+    batches = ASRDataModule(tmp_path, val=tmp_path / "c").train_dataloader()
+    assert Counter(Path(path).parts[-3] for batch in batches for path in batch["audio_paths"]) == {"a": 6, "b": 6}

@@ -24,6 +24,7 @@ def test_subtitles_as_programs_write_them_give_the_same_cues(form):
 def test_a_broken_time_is_named_by_its_line():
     ((line, fault),) = cues_in("1\n00:00:01,000 --> soon\ngo\n")
     assert (line, fault.reason) == (2, "bad cue")
+    assert [fault.reason for _, fault in cues_in("Only words.")] == ["no cue"]
 
 
 def test_a_cue_ends_with_a_pause_a_sentence_two_lines_or_seven_seconds():

@@ -300,3 +300,15 @@ def test_a_checkpoint_of_the_conformer_and_one_of_whisper_do_not_resume_each_oth
             trainer(tmp_path / name, max_steps=2, callbacks=[RunFolder()]).fit(
                 modules[other](), datamodule=ASRDataModule(corpus[0])
             )
+
+
+def test_one_datamodule_serves_one_model_after_another(models, corpus, tmp_path):
+    def validate(name, data):
+        module = ASRModule(models[name], beam_size=1, **language_for(name))
+        return trainer(tmp_path).validate(module, data, verbose=False)
+
+    shared = ASRDataModule(val=corpus[0])
+    for name in EVERY_FAMILY:
+        assert validate(name, shared) == validate(name, ASRDataModule(val=corpus[0]))
+    with pytest.raises(UserError, match="give ASRDataset the module as model"):
+        trainer(tmp_path).validate(ASRModule(models["wav2vec2"]), DataLoader(ASRDataset(corpus[0]), batch_size=None))

@@ -78,7 +78,7 @@ def test_the_subtitles_of_a_long_recording_lie_where_its_sentences_do(name, real
     )
     print(f"{name}: {edges[-1]:.0f} s, {len(cues)} cues, WER {rate:.1%} sentence by sentence")
     assert edges[-1] > 30
-    assert rate < 0.25
+    assert rate < 0.1
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [(WHISPER, 0.1), (WAV2VEC2, 0.001)])

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_llm.audio.corpora.shelf import Shelf, first_values
+from lightning_llm.audio.corpora.shelf import Shelf, first_values, parent_of
 from lightning_llm.data.encoding import Dropped
 from lightning_llm.data.formats import Malformed, Reader, ReadOptions, Record, open_reader
 from lightning_llm.data.hashing import digest
@@ -40,7 +40,7 @@ def as_list(
             lines.writelines(f"{json.dumps(_line(*clip), separators=(',', ':'))}\n" for clip in clips())
 
     source, content = shelf.source, shelf.cache.content_digest([shelf.local(file), *(companions or ())])
-    key = digest(_VERSION, content, reading_of(source), limits_of(source), source.transform is None)
+    key = digest(_VERSION, parent_of(file), content, reading_of(source), limits_of(source), source.transform is None)
     kept = shelf.kept(key, write, file.name)
     first = first_values(_ListReader(Path(kept.path), file.name, ReadOptions())) if companions is not None else []
     folder = shelf.folder(file, [record["audio"] for record in first])

@@ -1,5 +1,6 @@
 """Lhotse's manifests: cuts, or supervisions with their recordings. Each supervision is a clip."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -87,11 +88,13 @@ def _of_cut(cut: Any, where: str) -> Iterator[Any]:
 def _clip(supervision: Any, recording: Any, start: float, where: str) -> dict[str, Any] | Dropped | Malformed:
     """`start` is where the supervision's times count from."""
     try:
+        if not math.isfinite(start + supervision["start"] + supervision["duration"]):
+            return Malformed("bad offset or duration", "a start or the duration is not a number of seconds")
         if supervision["start"] < -_ROUNDING:
             return Dropped("begins in an earlier cut", str(supervision.get("id")))
         if changes := {each["name"] for each in recording.get("transforms") or ()} - {"Resample"}:
             return Malformed("perturbed recording", f"it has {min(changes)}. Use the plain cuts, and set speeds")
-        fields = (supervision.get("custom") or {}) | {name: supervision.get(name) for name in _KEPT}
+        fields = (supervision.get("custom") or {}) | {name: supervision.get(name) or "" for name in _KEPT}
         times = {"offset": max(start + supervision["start"], 0), "duration": supervision["duration"]}
         return fields | _audio_of(recording, supervision.get("channel", 0), where) | times
     except (KeyError, TypeError, AttributeError, IndexError) as error:

@@ -55,7 +55,7 @@ class Listener(ABC):
     longest_piece = 20.0
     """The seconds that a long recording is cut into."""
     joins_pieces = True
-    """Whether a piece of a long recording may reach across pauses."""
+    """Whether a piece of a long recording may reach across short pauses."""
     window = 0
     """The frames that each clip is padded to."""
 

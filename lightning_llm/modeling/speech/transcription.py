@@ -25,6 +25,8 @@ from lightning_llm.modeling.state import evaluating
 LONGEST_RECORDING = 3 * 3600
 """The default limit on a recording, in seconds. It is held in memory whole, at 230 MB an hour."""
 _BATCH_FRAMES = 16_000
+# After a longer silence Whisper tends to end its text, and the speech that follows would be lost.
+_LONGEST_GAP = SAMPLE_RATE // 2
 
 
 class Segment(NamedTuple):
@@ -101,7 +103,7 @@ def _pieces(listener: Listener, samples: Samples, longest: int) -> Iterator[Ints
 def _joined(spans: list[tuple[int, int]], longest: int) -> list[tuple[int, int]]:
     joined = spans[:1]
     for start, stop in spans[1:]:
-        if stop - joined[-1][0] <= longest:
+        if stop - joined[-1][0] <= longest and start - joined[-1][1] <= _LONGEST_GAP:
             joined[-1] = joined[-1][0], stop
         else:
             joined.append((start, stop))

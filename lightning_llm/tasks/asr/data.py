@@ -124,11 +124,14 @@ class ASRDataModule(TaskDataModule):
             self.forget()
 
     def meet(self, model: ModelInfo) -> None:
-        """The first module settles what depends on the model, since its alphabet must not change afterwards."""
-        if self._has_met:
+        """A model from scratch takes its alphabet from the data, so a second such module finds that unchanged."""
+        needs, changes = model.settings.get("speech", Needs()), {"ctc_subsampling": model.settings["ctc_subsampling"]}
+        if self._has_met and needs.family == self._task.needs.family == "own":
+            if needs.normalizer is not self._task.needs.normalizer:
+                self._task = replace(self._task, needs=replace(self._task.needs, normalizer=needs.normalizer))
+                self.forget()
             return
         theirs, self._has_met = model.tokenizer(), True
-        needs, changes = model.settings.get("speech", Needs()), {"ctc_subsampling": model.settings["ctc_subsampling"]}
         # For a pretrained model, `chars` asks for a new alphabet.
         may_extend = "train" in self.data_pipeline.splits and (self._follows_model or needs.family == "own")
         if may_extend and needs.learns_characters and characters_of(theirs):

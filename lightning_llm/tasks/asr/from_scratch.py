@@ -20,6 +20,16 @@ from lightning_llm.tasks.asr.data import ASRDataModule
 SpeechData = ASRDataModule | ASRDataset
 
 
+class NotBuilt(UserError, AttributeError):
+    """It is also the error that `hasattr` expects."""
+
+    def __str__(self) -> str:
+        return (
+            "The model is not built, as it has no tokenizer yet. Train it on an ASRDataModule or an ASRDataset, "
+            "or give it a checkpoint or an export."
+        )
+
+
 class FromScratch:
     """The module holds the model, so each method here takes it. Its tokenizer and its features come from the data."""
 

@@ -18,7 +18,7 @@ from lightning_llm.compat.lightning import attached_trainer, given_datasets
 from lightning_llm.core.module.base import BaseModule
 from lightning_llm.core.module.metrics import ByRecord, by_record
 from lightning_llm.core.module.task import TaskModule
-from lightning_llm.core.options import OptimizerOptions, refuse_unknown
+from lightning_llm.core.options import ModuleOptions, OptimizerOptions, refuse_unknown
 from lightning_llm.data.sources.local import expand_home
 from lightning_llm.errors import UserError, require_positive
 from lightning_llm.modeling.loading.exports import is_recogniser
@@ -32,19 +32,12 @@ from lightning_llm.runtime.batch_info import info_of
 from lightning_llm.runtime.checkpoint_state import STATE_KEY, module_state
 from lightning_llm.runtime.strategies import with_whole_weights
 from lightning_llm.tasks.asr.data import ASRDataModule
-from lightning_llm.tasks.asr.from_scratch import FromScratch, SpeechData, require_same_model
+from lightning_llm.tasks.asr.from_scratch import FromScratch, NotBuilt, SpeechData, require_same_model
 from lightning_llm.tasks.asr.scoring import Scores, metrics_of, missed_sums
 
 Files = Sequence[str | os.PathLike[str]]
 _OF_PRETRAINED = ("model_kwargs", "lora", "quantize", "gradient_checkpointing", "language", "freeze_encoder")
-_OF_TEXT = {
-    "tokenizer",
-    "torch_compile",
-    "aux_loss_coef",
-    "sample_prompts",
-    "sample_max_new_tokens",
-    "sample_temperature",
-}
+_OF_TEXT = ModuleOptions.__optional_keys__ - OptimizerOptions.__optional_keys__ - {"model_config", *_OF_PRETRAINED}
 
 
 class ASRModule(TaskModule):
@@ -189,10 +182,8 @@ class ASRModule(TaskModule):
         return {"speech": replace(needs, learns_characters=True, normalizer=self._normalizer)}
 
     def lora_settings(self, lora: bool | dict[str, Any] | None) -> dict[str, Any] | None:
-        settings = super().lora_settings(lora)
-        return (
-            settings if settings is None or not self._pretrained else self._pretrained.lora(settings, self._freezes[0])
-        )
+        settings, found = super().lora_settings(lora), self._pretrained
+        return settings if settings is None or found is None else found.lora(settings, self._freezes[0])
 
     def freeze_weights(self, model: PreTrainedModel) -> None:
         if self._pretrained is not None:
@@ -203,10 +194,7 @@ class ASRModule(TaskModule):
 
     def __getattr__(self, name: str) -> Any:
         if name == "model" and self._pretrained is None and self.built_model() is None:
-            raise _NotBuilt(
-                "The model is not built, as it has no tokenizer yet. Train it on an ASRDataModule or an ASRDataset, "
-                "or give it a checkpoint or an export."
-            )
+            raise NotBuilt
         return super().__getattr__(name)
 
     def configure_model(self) -> None:
@@ -244,9 +232,7 @@ class ASRModule(TaskModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         state, trainer = module_state(checkpoint), attached_trainer(self)
         if (state.get("kind") == KIND) == (self._pretrained is not None) and (trainer or self._pretrained):
-            raise UserError(
-                "This checkpoint is of another kind of model. Set model as its run did, or start a new run."
-            )
+            raise UserError("This checkpoint is of another kind of model. Set model as its run did.")
         if state.get("kind") != KIND:
             self._load_pretrained(checkpoint)
             return
@@ -300,7 +286,3 @@ class ASRModule(TaskModule):
     def _data(self) -> SpeechData | None:
         sources = [self.trainer.datamodule, *given_datasets(self.trainer)]  # type: ignore[attr-defined]
         return next((source for source in sources if isinstance(source, SpeechData)), None)
-
-
-class _NotBuilt(UserError, AttributeError):
-    """Also what `hasattr` expects."""
