@@ -3,6 +3,7 @@
 import os
 from collections.abc import Container, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -27,13 +28,13 @@ def pack_row(
     sequences: Sequence[NDArray[Any]], labels: Sequence[NDArray[Any]] | None = None, *, causal: bool = True
 ) -> Batch:
     """Sequences end to end in tensors [1, T]. Positions restart at each. A causal model cannot predict the first."""
-    lengths = np.array([len(sequence) for sequence in sequences])
-    starts = np.cumsum(lengths) - lengths
+    lengths = list(map(len, sequences))
+    starts, counting = list(accumulate(lengths[:-1], initial=0)), np.arange(max(lengths))
     input_ids = np.concatenate(sequences, dtype=np.int64)
     targets = input_ids.copy() if labels is None else np.concatenate(labels, dtype=np.int64)
     if causal:
         targets[starts] = IGNORE
-    positions = np.arange(len(input_ids)) - np.repeat(starts, lengths)
+    positions = np.concatenate([counting[:length] for length in lengths])
     row = {"input_ids": input_ids, "position_ids": positions, "labels": targets}
     return {name: torch.from_numpy(values[None]) for name, values in row.items()}
 

@@ -1,7 +1,10 @@
+import re
+
 import pytest
 import yaml
 
 from lightning_llm.cli import main
+from lightning_llm.data.cache import folder
 from lightning_llm.text.documents import DocumentEncoder
 from tests.harness.remote import disk_use
 from tests.harness.tiny import LLAMA, documents, write_jsonl
@@ -41,6 +44,22 @@ def test_a_slurm_array_divides_the_work_and_the_cache_then_trains_offline(server
     monkeypatch.setattr(DocumentEncoder, "encode", lambda *_: pytest.fail("the cache was not used"))
     main(["fit", config])
     assert (tmp_path / "run" / "model" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("files", "each_reads"), [(20, 10), (2, 2)])
+def test_the_parts_take_whole_local_files_unless_those_are_few(
+    config, tmp_path, monkeypatch, capsys, files, each_reads
+):
+    for number in range(files):
+        write_jsonl(tmp_path / "local" / f"{number}.jsonl", documents(1600 // files, number))
+    read, digest_of, kept = [], folder._file_digest, 0
+    monkeypatch.setattr(folder, "_file_digest", lambda file: read.append(file.name) or digest_of(file))
+    for part in range(2):
+        options = [f"--data.train={tmp_path / 'local'}", "--data.val=null", f"--data.cache_dir={tmp_path / str(part)}"]
+        main(["prepare", config, *options, "--processes=1", "--parts=2", f"--part={part}"])
+        kept += int(re.search(r"([\d,]+) records", capsys.readouterr().out)[1].replace(",", ""))
+        assert len(read) == (part + 1) * each_reads
+    assert kept == 1600
 
 
 def test_a_task_of_an_array_with_gaps_leaves_nothing_unprepared(server, config, monkeypatch):

@@ -30,7 +30,7 @@ _RECORDS_AT_ONCE = 4096
 _CHARACTERS_AT_ONCE = 16_000_000
 # With these, one batch is parsed while others are tokenised, and little is left to wait for at a shard's end.
 _CHARACTERS_FOR_A_THREAD = 1_500_000
-_THREADS = 3
+_THREADS = 2
 _REMARKS, _SIZED = (Changed, Malformed, Dropped), (str, bytes, np.ndarray)
 
 

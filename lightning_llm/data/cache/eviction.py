@@ -97,10 +97,10 @@ class Evictor:
         return tenant_of(self._folder / "leases")
 
     def _claim(self, tenant: Tenant, size: int, download: bool, stalls: bool) -> None:
-        # Looking for room reads the whole folder, so a small write claims for the next few as well.
-        spare = (
-            min(max(256, self._count // 4) * size, self.limit() // 200) if size < _SMALL_WRITE and not download else 0
-        )
+        # Looking for room reads the whole folder under a lock, so a write claims for the next few as well. Large ones
+        # may come from hundreds of processes at once, whose claims must leave room for each other.
+        most = 0 if download else self.limit() // (200 if size < _SMALL_WRITE else 1000)
+        spare = min(max(256, self._count // 4) * size, most)
         if self._try_claim(tenant, size, spare, download) is not None:
             with tenant.stalled() if stalls else nullcontext():
                 self._wait_for_room(tenant, size, download, stalls)

@@ -86,6 +86,10 @@ class Preparer:
         self.measured[shard.number] = shard.size, table.nbytes
         return PreparedShard(table, [file.name for file in shard.files])
 
+    def seems_cached(self, shard: Shard) -> bool:
+        """Whether its entry is there. Unlike `cached`, this does not read it."""
+        return self.cache.use(f"{self._key(shard, shard.index)}.arrow").exists()
+
     def prepare(self, shard: Shard, *, wait: bool) -> PreparedShard | None:
         """Encode a shard into the cache. Gives None if another process is at it and `wait` is off."""
         only = shard.index if self.is_read_alone(shard) else None

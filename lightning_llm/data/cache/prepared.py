@@ -128,7 +128,7 @@ class PreparedShard:
 
     def columns(self, row: int) -> Columns:
         """Views into the mapped file."""
-        return {name: values[offsets[row] : offsets[row + 1]] for name, (offsets, values) in self._columns.items()}
+        return {name: values[at.item(row) : at.item(row + 1)] for name, (at, values) in self._columns.items()}
 
     def flat(self, name: str) -> tuple[Ints, NDArray[Any]]:
         """Where each row starts and the last one ends, and a column's rows end to end."""

@@ -1,5 +1,6 @@
 """Preparing a corpus ahead of a run, on all cores, or one part of it on each of several machines."""
 
+import os
 from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
@@ -14,6 +15,10 @@ from lightning_llm.data.planning.shards import Shard
 from lightning_llm.data.prefetch import Background, Unsendable
 from lightning_llm.data.sources.source import is_remote
 from lightning_llm.data.stats import DataStats
+from lightning_llm.data.threads import map_in_threads
+
+# A part with so many files has about as much work as any other.
+_FILES_A_PART = 8
 
 
 class Warmed(NamedTuple):
@@ -29,8 +34,10 @@ def warm_cache(corpus: Corpus, part: int, parts: int, processes: int) -> Warmed:
     """Prepare every `parts`-th piece of work from number `part` on, in the order in which training needs them."""
     preparer = corpus.preparer
     order = [shard for stretches in corpus.epochs.openings() for all_, a, b in stretches for shard in all_[a:b]]
-    work = _pieces_of_work(corpus.shards, preparer)
+    work = _pieces_of_work(corpus.shards, preparer, parts)
     shards = [shard for shard in order if work[shard.number] % parts == part]
+    # A local file's key is a digest of its bytes, which the cache notes.
+    map_in_threads(preparer.cache.content_digest, list({s.first_of_file: s.files for s in shards}.values()), processes)
     hold = preparer.hold(shards if parts == 1 else _known_without_reading(order, shards))
     helpers = _helpers(preparer, shards, min(processes, len(shards)) - 1)
     done: dict[int, DataStats] = {}
@@ -48,12 +55,18 @@ def warm_cache(corpus: Corpus, part: int, parts: int, processes: int) -> Warmed:
     return Warmed(len(done), len(shards), stats, hold)
 
 
-def _pieces_of_work(shards: Sequence[Shard], preparer: Preparer) -> list[int]:
-    """For each shard, the number of its piece. The shards of a file that is read in one pass share one."""
+def _pieces_of_work(shards: Sequence[Shard], preparer: Preparer, parts: int) -> list[int]:
+    """For each shard, the number of its piece.
+
+    Every part that has a shard of a file reads all of that for its key. So a file is divided only if it is too much
+    for one part, and need not be read in one pass.
+    """
     numbers: list[int] = []
+    most = sum(shard.size for shard in shards) / (parts * _FILES_A_PART)
     for _, of_file in groupby(shards, key=lambda shard: shard.first_of_file):
         first = next(of_file)
-        start, step = numbers[-1] + 1 if numbers else 0, int(preparer.is_read_alone(first))
+        is_divided = first.size * first.count > most and preparer.is_read_alone(first)
+        start, step = numbers[-1] + 1 if numbers else 0, int(is_divided)
         numbers += [start + step * index for index in range(first.count)]
     return numbers
 
@@ -65,12 +78,16 @@ def _known_without_reading(order: Sequence[Shard], own: Sequence[Shard]) -> list
 
 def _helpers(preparer: Preparer, shards: Sequence[Shard], count: int) -> list[Background]:
     try:
-        return [Background(partial(_help, preparer, shards)) for _ in range(count)]
+        return [Background(partial(_help, preparer, shards, number, count + 1)) for number in range(1, count + 1)]
     except Unsendable as error:
         say(str(error))
         return []
 
 
-def _help(preparer: Preparer, shards: Sequence[Shard]) -> None:
+def _help(preparer: Preparer, shards: Sequence[Shard], number: int, processes: int) -> None:
+    if hasattr(os, "sched_getaffinity") and (own := sorted(os.sched_getaffinity(0))[number::processes]):
+        # The tokenizers start a thread for each core that they may use.
+        os.sched_setaffinity(0, own)
     for shard in shards:
-        preparer.prepare(shard, wait=False)
+        if not preparer.seems_cached(shard):
+            preparer.prepare(shard, wait=False)

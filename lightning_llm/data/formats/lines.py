@@ -1,6 +1,7 @@
 """A text file as UTF-8 lines, whatever its encoding and its line ends."""
 
 import codecs
+import io
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -65,7 +66,8 @@ class TextFile:
     def _line_batches(self, offset: int) -> Iterator[Iterable[Line]]:
         number = 1 + self._line_ends_before(offset) if offset < COUNTED_BYTES else 0
         for block in self._whole_lines(offset):
-            lines = block.splitlines(keepends=True)
+            # Looking for one kind of line end is three times as fast.
+            lines = block.splitlines(keepends=True) if b"\r" in block else io.BytesIO(block).readlines()
             if len(block) > self.stored.options.max_record_size:
                 self.stored.check_record_size(max(map(len, lines)))
             offsets = list(itertools.accumulate(map(len, lines), initial=offset))

@@ -36,11 +36,15 @@ class Pieces(Layout):
         )
 
     def spans(self, unit: int) -> list[RecordSlice]:
-        return [
-            RecordSlice(self.order.item(piece), start, start + self.offsets.item(piece + 1) - self.offsets.item(piece))
-            for piece in range(self.units.item(unit), self.units.item(unit + 1))
-            for start in [self.skipped.item(piece)]
-        ]
+        return self.spans_of_units(unit, unit + 1)[0]
+
+    def spans_of_units(self, first: int, stop: int) -> list[list[RecordSlice]]:
+        edges = self.units[first : stop + 1].tolist()
+        begin, end = edges[0], edges[-1]
+        starts = self.skipped[begin:end]
+        stops = starts + self.offsets[begin + 1 : end + 1] - self.offsets[begin:end]
+        spans = list(map(RecordSlice, self.order[begin:end].tolist(), starts.tolist(), stops.tolist()))
+        return [spans[a - begin : b - begin] for a, b in pairwise(edges)]
 
 
 @dataclass(frozen=True)

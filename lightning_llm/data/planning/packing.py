@@ -36,6 +36,9 @@ class Concatenation:
             for record, begin, end in zip(self.order[first - 1 : last].tolist(), offsets, offsets[1:], strict=False)
         ]
 
+    def spans_of_units(self, first: int, stop: int) -> list[list[RecordSlice]]:
+        return list(map(self.spans, range(first, stop)))
+
 
 @dataclass(frozen=True)
 class Layout(Concatenation):

@@ -39,13 +39,15 @@ class Plan:
         """A filler borrows the shortest unit: a rank with nothing to train must still run the model."""
         if self.is_filler(step, slot):
             return [self.layout.spans(self.shortest_unit)]
-        units = map(self.layout.spans, range(*self.batches[step, slot]))
+        units = self.layout.spans_of_units(*self.batches[step, slot].tolist())
+        if not self.skipped:
+            return units
         return [kept for spans in units if (kept := [span for span in spans if span.record not in self.skipped])]
 
     def records(self, step: int) -> list[int]:
         """Those of all of a step's micro-batches, each once."""
-        units = (unit for batch in self.batches[step] for unit in range(*batch))
-        return list(dict.fromkeys(span.record for unit in units for span in self.layout.spans(unit)))
+        units = (unit for batch in self.batches[step].tolist() for unit in self.layout.spans_of_units(*batch))
+        return list(dict.fromkeys(span.record for unit in units for span in unit))
 
     def without(self, step: int, records: frozenset[int]) -> "Plan":
         """The plan for one step that skips these records."""

@@ -111,6 +111,8 @@ class _Backends:
         hidden = parts["normalizer"] is not None and any(token["normalized"] for token in added)
         self.suits_tokie = not hidden and (_is_like_gpt2(parts) or _is_like_bert(parts))
         self.byte_ids = _byte_ids(parts)
+        bare: dict[str, Any] = {"added_tokens": [], "truncation": None, "padding": None}
+        self._for_tokie = orjson.dumps(parts | bare) if self.suits_tokie else b""
 
     def build(self, with_tokie: bool) -> None:
         """Ahead of their use, at which several threads would each build their own."""
@@ -165,10 +167,9 @@ class _Backends:
 
     @functools.cached_property
     def _tokie(self) -> Any:
-        parts = parse_large(self._spec) | {"added_tokens": [], "truncation": None, "padding": None}
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "tokenizer.json")
-            path.write_bytes(orjson.dumps(parts))
+            path.write_bytes(self._for_tokie)
             return tokie.Tokenizer.from_json(str(path))
 
 
@@ -242,16 +243,27 @@ def _byte_ids(parts: dict[str, Any]) -> Ids | None:
 
 def _oddness(pieces: Sequence[str]) -> NDArray[np.float64]:
     """The share of each piece's bytes that ASCII would not need, or NaN where tokie is not to be trusted with it."""
-    codes = np.frombuffer("".join([*pieces, " "]).encode("utf-32-le"), np.uint32)
-    lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
-    places = np.flatnonzero(codes - np.uint32(32) > 94)
-    rare, table = codes[places], _extra_bytes()
+    lengths, (places, rare, following) = np.fromiter(map(len, pieces), np.int64, len(pieces)), _rare("".join(pieces))
+    table = _extra_bytes()
     for code in np.unique(rare[table.take(rare) < 0]).tolist():
         table[code] = len(chr(code).encode()) - 1 if chr(code) in "\t\r\n" or _is_agreed(chr(code)) else _TOKIE_BYTES
     # After a tab, tokie misses a contraction such as 's.
-    extra = np.where((rare == ord("\t")) & (codes[places + 1] == ord("'")), _TOKIE_BYTES, table.take(rare))
+    extra = np.where((rare == ord("\t")) & (following == ord("'")), _TOKIE_BYTES, table.take(rare))
     extra = np.diff(np.append(0, extra.cumsum())[places.searchsorted(np.append(0, lengths.cumsum()))])
     return np.where(lengths + extra < _TOKIE_BYTES, extra / np.maximum(lengths + extra, 1), np.nan)
+
+
+def _rare(text: str) -> tuple[NDArray[np.int64], NDArray[np.int32], NDArray[np.int32]]:
+    """Where the characters outside printable ASCII are, their code points, and the UTF-16 unit after each."""
+    # Of the encodings, UTF-16 is the quickest to make and to search.
+    units = np.frombuffer(text.encode("utf-16"), np.uint16)[1:]
+    places = np.flatnonzero(units - np.uint16(32) > 94)
+    rare, following = units[places].astype(np.int32), units.take(places + 1, mode="clip").astype(np.int32)
+    if len(units) == len(text):
+        return places, rare, following
+    is_second = rare >> 10 == 0xDC00 >> 10
+    rare = np.where(rare >> 10 == 0xD800 >> 10, 0x10000 + ((rare & 0x3FF) << 10 | following & 0x3FF), rare)
+    return (places - is_second.cumsum())[~is_second], rare[~is_second], following[~is_second]
 
 
 @functools.cache

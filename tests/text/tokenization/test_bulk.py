@@ -182,3 +182,14 @@ def test_a_vocabulary_that_tokie_cannot_take_is_not_held_as_python_objects():
         tracemalloc.stop()
     assert not backends.suits_tokie
     assert held < peak / 10
+
+
+@settings(max_examples=60)
+@given(awkward_texts)
+def test_the_search_for_odd_pieces_finds_what_a_plain_loop_finds(texts):
+    def oddness(text):
+        is_trusted = all(" " <= each <= "~" or each in "\t\r\n" or bulk._is_agreed(each) for each in text)
+        return 1 - len(text) / len(text.encode()) if is_trusted and "\t'" not in text else np.nan
+
+    texts = [f"{text}." for text in texts]
+    np.testing.assert_allclose(bulk._oddness(texts), list(map(oddness, texts)))
