@@ -60,6 +60,7 @@ def _estimate(config: Config) -> tuple[dict[str, Any], str]:
     if not isinstance(data, TaskDataModule) or not isinstance(module := config.section("model"), BaseModule):
         raise UserError("An estimate needs a module and a DataModule of lightning_llm, or subclasses of them.")
     data.introduce(ModelInfo.of(module))
+    data.data_pipeline.levels_weights = module.max_tokens is not None
     step_size = data.data_pipeline.position.chosen_step_size or devices * trainer.accumulate_grad_batches
     accumulation = -(-step_size // devices)
     length = _length(trainer, accumulation, module.max_tokens)

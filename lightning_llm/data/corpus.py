@@ -18,7 +18,7 @@ from lightning_llm.data.cleaning.screen import Screen
 from lightning_llm.data.encoding import Encoder, JoinsRecords, RefersToFiles
 from lightning_llm.data.hashing import digest
 from lightning_llm.data.holdout import HeldOut, Pool
-from lightning_llm.data.options import CorpusOptions as CorpusOptions
+from lightning_llm.data.options import CorpusOptions
 from lightning_llm.data.planning.backlog import Backlog, Outlook
 from lightning_llm.data.planning.cursor import WindowStart, first_cursor
 from lightning_llm.data.planning.epochs import EachOnce, Mix, Stretch

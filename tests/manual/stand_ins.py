@@ -13,6 +13,7 @@ from lightning_llm import SFTModule
 from lightning_llm.demos.data import sums
 from lightning_llm.demos.speech import speak
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
+from tests.audio import models
 from tests.audio.clips import write_audio
 from tests.cli.test_handing_on import write_task
 from tests.harness.tiny import documents, write_jsonl
@@ -36,6 +37,8 @@ def write_stand_ins(folder):
         saved_model(folder / name)
     SFTModule(str(folder / LANGUAGE_MODELS[0])).export(folder / "my-model")
     _image_text_model(folder / SMOLVLM)
+    models.whisper(folder / "openai/whisper-tiny")
+    models.ctc(folder / "facebook/wav2vec2-base-960h")
     for name in ("corpus/a.jsonl", "corpus/web/a.jsonl", "corpus/code/a.jsonl", "corpus/poems/a.jsonl"):
         write_jsonl(folder / name, documents(RECORDS, seed=name))
     (folder / "notes.txt").write_bytes("第一段。\n\n第二段。\n".encode("gb18030"))

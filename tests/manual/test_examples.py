@@ -30,6 +30,7 @@ ONLY_PARSED = {
     "--trainer.devices": "tests/runtime runs every strategy",
     "recipes/gsm8k": "tests/cli runs it on a file of the real problems",
     "recipes/cortex": "tests/cli runs all seven stages",
+    "h100": "tests/cli runs it on a tiny model",
 }
 
 
@@ -73,7 +74,7 @@ def test_every_block_runs(page, trained, request, loopback_only):
         {"bash": run_shell, "python": run_python, "yaml": read_sources}[block.language](block.text)
     assert all(loss.isfinite() for loss in trained)
     for report in (json.loads(path.read_bytes()) for path in Path().rglob("data_report.json")):
-        assert report["dropped"].keys() <= {"held out", "duplicate", "near duplicate", "near copy of a held-out record"}
+        assert report["dropped"].keys() <= {"held out", "duplicate", "near duplicate", "overlaps quiz"}
 
 
 def run_python(text):
@@ -144,7 +145,8 @@ def run_command(words):
 
 
 def parse(command, arguments):
-    assert parser_of(command).parse_args(arguments).data.class_path.startswith("lightning_llm.")
+    parsed = parser_of(command).parse_args(arguments)
+    assert parsed.models if command == "evaluate" else parsed.data.class_path.startswith("lightning_llm.")
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("configs/slurm/*")), ids=lambda path: path.name)

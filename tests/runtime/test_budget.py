@@ -85,6 +85,12 @@ def test_estimate_gives_the_steps_that_the_command_takes(tmp_path, capsys):
     estimated = json.loads(capsys.readouterr().out)
     main(["fit", *arguments])
     assert estimated["steps"] == len(metrics(tmp_path / "run")) == 10
+    late = [
+        {"path": data["train"], "weight": 1},
+        {"path": "demo://sums", "text_field": "question", "weight": [["50%", 0], [1, 8]]},
+    ]
+    main(["estimate", arguments[0], "--model.max_tokens=1T", f"--data.train={json.dumps(late)}", "--json"])
+    assert json.loads(capsys.readouterr().out)["tokens"] == pytest.approx(1e12)
 
 
 def test_counts_are_read_as_people_write_them():

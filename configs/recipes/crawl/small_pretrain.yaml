@@ -1,6 +1,7 @@
 # From raw text to a chat model, offline, in under ten minutes on two cores. This is the first of two configs:
 #
-#   lightning-llm tokenizer --config configs/recipes/crawl/small_pretrain.yaml --vocab_size 2048 --output runs/crawl/tokenizer
+#   lightning-llm tokenizer --config configs/recipes/crawl/small_pretrain.yaml \
+#       --vocab_size 2048 --output runs/crawl/tokenizer
 #   lightning-llm fit --config configs/recipes/crawl/small_pretrain.yaml
 #   lightning-llm fit --config configs/recipes/crawl/small_sft.yaml
 #   lightning-llm evaluate runs/crawl/pretrain runs/crawl/sft --tasks configs/recipes/crawl/quiz.yml

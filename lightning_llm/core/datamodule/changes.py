@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lightning_llm.core.datamodule.order import Order
 from lightning_llm.core.datamodule.splits import BENCHMARKS
 from lightning_llm.data.atomic import PARTIAL, atomic
 from lightning_llm.data.planning.stages import Stage, packed, unpacked
@@ -34,11 +35,11 @@ class StoredStage:
     """Of a stage that has ended. Those of the last are the checkpoint's own."""
 
     @classmethod
-    def of(cls, stage: Stage, order_version: int, listing: Sequence[Listed]) -> "StoredStage":
+    def of(cls, stage: Stage, order: Order, listing: Sequence[Listed]) -> "StoredStage":
         """A transform is noted by its key, since a checkpoint must not name code to run."""
         stored = (entry.source for entry in listing if not isinstance(entry.source.path, MemoryPath))
         sources = [vars(source) | {"path": str(source), "transform": transform_of(source)} for source in stored]
-        return cls(stage, order_version, sources)
+        return cls(stage, order.version, sources)
 
     @classmethod
     def from_text(cls, text: str) -> "StoredStage":

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from lightning_llm.core.datamodule.changes import (
     with_schedule,
 )
 from lightning_llm.core.datamodule.evaluation import Labelled, SourceWindows, evaluation_infos, held_out_windows
+from lightning_llm.core.datamodule.order import Order
 from lightning_llm.core.datamodule.position import Position, place_in_job
 from lightning_llm.core.datamodule.splits import BENCHMARKS, Splits, without_tag_files
 from lightning_llm.data.cleaning.screen import Screen
@@ -24,14 +25,13 @@ from lightning_llm.data.corpus import Corpus
 from lightning_llm.data.dataset import scratch_folder
 from lightning_llm.data.encoding import JoinsRecords
 from lightning_llm.data.hashing import digest
-from lightning_llm.data.migrations import ordering_of, packer_of
+from lightning_llm.data.levelling import with_mean_weights
 from lightning_llm.data.options import CorpusOptions
 from lightning_llm.data.planning.apart import Apart
 from lightning_llm.data.planning.backlog import Backlog
 from lightning_llm.data.planning.cursor import Cursor, first_cursor
-from lightning_llm.data.planning.ordering import Ordering, OrderSettings
+from lightning_llm.data.planning.ordering import Ordering
 from lightning_llm.data.planning.packing import Packer
-from lightning_llm.data.planning.shards import Listing
 from lightning_llm.data.planning.stages import Stage, packed, unpacked
 from lightning_llm.data.skipping import Skip
 from lightning_llm.data.sources.listing import Listed, Pins
@@ -47,17 +47,6 @@ if TYPE_CHECKING:
     from lightning_llm.core.datamodule.task import TaskDataModule
 
 STEPS_AN_EPOCH = "limit_train_batches, in steps,"
-
-
-@dataclass(frozen=True)
-class Order:
-    """What a run keeps from its start, so that its order outlasts an upgrade and another `cache_limit`."""
-
-    version: int = Ordering.version
-    cache_limit: int | None = None
-
-    def ordering(self, listing: Listing, settings: OrderSettings) -> Ordering:
-        return ordering_of(self.version)(listing, settings._replace(cache_limit=self.cache_limit))
 
 
 class Pipeline:
@@ -82,6 +71,8 @@ class Pipeline:
         self._stream: Stream | None = None
         self._restored_folder, self._allows_change = "", allows_change
         self.max_tokens: int | None = None
+        self.levels_weights = False
+        """For an estimate, whose first epoch should not last until the end of a schedule."""
         self._screen: Screen | None = None
         self._stages: list[StoredStage] = []
         """All of the run's, once its mix has changed."""
@@ -111,7 +102,7 @@ class Pipeline:
         order = replace(self._order, version=stages[-1].order_version)
         earlier = self._corpus("train", listing, order, stages)
         earlier.state_folder = corpus.state_folder
-        return earlier, packer_of(order.version, self._data.make_packer()), stage
+        return earlier, order.packer(self._data.make_packer()), stage
 
     def run_for(self, max_tokens: int | None) -> None:
         """The length of the run, of which a weight's schedule may give shares."""
@@ -225,7 +216,7 @@ class Pipeline:
         self._order = replace(self._order, version=Ordering.version)
         corpus = self._corpus("train", listing := self.splits.listing("train", self._data.trainer))
         stage = last.stage.changed(corpus.listing, cursor.backlog(), corpus.ordering.cut, step, cursor.step_in_epoch)
-        self._stages = [*earlier, replace(last, pins=pins), StoredStage.of(stage, self._order.version, listing)]
+        self._stages = [*earlier, replace(last, pins=pins), StoredStage.of(stage, self._order, listing)]
         say(describe_change(last.stage, stage))
         return first_cursor(stage)
 
@@ -242,12 +233,8 @@ class Pipeline:
     def _present_stage(self) -> StoredStage:
         if self._present is None:
             corpus, listing = self.stream().corpus, self.splits.listing("train", self._data.trainer)
-            stage = (
-                self._stages[-1].stage.seen_as(corpus.listing)
-                if self._stages
-                else Stage.first(corpus.listing, corpus.shards)
-            )
-            self._present = StoredStage.of(stage, self._order.version, listing)
+            stage = self._stages[-1].stage.seen_as(corpus.listing) if self._stages else None
+            self._present = StoredStage.of(stage or Stage.first(corpus.listing, corpus.shards), self._order, listing)
         return self._present
 
     def start_over(self, pins: Pins) -> None:
@@ -279,7 +266,7 @@ class Pipeline:
             self._data.forget()
 
     def _packer(self) -> Packer:
-        return packer_of(self._order.version, self._data.make_packer())
+        return self._order.packer(self._data.make_packer())
 
     def _windows_of(self, split: str) -> Iterable[Labelled]:
         if split == "val" and split not in self.splits:
@@ -309,6 +296,7 @@ class Pipeline:
         encoder = self._data.encoder_for_cache(is_train := split == "train")
         encoder = encoder.apart() if split == "predict" and isinstance(encoder, JoinsRecords) else encoder
         options, screen = (self.options, self.screen()) if is_train else (self.options.for_evaluation(), None)
+        listing = with_mean_weights(listing, self.max_tokens) if self.levels_weights and is_train else listing
         listing = [with_schedule(without_tag_files(entry, encoder), self.max_tokens, is_train) for entry in listing]
         ordering, later = (order or self._order).ordering, [each.stage for each in stages[1:]]
         return Corpus(listing, encoder, options, scratch_folder(self), ordering, screen, later)

@@ -1,6 +1,7 @@
 """The runs of words in benchmarks' texts, and the records that hold one (Brown et al. 2020, arXiv 2005.14165)."""
 
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from lightning_llm.data.hashing import Ints, digest
 
 SHORTEST = 8
 """A benchmark's text that is shorter than a run is matched whole, if it has this many words."""
-# With so many places in the filter for each run, it lets 3% of other runs through at most.
+# The filter has at least two to this power bits for each run, so it lets at most 3% of other runs through.
 _FILTER_BITS = 5
 
 
@@ -36,16 +37,17 @@ class Benchmarks:
         self._runs, first = np.unique(np.concatenate([item.runs for item in items]), return_index=True)
         self._owners = np.repeat(np.arange(len(items), dtype=np.int32), [len(item.runs) for item in items])[first]
         bits = max(len(self._runs).bit_length() + _FILTER_BITS, 16)
-        self._shift, self._filter = np.uint64(64 - bits), np.zeros(1 << bits, bool)
-        self._filter[np.concatenate([item.heads for item in items]) >> self._shift] = True
+        self._shift, self._filter = np.uint64(64 - bits), np.zeros(1 << bits - 3, np.uint8)
+        np.bitwise_or.at(self._filter, *self._bits_of(np.concatenate([item.heads for item in items])))
         self.content = xxhash.xxh3_128_hexdigest(self._runs.data)
         """A digest of what is matched, whichever files hold it."""
-        self.key = digest(self.content, self._items, xxhash.xxh3_128_hexdigest(self._owners.data))
+        names = [(benchmark, PurePath(place).name) for benchmark, place in self._items]
+        self.key = digest(self.content, names, xxhash.xxh3_128_hexdigest(self._owners.data))
 
     def overlaps(self, words: Words) -> dict[int, Dropped]:
         """The texts that hold a run. One that overlaps several benchmarks counts for the first of them."""
-        heads = words.runs(self._lengths[0]) >> self._shift
-        starts = np.flatnonzero(self._filter.take(heads.view(np.int64)))
+        bytes_, bits = self._bits_of(words.runs(self._lengths[0]))
+        starts = np.flatnonzero(self._filter.take(bytes_) & bits)
         texts = words.edges.searchsorted(starts, side="right") - 1
         owners: Ints = np.full(len(words.edges), len(self._items))
         for length in self._lengths:
@@ -56,3 +58,8 @@ class Benchmarks:
         return {
             text: Dropped(f"overlaps {name}", f"shares words with {at}") for text, (name, at) in overlapping.items()
         }
+
+    def _bits_of(self, heads: NDArray[np.uint64]) -> tuple[Ints, NDArray[np.uint8]]:
+        """The byte of the filter that stands for each, and the bit in it."""
+        places = (heads >> self._shift).view(np.int64)
+        return places >> 3, np.left_shift(np.uint8(1), places.astype(np.uint8) & 7)

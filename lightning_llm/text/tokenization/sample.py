@@ -12,6 +12,7 @@ from lightning_llm.data.cleaning.texts import strings_in
 from lightning_llm.data.corpus import Corpus
 from lightning_llm.data.encoding import Dropped, Example, Outcome
 from lightning_llm.data.hashing import digest, permutation
+from lightning_llm.data.levelling import with_mean_weights
 from lightning_llm.data.options import CorpusOptions
 from lightning_llm.data.planning.ordering import Ordering, OrderSettings
 from lightning_llm.data.planning.shards import Listing
@@ -19,7 +20,6 @@ from lightning_llm.data.planning.window import Window
 from lightning_llm.data.sources.files import extent_of
 from lightning_llm.data.sources.listing import Listed
 from lightning_llm.data.sources.source import Source
-from lightning_llm.data.weights import in_tokens, mean_weights
 from lightning_llm.text.fields import find_text, starts_as_ids, text_fields
 
 # A long document is drawn from in pieces of so many bytes, so that it counts by its size.
@@ -69,7 +69,7 @@ def sample_of(
     stored = sum(extent_of(file) for entry in listing for file in entry.files)
     window_size = min(options.window_size, max(size, stored // _MOST_WINDOWS))
     options = replace(options, window_size=window_size, val_size=None, shuffle=True)
-    corpus = Corpus(_with_mean_weights(listing, max_tokens), encoder, options, scratch, _without_opening, screen)
+    corpus = Corpus(with_mean_weights(listing, max_tokens), encoder, options, scratch, _without_opening, screen)
     sample: dict[str, list[str]] = {entry.label: [] for entry in corpus.listing}
     for number, opened in enumerate(corpus.epoch()):
         for source, text in _drawn(opened.window, size, options.seed + number):
@@ -88,15 +88,6 @@ def _drawn(window: Window, size: int, seed: int) -> list[tuple[str, str]]:
     places = zip(records[chosen].tolist(), starts[chosen].tolist(), strict=True)
     pieces = ((record, window.columns(record)["text"][start : start + _PIECE]) for record, start in places)
     return [(window.source(record), content.tobytes().decode(errors="ignore")) for record, content in pieces]
-
-
-def _with_mean_weights(listing: Sequence[Listed], max_tokens: int | None) -> list[Listed]:
-    """A source that comes in only late in the run counts by its share of the whole run."""
-    weighted = [entry for entry in listing if entry.source.weight]
-    weights = [in_tokens(entry.source.weight, max_tokens, entry.source) for entry in weighted]
-    means = dict(zip(map(id, weighted), mean_weights(weights, max_tokens) if weights else (), strict=True))
-    used = (entry for entry in listing if means.get(id(entry)) != 0)
-    return [entry._replace(source=replace(entry.source, weight=means.get(id(entry)))) for entry in used]
 
 
 def _without_opening(listing: Listing, settings: OrderSettings) -> Ordering:

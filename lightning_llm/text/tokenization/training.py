@@ -88,6 +88,8 @@ def _trained(texts: Iterable[str], size: int, show_progress: bool) -> Tokenizer:
     backend, words = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), words])
     backend.decoder = decoders.ByteLevel()
-    settings = {"min_frequency": 2, "initial_alphabet": words.alphabet(), "show_progress": show_progress}
-    backend.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size, **settings))
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, min_frequency=2, initial_alphabet=words.alphabet(), show_progress=show_progress
+    )
+    backend.train_from_iterator(texts, trainer)
     return backend

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from lightning_llm import UserError
-from lightning_llm.data.corpus import Corpus, CorpusOptions
+from lightning_llm.data.corpus import Corpus
+from lightning_llm.data.options import CorpusOptions
 from lightning_llm.data.planning.cursor import WindowStart
 from lightning_llm.data.prefetch import Background
 from lightning_llm.text.documents import DocumentEncoder

@@ -16,6 +16,7 @@ from lightning_llm.data.cleaning import index, words
 from lightning_llm.data.cleaning.minhash import Matcher, signatures_of, similarity
 from lightning_llm.data.cleaning.words import Words
 from lightning_llm.data.planning.cursor import WindowStart
+from lightning_llm.text.documents import DocumentEncoder
 from tests.data.cleaning.texts import changed, data_of, made_up, runs_in, texts_of, trained
 from tests.harness.launch import write_config
 from tests.harness.promises import Runs, report
@@ -183,6 +184,12 @@ def test_wrong_settings_are_refused_by_name():
         data_of("a", dedup="fuzzy")
     with pytest.raises(UserError, match=r"dedup_threshold is 0\.2"):
         data_of("a", dedup_threshold=0.2)
+
+
+def test_records_that_name_images_or_audio_are_refused(monkeypatch):
+    monkeypatch.setattr(DocumentEncoder, "locate", lambda _, value, folder, source: (value, ()), raising=False)
+    with pytest.raises(UserError, match="compares text alone"):
+        data_of(["a"], dedup="near").report()
 
 
 @pytest.mark.slow

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_llm import PretrainDataModule, Source, UserError
-from lightning_llm.data.corpus import Corpus, CorpusOptions
+from lightning_llm.data.corpus import Corpus
+from lightning_llm.data.options import CorpusOptions
 from lightning_llm.data.planning.cursor import Cursor, WindowStart
 from lightning_llm.text.documents import DocumentEncoder
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
