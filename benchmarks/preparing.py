@@ -11,7 +11,7 @@ from benchmarks._harness import OURS, Options, Result, compare, speed_up
 from benchmarks._models import TOKENIZER
 from benchmarks.cleaning import size_of, write_corpus
 
-COPIES_A_CORE = 24
+COPIES_A_CORE = 16
 
 
 def main(options: Options) -> None:

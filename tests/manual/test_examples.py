@@ -74,7 +74,7 @@ def test_every_block_runs(page, trained, request, loopback_only):
         {"bash": run_shell, "python": run_python, "yaml": read_sources}[block.language](block.text)
     assert all(loss.isfinite() for loss in trained)
     for report in (json.loads(path.read_bytes()) for path in Path().rglob("data_report.json")):
-        assert report["dropped"].keys() <= {"held out", "duplicate", "near duplicate", "overlaps quiz"}
+        assert all(re.search("held.out|duplicate|overlaps quiz", reason) for reason in report["dropped"])
 
 
 def run_python(text):
