@@ -1,4 +1,4 @@
-"""What the SFT and DPO benchmarks share. Each side trains twice from the same weights.
+"""What the SFT, DPO and reward benchmarks share. Each side trains twice from the same weights.
 
 First it takes two steps on the two shortest records. The second loss follows from the first step's gradient, and all
 sides must agree on it. Then, warmed up, it is timed over one epoch of the records, in about as many steps as the rest.
@@ -41,6 +41,8 @@ def train_ours(
 
     if task == "Weighted":
         new_module, new_data = WeightedSFT, WeightedData
+    elif task == "Reward":
+        new_module, new_data = lightning_llm.RewardModule, lightning_llm.DPODataModule
     else:
         new_module, new_data = (getattr(lightning_llm, task + kind) for kind in ("Module", "DataModule"))
     folder.mkdir()
@@ -56,7 +58,8 @@ def train_ours(
         path, **settings, batches_per_step=math.ceil(batches / math.ceil(len(records) / options.records_a_step))
     )
     clock = StepClock(options.device)
-    module = new_module(new_model(options.model, options.device), learning_rate=LEARNING_RATE, **model_settings)
+    model = new_model(options.model, options.device, scores=task == "Reward")
+    module = new_module(model, learning_rate=LEARNING_RATE, **model_settings)
     hooks = {"on_train_start": clock.tick, "on_train_end": clock.tick}
     metrics = _training.fit(module, data, options, folder, hooks, max_epochs=epochs)
     return clock.seconds, metrics["loss"]

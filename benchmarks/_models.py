@@ -22,13 +22,17 @@ LARGE_LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size
 DRAWN: dict[str, dict[str, Any]] = {"tiny": TINY_LLAMA, "small": SMALL_LLAMA, "1B": LARGE_LLAMA}
 
 
-def new_model(name: str, device: str = "cpu") -> Any:
-    """In float32, with the same weights each time. On the device `meta` it has only their shapes."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+def new_model(name: str, device: str = "cpu", scores: bool = False) -> Any:
+    """In float32, with the same weights each time. On the device `meta` it has only their shapes.
 
-    if name == "135M":
-        return AutoModelForCausalLM.from_pretrained(TOKENIZER, dtype=torch.float32)
+    With `scores` it is a reward model.
+    """
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+    kind, head = (AutoModelForSequenceClassification, {"num_labels": 1}) if scores else (AutoModelForCausalLM, {})
     torch.manual_seed(0)
+    if name == "135M":
+        return kind.from_pretrained(TOKENIZER, dtype=torch.float32, **head)
     with torch.device(device):
-        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**DRAWN[name]))
+        return kind.from_config(AutoConfig.for_model(**DRAWN[name], **head))

@@ -12,7 +12,7 @@ from benchmarks._models import MODELS, new_model
 
 SIZES = {"small": 16, "135M": 3}
 SHORT_PAIR = 500
-_ROLES = {"system": "system", "human": "user", "gpt": "assistant"}
+ROLES = {"system": "system", "human": "user", "gpt": "assistant"}
 
 
 def main(options: Options) -> None:
@@ -48,7 +48,7 @@ def as_text(records: Records, options: Options) -> list[dict[str, str]]:
 
     tokenizer, rows = AutoTokenizer.from_pretrained(options.tokenizer), []
     for record in records:
-        messages = [{"role": _ROLES[turn["from"]], "content": turn["value"]} for turn in record["conversations"]]
+        messages = [{"role": ROLES[turn["from"]], "content": turn["value"]} for turn in record["conversations"]]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         rows.append({"prompt": prompt} | {side: record[side]["value"] for side in ("chosen", "rejected")})
     return rows

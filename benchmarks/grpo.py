@@ -33,7 +33,7 @@ class Size(NamedTuple):
         return lengths | {"learning_rate": LEARNING_RATE}
 
 
-SIZES = {"small": Size(4, 64), "135M": Size(1, 32), "tiny": Size(1, 8), "1B": Size(16, 128)}
+SIZES = {"small": Size(4, 64), "135M": Size(4, 32), "tiny": Size(1, 8), "1B": Size(16, 128)}
 
 
 def mean_id(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -44,7 +44,7 @@ def main(options: Options) -> None:
     size = SIZES[options.model]
     records = questions(options)
     sides = {OURS: partial(ours, options, records)}
-    sides |= {f"TRL, batch size {count}": partial(with_trl, options, records, count) for count in (1, 2, 8)}
+    sides |= {f"TRL, batch size {count}": partial(with_trl, options, records, count) for count in (1, 2, 4, 8)}
     in_new_process(sides[OURS], options)
     shape = f"{size.prompts_a_step} x {GENERATIONS} completions of {size.completion_length} tokens"
     title = f"GRPO of {MODELS[options.model]}, {shape} a step"
@@ -80,7 +80,7 @@ def ours(options: Options, records: Records, folder: Path) -> Result:
     return Result(seconds, _timed_tokens(sampled), metrics["grad_norm"])
 
 
-def with_trl(options: Options, records: Records, batch_size: int, folder: Path) -> Result:
+def with_trl(options: Options, records: Records, batch_size: int, folder: Path, **others: Any) -> Result:
     """It samples for the whole step at once, whatever its batch size in training."""
     from datasets import Dataset
     from transformers import AutoTokenizer
@@ -88,7 +88,7 @@ def with_trl(options: Options, records: Records, batch_size: int, folder: Path) 
 
     size, sampled = SIZES[options.model], _sampled(options)
     settings = peer_arguments(options, folder, batch_size, size.completions_a_step) | size.settings
-    arguments = GRPOConfig(**settings, shuffle_dataset=False, max_steps=STEPS)
+    arguments = GRPOConfig(**settings, shuffle_dataset=False, max_steps=STEPS, pad_to_multiple_of=None, **others)
     rows, tokenizer = Dataset.from_list(records), AutoTokenizer.from_pretrained(options.tokenizer)
     trainer = GRPOTrainer(
         new_model(options.model, options.device), mean_id, arguments, rows, processing_class=tokenizer

@@ -1,4 +1,4 @@
-# Teaches a small BERT whether a question asks for a day, a month or a letter, offline, in under a minute.
+# Teaches a small encoder whether a question asks for a day, a month or a letter, offline, in under a minute.
 # Watch val/accuracy and val/macro_f1:
 #   lightning-llm score runs/classification demo://topics
 #
@@ -9,12 +9,12 @@ model:
   class_path: lightning_llm.ClassificationModule
   init_args:
     model_config:
-      model_type: bert
+      model_type: modernbert
       hidden_size: 64
       intermediate_size: 128
       num_hidden_layers: 2
       num_attention_heads: 4
-      max_position_embeddings: 256
+      classifier_pooling: mean
     learning_rate: 2e-3
     schedule: cosine
     warmup_steps: 0.1

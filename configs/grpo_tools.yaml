@@ -1,4 +1,4 @@
-# Teaches a tiny model to call a calculator instead of guessing, offline, in about two minutes.
+# Teaches a tiny model to call a calculator instead of guessing, offline, in about three minutes.
 # Watch val/reward and val/tools/call_frequency, and read the rollouts in runs/grpo_tools/samples.jsonl.
 #
 # demo://apprentice knows how to call the tool, but does so one time in four. It is trained on first use, and kept in
@@ -13,7 +13,7 @@ model:
     reward_funcs: [lightning_llm.numeric_answer_reward]
     num_generations: 8
     max_completion_length: 80
-    learning_rate: 2e-4
+    learning_rate: 1e-3
     schedule: linear
     warmup_steps: 5
 
@@ -28,8 +28,8 @@ data:
 
 trainer:
   default_root_dir: runs/grpo_tools
-  max_steps: 40
+  max_steps: 60
   gradient_clip_val: 1.0
 
-save_every: 10
-validate_every: 10
+save_every: 20
+validate_every: 20

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
@@ -17,6 +16,8 @@ from lightning_llm.demos.data import products, sums
 from lightning_llm.demos.tools import calling_tokenizer, lessons
 from lightning_llm.errors import UserError
 from lightning_llm.modeling.loading.source import ModelSource
+from lightning_llm.modeling.packed.model import CausalLM
+from lightning_llm.modeling.packed.segments import pack_padded
 from lightning_llm.modeling.state import seeded
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 
@@ -101,13 +102,16 @@ def _train(name: str, folder: Path) -> None:
     """A plain loop, because a Trainer would join the job that asks for the model."""
     tokenizer, ids, labels, watched = _of_calls() if name == "demo://apprentice" else _of_sums()
     model: Any = ModelSource(model_config=_CONFIG).build(AutoModelForCausalLM, tokenizer)
+    path = CausalLM(model)
     optimizer, running = torch.optim.AdamW(model.parameters(), 3e-3, fused=True), 1.0
     with Meter(f"Training {name}, once") as meter:
         for step in range(_MOST_STEPS):
             batch = torch.randint(len(ids), (_BATCH,))
-            output, chosen = model(input_ids=ids[batch], labels=labels[batch], use_cache=False), watched[batch, 1:]
-            output.loss.backward()
-            loss = cross_entropy(output.logits[:, :-1][chosen], ids[batch, 1:][chosen]).nan_to_num(running)
+            row = pack_padded(ids[batch], ids[batch] != tokenizer.pad_token_id, labels[batch])
+            found = path.loss(row)
+            (found.total / found.targets).backward()
+            assert found.terms is not None
+            loss = found.terms[watched[batch][labels[batch] != IGNORE]].mean().nan_to_num(running)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()

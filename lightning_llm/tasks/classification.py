@@ -20,6 +20,7 @@ from lightning_llm.core.module.task import TaskModule
 from lightning_llm.core.options import Inputs, TextOptions
 from lightning_llm.data.dataset import Batch
 from lightning_llm.data.encoding import UNHASHED, Columns, Dropped, Encoder
+from lightning_llm.data.options import Dedup
 from lightning_llm.errors import UserError, require_choice
 from lightning_llm.modeling.loading.heads import SequenceHead, head_of, saved_head
 from lightning_llm.modeling.transfer import send
@@ -36,7 +37,7 @@ class ClassificationDataModule(TaskDataModule):
         problem_type: `single_label_classification`, `multi_label_classification` or `regression`. Default: several
             labels if a record has a list of them, a regression if they are numbers and one is not whole, else one.
         max_length: The longest record, in tokens. The end of a longer one is cut off.
-        dedup: Train on only one copy of equal texts.
+        dedup: Train on only one copy of equal texts, or with `near` also of those that are nearly equal.
     """
 
     batch_kind = "labelled"
@@ -48,7 +49,7 @@ class ClassificationDataModule(TaskDataModule):
         labels: list[str | int] | None = None,
         problem_type: ProblemType | None = None,
         max_length: int = 512,
-        dedup: bool = False,
+        dedup: Dedup = False,
         **kwargs: Unpack[TextOptions],
     ) -> None:
         super().__init__(train, max_length=max_length, dedup=dedup, **kwargs)

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from lightning_llm.compat.jsonargparse import Unpack
 from lightning_llm.core.datamodule.chat import SIDE_COLUMNS, SIDES, ChatDataModule, expand_sides, shared_length
+from lightning_llm.core.datamodule.tables import Sample
 from lightning_llm.core.module.metrics import ByRecord, Sums, by_record, with_count
 from lightning_llm.core.module.passes import sums_in_parts
 from lightning_llm.core.module.task import TaskModule
@@ -55,6 +56,10 @@ class KTODataModule(ChatDataModule):
         good = [side == "chosen" for record in records for side in SIDES if len(record[f"{side}_input_ids"])]
         notes = {"good": good, "sequence_counts": list(map(len, own)), "mismatched": _row(swapped)}
         return join_arrays(records, besides=SIDE_COLUMNS) | _row(own) | notes
+
+    def preview_of(self, batch: Batch) -> list[Sample]:
+        marks = ("Good: " if is_good else "Bad: " for is_good in batch["good"])
+        return [[(mark, False), *sample] for mark, sample in zip(marks, super().preview_of(batch), strict=True)]
 
     def _after(self, prompt: Answer, answer: Answer) -> Answer:
         """The prompt of one with the answer of another."""

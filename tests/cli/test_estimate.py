@@ -14,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 import lightning_llm
 from lightning_llm.cli import main
 from lightning_llm.modeling.gpus import gpu_named
+from tests.harness.tasks import DATA_OF
 from tests.harness.tiny import LLAMA, documents, trainer, write_jsonl
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -21,17 +22,19 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WIDE = LLAMA | {"hidden_size": 320, "intermediate_size": 640, "num_hidden_layers": 3, "num_attention_heads": 5}
 LLAMA_3 = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, "dtype": "bfloat16"}
 SIZES = {"8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 80, 64)}
+LONG_TO_PREPARE = [pytest.param(name, marks=pytest.mark.acceptance) for name in ("grpo_tools", "distill_on_policy")]
 CASES = {
     "full": ("SFT", {}),
     "lora": ("SFT", {"lora": True}),
     "qlora": ("SFT", {"quantize": "4bit"}),
     "checkpointing": ("SFT", {"gradient_checkpointing": True}),
     "dpo": ("DPO", {}),
+    "reward": ("Reward", {}),
 }
 
 
 def config_of(folder, task, model, data, **trainer):
-    sections = {"model": (f"{task}Module", model), "data": (f"{task}DataModule", data)}
+    sections = {"model": (f"{task}Module", model), "data": (f"{DATA_OF.get(task, task)}DataModule", data)}
     config = {key: {"class_path": f"lightning_llm.{kind}", "init_args": own} for key, (kind, own) in sections.items()}
     config["trainer"] = {"accelerator": "cpu", "default_root_dir": str(folder / "run")} | trainer
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
@@ -84,13 +87,13 @@ def check_against_real_peak(estimate, folder, case, model, data, word):
     question = [{"role": "user", "content": "Go."}]
     said = [[{"role": "assistant", "content": f"{number % 10}{answer}"}] for number, answer in enumerate(answers)]
     records = [{"messages": question + each} for each in said]
-    if task == "DPO":
+    if task in ("DPO", "Reward"):
         records = [{"prompt": question, "chosen": a, "rejected": b} for a, b in zip(said[::2], said[1::2], strict=True)]
     data = data | {"train": str(write_jsonl(folder / "train.jsonl", records)), "batches_per_step": 2}
     found = estimate(config_of(folder, task, model | settings, data, max_steps=2))
     module = getattr(lightning_llm, f"{task}Module")(**model, **settings)
     fitting = trainer(folder, max_steps=2, callbacks=(measured := PeakOfSecondStep()), enable_checkpointing=False)
-    fitting.fit(module, getattr(lightning_llm, f"{task}DataModule")(**data))
+    fitting.fit(module, getattr(lightning_llm, f"{DATA_OF.get(task, task)}DataModule")(**data))
     print(f"{case}: estimated {found['peak_memory_bytes']:,}, measured {measured.peak:,}")
     assert found["peak_memory_bytes"] == pytest.approx(measured.peak, rel=0.15)
     assert found["peak_memory_bytes"] == sum(found["memory_bytes"].values())
@@ -187,7 +190,9 @@ def test_a_strategy_divides_the_optimisers_state(estimate, tmp_path, name, share
     assert found["memory_bytes"]["optimizer"] == pytest.approx(8 * found["parameters"] * share, rel=0.01)
 
 
-@pytest.mark.parametrize("name", ["mlm", "grpo", "distill", "asr", "sft_images"])
+@pytest.mark.parametrize(
+    "name", ["mlm", "grpo", "distill", "asr", "sft_images", "reward", "kto", "classification", *LONG_TO_PREPARE]
+)
 @pytest.mark.slow
 def test_every_task_can_be_traced(estimate, name):
     found = estimate(f"--config={CONFIGS / name}.yaml", "--gpu=T4")

@@ -77,7 +77,7 @@ def test_a_typo_at_any_depth_of_a_file(refusal, key, value, message):
         ("-c nowhere.yaml", "nowhere.yaml"),
         ("config.yaml", "Did you mean --config config.yaml?"),
         ("", "Give --config FILE"),
-        ("--data.help", "--data.help needs a class: lightning_llm.ASRDataModule, lightning_llm.DPODataModule,"),
+        ("--data.help", "--data.help needs a class: lightning_llm.ASRDataModule, lightning_llm.Class"),
     ],
 )
 def test_a_slip_on_the_command_line(refusal, arguments, message):

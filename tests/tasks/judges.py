@@ -1,8 +1,13 @@
 """Reward functions, prompts and a talkative model for the tests of GRPO."""
 
+import os
+import signal
+
 import torch
+from lightning import Callback
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from lightning_llm.core.module.tools import Workers
 from lightning_llm.text.chat.template import with_template
 from tests.harness.tiny import LLAMA, documents
 from tests.tasks.chats import BYTES, new_model
@@ -72,3 +77,18 @@ def calling_model(folder):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+class DieBetweenTurns(Callback):
+    """In the third step, once its tools have answered, the process kills itself."""
+
+    def on_train_start(self, trainer, module):
+        run = Workers.run
+
+        def fatal(workers, calls, seeds):
+            results = run(workers, calls, seeds)
+            if calls and trainer.training and trainer.global_step == 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return results
+
+        Workers.run = fatal

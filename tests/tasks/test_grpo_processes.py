@@ -1,6 +1,7 @@
 """Promises 2 and 3 for GRPO, with sampled rollouts, on real processes."""
 
 import json
+import signal
 
 import pytest
 
@@ -67,3 +68,31 @@ def test_a_run_that_is_preempted_within_a_rollout_resumes_on_one_rank(runs, tmp_
     assert "Saved after step 7" in outcome.output
     succeed(runs.command(tmp_path))
     runs.check_equal(tmp_path)
+
+
+@pytest.mark.acceptance
+def test_a_run_that_is_killed_between_two_turns_of_a_rollout_resumes_exactly(tmp_path):
+    from tests.harness.tasks import task_config
+
+    runs, run = Runs(tmp_path, task_config("grpo with tools", tmp_path)), tmp_path / "run"
+    outcome = launch(runs.command(run, "--trainer.callbacks+=tests.tasks.judges.DieBetweenTurns"), 2)
+    assert -signal.SIGKILL in outcome.codes
+    assert "after step 2" in succeed(runs.command(run))
+    runs.check_equal(run)
+    assert all(row["train/tools/call_frequency"] > 0 for row in metrics(run))
+
+
+@pytest.mark.parametrize(
+    ("config", "strategy"),
+    [("CONVOLVING", "fsdp"), pytest.param("BLOOM", "deepspeed_zero3", marks=pytest.mark.acceptance)],
+)
+def test_sharded_ranks_stay_in_step_where_one_batch_must_end_before_the_next(tmp_path, config, strategy):
+    """These models use transformers' cache. One rank has two groups to sample, and the other one."""
+    from tests.harness import tasks
+
+    settings = {"model": None, "model_config": getattr(tasks, config), "generation_batch_size": 3, "num_iterations": 1}
+    config = tasks.task_config("grpo", tmp_path, beta=0.0, **settings) | {"trainer": {"max_steps": 2}}
+    config["data"]["init_args"]["tokenizer"] = "bytes"
+    runs = Runs(tmp_path, config)
+    succeed(runs.command(tmp_path / "run", tasks.overlay(strategy)), 2)
+    runs.check_equal(tmp_path / "run")

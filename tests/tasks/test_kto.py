@@ -63,6 +63,7 @@ def test_each_shape_of_record_gives_its_last_answer_with_its_mark():
     (batch,) = data.train_dataloader()
     assert (batch["good"], batch["sequence_counts"]) == ([True, False, True, True, False], [1, 1, 1, 2])
     assert BYTES.decode(batch["labels"][batch["labels"] >= 0]) == "b</s>b</s>d</s>y</s>n</s>"
+    assert [sample[0][0] for sample in data.preview(2)] == ["Good: ", "Bad: "]
     short, long = "<user>a</s><assistant>", "<user>a</s><assistant>b</s><user>c</s><assistant>"
     expected = [short + "y", short + "n", short + "b", long + "b", short + "d"]
     assert BYTES.decode(sequences_of(batch["mismatched"])) == [text + "</s>" for text in expected]

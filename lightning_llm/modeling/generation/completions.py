@@ -104,10 +104,10 @@ class Sampler:
         groups = _groups(Prompts(prompts, 0), copies, most_tokens)
         with self._decoding():
             decoder = self._way.decoder(self._causal, room := self._room(groups, most_tokens, budget))
-            decoder.admit(prompts[: room.rows // copies], copies)
-            self._weights(decoder.advance(send(torch.zeros(room.rows, dtype=torch.long), self._model.device)))
+            rows = len(decoder.admit(prompts[: room.rows // copies], copies))
+            self._weights(decoder.advance(send(torch.zeros(rows, dtype=torch.long), self._model.device)))
             # Dropping the rows that have stopped copies others, a layer at a time.
-            decoder.keep(list(range(room.rows // 8 + 1, room.rows)) or [0])
+            decoder.keep(list(range(rows // 8 + 1, rows)) or [0])
         self._count([group._replace(completions=[[0] * most_tokens] * copies) for group in groups])
 
     def _complete(self, groups: list[Group], room: Room) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from lightning_llm.modeling import lockstep
+from lightning_llm.modeling.fake import is_faking
 from lightning_llm.modeling.packed.attention import Unsupported
 from lightning_llm.modeling.packed.forward import Runner
 from lightning_llm.modeling.packed.outputs import HiddenStates, Pooling
@@ -131,6 +132,8 @@ def _probe(model: PreTrainedModel) -> _Route:
         fitting = [
             way for way, found in results.items() if is_close(found - found.mean(0), expected - expected.mean(0))
         ]
+        # On fake tensors all of them fit, and they take the same memory.
+        fitting = fitting[:1] if is_faking() else fitting
         if len(fitting) != 1 or not is_close(_through_head(runner, body, outputs[0][0]), own):
             raise Unsupported("no pooling fits")
         routes.append(_Route(fitting[0], body))

@@ -37,6 +37,7 @@ def test_a_batch_with_a_cache_samples_what_a_plain_loop_does(tiny, kind):
     assert (sampler.fallback, model.training) == (None, True)
     assert completions == plain_loop(model.eval(), 3, 9, STOPS, seed=4)
     assert len(set(map(len, completions))) > 2
+    sampler.try_out(PROMPTS, 3, 9, Budget(rows=5))
     assert sampler.sample([Prompts(PROMPTS, 4)], 3, 9, Budget(rows=5)) == [completions]
 
 
