@@ -48,8 +48,8 @@ def test_a_window_of_a_thousand_hours_holds_about_nine(layout, real_data, tmp_pa
     (folder := tmp_path / "corpus").mkdir()
     layout(folder, clips := clips * round(HOURS * 3600 / sum(seconds for *_, seconds in clips)))
     began = time.perf_counter()
-    window = next(iter(ASRDataModule(folder).train_dataloader()))["batch_info"].micro_batch.window
-    hours = window.lengths.sum() / 100 / 3600
+    batches = iter(ASRDataModule(folder).train_dataloader())
+    hours = next(batches)["batch_info"].micro_batch.window.lengths.sum() / 100 / 3600
     print(
         f"{layout.__name__}: {len(clips):,} clips, {hours:.1f} hours in a window, {time.perf_counter() - began:.0f} s"
     )

@@ -39,14 +39,13 @@ def manifests_among(shelf: Shelf, files: Sequence[DataFile]) -> list[DataFile]:
     kinds = [(file, kind) for file in tables.values() if (kind := lhotse.kind_of(_first(shelf, file)))]
     if found := lhotse.find(shelf, kinds):
         return found
-    others = [file for file in files if is_data_file(name_of(file)) or not is_speech_file(name_of(file))]
-    if any(map(sidecars.is_sidecar, files)):
-        naming = [f for f in others if not sidecars.is_sidecar(f) and (f.name not in tables or _names_audio(shelf, f))]
+    others = [file for file in files if not sidecars.is_sidecar(file)]
+    if len(others) < len(files):
+        naming = [f for f in filter(_is_manifest, others) if f.name not in tables or _names_audio(shelf, f)]
         if not naming and (found := sidecars.find(shelf, files)):
             return found
-        is_list = shelf.source.sample_by != "document"
-        others = others if is_list or not naming else naming
-    if not others:
+        others = naming if naming and shelf.source.sample_by == "document" else list(files)
+    if not (others := list(filter(_is_manifest, others))):
         kaldi.refuse_parts(files)
     return [_readable_in_parts(shelf, file) if file.name in tables else as_manifest(shelf, file) for file in others]
 
@@ -64,9 +63,14 @@ def _arrange(source: Source, files: Sequence[DataFile], cache: Cache) -> list[Da
 SPEECH_FILES = Finder(is_speech_file, _arrange)
 
 
+def _is_manifest(file: DataFile) -> bool:
+    """One of an unknown kind has been named on purpose, and gets its message when it is read."""
+    return is_data_file(name_of(file)) or not is_speech_file(name_of(file))
+
+
 def _tables(shelf: Shelf, files: Sequence[DataFile]) -> dict[str, DataFile]:
     """The JSON and CSV files, which are fetched now. Remote ones with their audio inside are too large for that."""
-    tables = [file for file in files if file_kind(file.name).startswith(_TABLES)]
+    tables = [file for file in files if file_kind(name_of(file)).startswith(_TABLES)]
     if tables and isinstance(tables[0], RemoteFile):
         with suppress(UserError):
             if holds_audio(shelf, min(tables, key=lambda file: file.size)):

@@ -1,13 +1,12 @@
 """How much audio a source's manifests name, so that a window holds so many hours and not so many lines."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
 from lightning_llm.audio import manifests
-from lightning_llm.audio.corpora.shelf import Shelf, first_values
+from lightning_llm.audio.corpora.shelf import Shelf, first_values, name_of
 from lightning_llm.audio.fetching import on_disk
 from lightning_llm.audio.manifests import Entry
 from lightning_llm.audio.reading import SAMPLE_RATE, AudioReader, UnusableAudio
@@ -29,15 +28,12 @@ _T = TypeVar("_T")
 
 def with_hours(shelf: Shelf, files: Sequence[DataFile]) -> list[DataFile]:
     """It is an estimate from a sample of the clips, which is the same on every machine."""
-    kinds: dict[str, list[DataFile]] = defaultdict(list)
-    for file in files:
-        kinds[file_kind(file.name)].append(file)
-    rates = {kind: _seconds_a_byte(shelf, own) * BYTES_A_SECOND for kind, own in kinds.items()}
+    kinds = [file_kind(name_of(file)) for file in files]
+    alike = {kind: [file for file, own in zip(files, kinds, strict=True) if own == kind] for kind in set(kinds)}
+    rates = {kind: _seconds_a_byte(shelf, own) * BYTES_A_SECOND for kind, own in alike.items()}
     return [
-        replace(
-            file, manifest=file.manifest and file.manifest._replace(named=int(file.size * rates[file_kind(file.name)]))
-        )
-        for file in files
+        replace(file, manifest=file.manifest and file.manifest._replace(named=int(file.size * rates[kind])))
+        for file, kind in zip(files, kinds, strict=True)
     ]
 
 

@@ -38,11 +38,15 @@ class _Fields:
 
 
 def name_of(file: DataFile) -> str:
-    return os.path.basename(_place(file))  # noqa: PTH119
+    return _place(file).rpartition(_separator(file))[2]
 
 
 def parent_of(file: DataFile) -> str:
-    return os.path.dirname(_place(file))  # noqa: PTH120
+    return _place(file).rpartition(_separator(file))[0] or os.sep
+
+
+def _separator(file: DataFile) -> str:
+    return os.sep if isinstance(file, LocalFile) else "/"
 
 
 def _place(file: DataFile) -> str:
@@ -72,7 +76,7 @@ class Shelf:
 
     def beside(self, file: DataFile, name: str) -> LocalFile | None:
         """A file of the same folder. A remote source is asked for one that it has not listed only if it is one file."""
-        if (found := self._by_place.get(place := os.path.join(parent_of(file), name))) is not None:  # noqa: PTH118
+        if (found := self._by_place.get(place := _place(file).removesuffix(name_of(file)) + name)) is not None:
             self.companions.add(found.name)
             return self.local(found)
         if isinstance(file, LocalFile):
@@ -97,6 +101,8 @@ class Shelf:
         if isinstance(file, RemoteFile):
             prefix = self.noted((file.stamp, relative), partial(_prefix, file, relative)) if relative else ""
             return Folder.of(file, prefix)
+        if not relative:
+            return Folder(parent_of(file))
         own = Path(parent_of(file))
         bases = (base for path in relative for base in (own, *own.parents, Path.cwd()) if _exists(base / path))
         return Folder(next(bases, own))

@@ -1,5 +1,6 @@
 """A source's files, as they were when it was listed."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -39,10 +40,12 @@ class LocalFile:
     manifest: Manifest | None = field(default=None, kw_only=True, compare=False)
 
     @classmethod
-    def at(cls, path: Path, name: str | None = None) -> "LocalFile":
-        stat = path.stat()
-        listed_at = str(path.parent.resolve() / path.name)
-        return cls(name or str(path), stat.st_size, str(path.resolve()), stat.st_mtime_ns, stat.st_ctime_ns, listed_at)
+    def at(cls, path: Path, name: str | None = None, resolve: Callable[[str], str] = os.path.realpath) -> "LocalFile":
+        """`resolve` is given its folder. A listing of many files remembers the answers."""
+        folder, own = os.path.split(path)
+        stat, listed_at = path.stat(), os.path.join(resolve(folder), own)  # noqa: PTH118
+        real = os.path.realpath(path) if path.is_symlink() else listed_at
+        return cls(name or str(path), stat.st_size, real, stat.st_mtime_ns, stat.st_ctime_ns, listed_at)
 
     @property
     def stamp(self) -> tuple[object, ...]:
@@ -51,10 +54,10 @@ class LocalFile:
 
     def require_unchanged(self) -> None:
         try:
-            now = LocalFile.at(Path(self.path))
+            now = os.stat(self.path)  # noqa: PTH116
         except OSError as error:
             raise UserError(f"{self.name} can no longer be read: {error.strerror}.") from error
-        if now.size != self.size or (now.modified != self.modified and not self.is_generated):
+        if now.st_size != self.size or (now.st_mtime_ns != self.modified and not self.is_generated):
             raise UserError(f"{self.name} changed while it was in use. Let it be, or start a new run.")
 
 

@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path, PurePath
 
 from lightning_llm.data.formats import is_paperwork
@@ -20,7 +21,8 @@ def expand_home(path: str | os.PathLike[str]) -> Path:
 
 def list_local(pattern: str, accept: Accept) -> list[LocalFile]:
     try:
-        return [LocalFile.at(path) for path in sorted(_paths(pattern, accept), key=lambda p: natural_order(str(p)))]
+        paths, resolve = sorted(_paths(pattern, accept), key=lambda p: natural_order(str(p))), cache(os.path.realpath)
+        return [LocalFile.at(path, resolve=resolve) for path in paths]
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
 
@@ -63,8 +65,9 @@ def _files_under(folder: Path, accept: Accept, above: tuple[Path, ...] = ()) -> 
     """A link back to a folder `above` is not followed. A broken link is listed, so that it gets a message."""
     if (real := folder.resolve()) in above:
         return
-    for path in folder.iterdir():
-        if path.is_dir() and not path.name.startswith(".") and path.name != "__MACOSX":
-            yield from _files_under(path, accept, (*above, real))
-        elif accept(path.name) and (path.is_file() or not path.exists()):
-            yield path
+    # A folder's entries say what kind each is, which saves a call for each of a million files.
+    for entry in list(os.scandir(folder)):
+        if entry.is_dir() and not entry.name.startswith(".") and entry.name != "__MACOSX":
+            yield from _files_under(folder / entry.name, accept, (*above, real))
+        elif accept(entry.name) and (entry.is_file() or not Path(entry).exists()):
+            yield folder / entry.name
