@@ -19,17 +19,17 @@ FRAMES_A_SECOND = 100
 
 def main(options: Options) -> None:
     manifest = _repeated(options.data / "speech" / "sentences" / "manifest.jsonl", options.scratch)
-    settings = itertools.product((10, 30), (0, os.cpu_count() or 1))
-    peer = {
-        f"Lhotse, {b} buckets, {threads} threads": partial(_lhotse, manifest, b, threads) for b, threads in settings
-    }
+    cores = os.cpu_count() or 1
     sides = {OURS: partial(_ours, manifest, False), f"{OURS}, feature cache": partial(_ours, manifest, True)}
-    results = compare("An epoch of speech batches, in one process on all cores", sides | peer, options, "audio s")
+    for buckets, readers in itertools.product((10, 30), (0, cores)):
+        sides[f"Lhotse, {buckets} buckets, {readers} reading threads"] = partial(_lhotse, manifest, buckets, readers)
+    on_all = {name: partial(_on_cores, cores, side) for name, side in sides.items()}
+    results = compare("An epoch of speech batches, in one process on all cores", on_all, options, "audio s")
     _require_agreement([turns[0] for turns in results.values()])
     for name, (turn, *_) in results.items():
         print(f"{name}: {turn.check['padding']:.1%} padding, {turn.check['fill']:.1%} of the budget")
     alone = {OURS: sides[OURS], "Lhotse, 30 buckets": partial(_lhotse, manifest, 30, 0)}
-    alone = {name: partial(_on_one_core, side) for name, side in alone.items()}
+    alone = {name: partial(_on_cores, 1, side) for name, side in alone.items()}
     compare("The same on one core, as in a DataLoader's worker", alone, options, "audio s")
     once = {OURS: partial(_prepare, manifest, False), f"{OURS}, VAD": partial(_prepare, manifest, True)}
     compare("Preparing the clips, once for each cache folder, on all cores", once, options, "audio s")
@@ -42,10 +42,10 @@ def _repeated(source: Path, folder: Path) -> Path:
     return folder / "manifest.jsonl"
 
 
-def _on_one_core(side: Side, folder: Path) -> Result:
+def _on_cores(count: int, side: Side, folder: Path) -> Result:
     import torch
 
-    torch.set_num_threads(1)
+    torch.set_num_threads(count)
     return side(folder)
 
 
