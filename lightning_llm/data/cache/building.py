@@ -76,8 +76,11 @@ def stored_reader(source: Source, encoder: Encoder, path: Path, file: DataFile, 
 
 
 def _with_tags(reader: Reader, source: Source, encoder: Encoder, path: Path, file: DataFile) -> Reader:
+    # Checking a protocol takes as long as reading a small file.
+    if not hasattr(encoder, "tags_of"):
+        return reader
     listed_at = Path(file.listed_at) if isinstance(file, LocalFile) else path
-    if not isinstance(encoder, encoding.TakesTags) or (tags := encoder.tags_of(listed_at)) is None:
+    if (tags := encoder.tags_of(listed_at)) is None:
         return reader
     if isinstance(file, MemoryFile):
         raise UserError(f"{file.name} is in memory, but image_tags belongs to files. Give each record an image field.")

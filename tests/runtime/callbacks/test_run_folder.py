@@ -52,6 +52,7 @@ def test_a_run_saves_and_validates_on_its_steps_and_once_more_at_the_end(tmp_pat
         "best",
         "checkpoints",
         "data_report.json",
+        "data_state",
         "metrics.csv",
         "model",
         "samples.jsonl",
