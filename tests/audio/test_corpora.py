@@ -343,3 +343,11 @@ def test_speakers_with_the_same_list_of_prompts_stay_apart(corpus, tmp_path):
         )
     batches = ASRDataModule(tmp_path, val=tmp_path / "c").train_dataloader()
     assert Counter(Path(path).parts[-3] for batch in batches for path in batch["audio_paths"]) == {"a": 6, "b": 6}
+
+
+def test_a_list_in_the_cache_that_was_cut_is_made_again(corpus, expected, tmp_path):
+    source, cache = kaldi_without_segments(tmp_path / "corpus", corpus, None), tmp_path / "cache"
+    clips_of(source, cache_dir=cache)
+    for path in cache.glob("*/manifests/*"):
+        path.write_bytes(path.read_bytes() if path.suffix else path.read_bytes().partition(b"\n")[0][:-1])
+    check_same(clips_of(source, cache_dir=cache), expected)

@@ -25,8 +25,10 @@ from lightning_llm.data.sources.files import DataFile, LocalFile, RemoteFile
 from lightning_llm.data.sources.remote.backend import Outside
 from lightning_llm.data.sources.remote.transfer import download, download_named
 from lightning_llm.data.sources.source import Source
+from lightning_llm.errors import UserError
 
 _FIRST_RECORDS = 8
+_DIGEST = ".digest"
 _REMOTE_PREFIXES = ("", "../", "../../", "../../../")
 
 
@@ -114,12 +116,18 @@ class Shelf:
 
     def kept(self, key: str, write: Callable[[Path], object], name: str) -> LocalFile:
         """The file that `write` makes, once for each cache folder. Messages call it `name`."""
-        if not (path := self.cache.folder / "manifests" / key).is_file():
+        if not self._is_intact(path := self.cache.folder / "manifests" / key):
             with self.cache.writing(), self.cache.lock(key):
-                if not path.is_file():
+                if not self._is_intact(path):
                     with atomic(path) as unfinished:
                         write(unfinished)
+                    path.with_suffix(_DIGEST).write_text(self.cache.content_digest([LocalFile.at(path)]))
         return replace(LocalFile.at(path, name), is_generated=True)
+
+    def _is_intact(self, path: Path) -> bool:
+        with suppress(OSError, UserError):
+            return path.with_suffix(_DIGEST).read_bytes() == self.cache.content_digest([LocalFile.at(path)]).encode()
+        return False
 
 
 def _exists(path: Path) -> bool:
