@@ -20,6 +20,7 @@ data:
     decontaminate_words: 6
     max_length: 256
     batch_tokens: 1024
+    batches_per_step: 1
 
 trainer:
   default_root_dir: runs/crawl/sft
