@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -15,6 +16,7 @@ from lightning_llm.errors import UserError, import_function, one_line, suggestio
 
 EDITS = {"replace": "substitutions", "delete": "deletions", "insert": "insertions"}
 COUNTS = ("words", "word_errors", *EDITS.values(), "characters", "character_errors")
+SPELLINGS_FILE = "normalizer.json"
 
 _NAMES = ("whisper_english", "whisper_basic")
 _WITH_SPELLINGS = "openai/whisper-tiny"
@@ -24,24 +26,33 @@ class Normalizer:
     """`ASRModule` explains `given`. `spellings` are Whisper's, from British to American, if the model has them."""
 
     def __init__(self, given: str | Callable[[str], str], spellings: Mapping[str, str] | None = None) -> None:
-        self._function: Callable[[str], str]
-        if given == "whisper_english":
-            spellings = spellings or _whispers_spellings()
-            self._function, self.key = EnglishTextNormalizer(spellings), digest(given, spellings)
-        elif given == "whisper_basic":
-            self._function, self.key = BasicTextNormalizer(), digest(given)
-        elif isinstance(given, str) and not {".", ":"} & set(given):
+        self.spellings = spellings
+        if isinstance(given, str) and given not in _NAMES and not {".", ":"} & set(given):
             known = f"{', '.join(_NAMES)} or the import path of a function"
             raise UserError(f'normalizer "{given}" is not one of {known}.{suggestion(given, _NAMES)}')
-        else:
-            self._function = import_function("normalizer", given)
-            try:
-                self.key = fingerprint(self._function)
-            except Unknowable as cause:
-                raise UserError(f"normalizer {cause}. Give a function that depends on the text alone.") from cause
+        self._given = given if given in _NAMES else import_function("normalizer", given)
 
     def __call__(self, text: str) -> str:
         return " ".join(self._function(text).split())
+
+    @cached_property
+    def key(self) -> str:
+        if isinstance(self._given, str):
+            return digest(self._given, self._given == "whisper_english" and self._spellings())
+        try:
+            return fingerprint(self._given)
+        except Unknowable as cause:
+            raise UserError(f"normalizer {cause}. Give a function that depends on the text alone.") from cause
+
+    @cached_property
+    def _function(self) -> Callable[[str], str]:
+        if not isinstance(self._given, str):
+            return self._given
+        return EnglishTextNormalizer(self._spellings()) if self._given == "whisper_english" else BasicTextNormalizer()
+
+    def _spellings(self) -> Mapping[str, str]:
+        self.spellings = self.spellings or _whispers_spellings()
+        return self.spellings
 
 
 def errors_of(said: str, heard: str) -> dict[str, int]:
@@ -65,7 +76,7 @@ def rates_of(counts: Mapping[str, float]) -> dict[str, float]:
 
 def _whispers_spellings() -> dict[str, str]:
     try:
-        return dict(json.loads(Path(hf_hub_download(_WITH_SPELLINGS, "normalizer.json")).read_bytes()))
+        return dict(json.loads(Path(hf_hub_download(_WITH_SPELLINGS, SPELLINGS_FILE)).read_bytes()))
     except Exception as error:  # The Hub's client has exception types of its own.
         raise UserError(
             f"The normalizer whisper_english needs normalizer.json of {_WITH_SPELLINGS}, which cannot be fetched: "

@@ -312,3 +312,11 @@ def test_one_datamodule_serves_one_model_after_another(models, corpus, tmp_path)
         assert validate(name, shared) == validate(name, ASRDataModule(val=corpus[0]))
     with pytest.raises(UserError, match="give ASRDataset the module as model"):
         trainer(tmp_path).validate(ASRModule(models["wav2vec2"]), DataLoader(ASRDataset(corpus[0]), batch_size=None))
+
+
+def test_whispers_spellings_go_into_its_checkpoints_and_exports(models, corpus, tmp_path, loopback_only):
+    module = ASRModule(models["whisper"], language="en", normalizer="whisper_english")
+    trainer(tmp_path, max_steps=1, callbacks=[RunFolder()]).fit(module, ASRDataModule(corpus[0]))
+    restored = ASRModule.load_from_checkpoint(tmp_path / "checkpoints/step-1.ckpt")
+    assert restored.settings_for_data()["speech"].normalizer("Colour!") == "color"
+    assert tf.AutoTokenizer.from_pretrained(tmp_path / "model").normalize("Colour!").strip() == "color"

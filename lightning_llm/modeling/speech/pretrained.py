@@ -1,5 +1,6 @@
 """A speech model of transformers, as far as it is known before its weights are loaded."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from transformers import (
 )
 from transformers.utils.hub import cached_file
 
+from lightning_llm.audio.error_rates import SPELLINGS_FILE
 from lightning_llm.audio.languages import Prompt
 from lightning_llm.audio.needs import Needs
 from lightning_llm.audio.reading import SAMPLE_RATE
@@ -72,6 +74,8 @@ class Pretrained:
         """From a checkpoint's model, and the `files` that it kept."""
         with unpacked(files) as folder:
             extractor = _first_of(AutoFeatureExtractor, [str(folder)], {"trust_remote_code": False})
+        if SPELLINGS_FILE in files:
+            tokenizer.english_spelling_normalizer = json.loads(files[SPELLINGS_FILE])
         return cls(model.config, extractor, tokenizer, getattr(base_of(model), "generation_config", None), language)
 
     def __post_init__(self) -> None:
@@ -151,7 +155,9 @@ class Pretrained:
             base.base_model.masked_spec_embed.requires_grad_(False)
 
     def files(self) -> dict[str, str]:
-        return pack_files(self.extractor.save_pretrained)
+        """What an export needs beside the model and its tokenizer, which does not save its own spellings."""
+        spellings = {SPELLINGS_FILE: json.dumps(self.spellings)} if self.spellings else {}
+        return pack_files(self.extractor.save_pretrained) | spellings
 
     def listener(self, model: Any, tokenizer: PreTrainedTokenizerBase) -> Listener:
         if self.prompt is None:

@@ -267,6 +267,8 @@ class ASRModule(TaskModule):
                 self.model, super().tokenizer, state["files"], self.hparams["language"]
             )
             vars(self).update(auto_class=self._pretrained.auto_class)
+            if self._normalizer is not None:
+                self._normalizer.spellings = self._pretrained.spellings
 
     def _listener(self) -> Listener:
         if self._pretrained is None:
