@@ -1,17 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Each marks an install: of what training needs, and of that with the extras, the peers and the tools.
+TRAINS := .venv/trains
 READY := .venv/ready
+PIP_FLAGS ?= --no-compile
+INSTALL = $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
 
-.PHONY: setup train test test-slow acceptance check bench gpu-check constraints
+.PHONY: setup train test test-slow acceptance check docs bench gpu-check constraints
 
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
+$(TRAINS): pyproject.toml constraints.txt
+	@echo 'Installing PyTorch and the other requirements into .venv, which takes a few minutes.'
+	$(INSTALL) .
 	touch $@
 
-train: $(READY)
+$(READY): pyproject.toml constraints.txt
+	$(INSTALL) '.[dev]'
+	touch $(TRAINS) $@
+
+train: $(TRAINS)
 	$(BIN)/lightning-llm fit --config configs/pretrain.yaml
 
 test: $(READY)
@@ -22,13 +30,16 @@ test-slow: $(READY)
 	  --durations 15
 
 acceptance: $(READY)
-	$(BIN)/pytest -m acceptance --timeout 3600
+	$(BIN)/pytest -m acceptance --timeout 3600 $(ARGS)
 
 check: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks import _training
 from benchmarks._harness import Options, Result, StepClock, compare, require_same
-from benchmarks._models import new_model
+from benchmarks._models import new_model, with_adapter
 
 MAX_LENGTH = 1024
 LEARNING_RATE = 1e-5
@@ -26,6 +26,11 @@ Train = Callable[[Records, int, Path], tuple[float, float]]
 
 def spread_over(records: Records, count: int) -> Records:
     return [records[number * len(records) // count] for number in range(count)]
+
+
+def policy(options: Options, scores: bool = False) -> Any:
+    model = new_model(options.model, options.device, scores)
+    return with_adapter(model) if options.lora else model
 
 
 def run(title: str, trains: Mapping[str, Train], records: Records, tokens: int, flops: int, options: Options) -> None:
@@ -49,7 +54,7 @@ def train_ours(
     (path := folder / "records.json").write_text(json.dumps(records))
     settings = {
         "tokenizer": options.tokenizer,
-        "max_length": MAX_LENGTH,
+        "max_length": min(MAX_LENGTH, options.batch_tokens),
         "batch_tokens": options.batch_tokens,
         "shuffle": False,
     }
@@ -58,8 +63,10 @@ def train_ours(
         path, **settings, batches_per_step=math.ceil(batches / math.ceil(len(records) / options.records_a_step))
     )
     clock = StepClock(options.device)
-    model = new_model(options.model, options.device, scores=task == "Reward")
-    module = new_module(model, learning_rate=LEARNING_RATE, **model_settings)
+    model = policy(options, scores=task == "Reward")
+    module = new_module(
+        model, learning_rate=LEARNING_RATE, gradient_checkpointing=options.checkpointing, **model_settings
+    )
     hooks = {"on_train_start": clock.tick, "on_train_end": clock.tick}
     metrics = _training.fit(module, data, options, folder, hooks, max_epochs=epochs)
     return clock.seconds, metrics["loss"]

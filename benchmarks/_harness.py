@@ -34,6 +34,8 @@ class Options:
     model: str
     tokenizer: str = CHAT_TOKENIZER
     bf16: bool = False
+    lora: bool = False
+    checkpointing: bool = False
     batch_tokens: int = 1024
     records_a_step: int = 8
 

@@ -35,11 +35,19 @@ class Flops:
         self._config = model.config
         self._body = 2 * weights(model.base_model)
         self._head = 2 * weights(model) - self._body
+        self._sides = sum(
+            sum(part.weight.shape) for part in model.base_model.modules() if isinstance(part, torch.nn.Linear)
+        )
 
     def causal(self, length: int, labels: int, shared: int = 0) -> int:
         """A sequence whose first `shared` tokens were counted with another."""
         scores = sum(range(shared + 1, length + 1))
         return self._total(length - shared, labels, [scores] * self._config.num_hidden_layers)
+
+    def training_with_lora(self, length: int, labels: int, rank: int) -> int:
+        """Both passes over a sequence, in which a frozen weight gets no gradient."""
+        frozen = length * self._body + labels * self._head
+        return TRAINING * (self.causal(length, labels) + 2 * length * rank * self._sides) - frozen
 
     def masked(self, length: int, labels: int) -> int:
         reach = self._config.local_attention // 2

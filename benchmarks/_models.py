@@ -4,6 +4,7 @@ from typing import Any
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LORA_RANK = 16
 MODELS = {"135M": "SmolLM2-135M", "small": "the small Llama"}
 SMALL_LLAMA = {
     "model_type": "llama",
@@ -36,3 +37,12 @@ def new_model(name: str, device: str = "cpu", scores: bool = False) -> Any:
         return kind.from_pretrained(TOKENIZER, dtype=torch.float32, **head)
     with torch.device(device):
         return kind.from_config(AutoConfig.for_model(**DRAWN[name], **head))
+
+
+def with_adapter(model: Any) -> Any:
+    """Under our default LoRA, drawn alike each time."""
+    import torch
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    return get_peft_model(model, LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear"))

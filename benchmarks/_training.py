@@ -29,7 +29,7 @@ def peer_arguments(options: Options, folder: Path, batch_size: int, records_a_st
     return {
         "per_device_train_batch_size": batch_size,
         "gradient_accumulation_steps": records_a_step // batch_size,
-        "gradient_checkpointing": False,
+        "gradient_checkpointing": options.checkpointing,
         "output_dir": str(folder),
         "use_cpu": options.device == "cpu",
         "bf16": options.bf16,

@@ -10,27 +10,23 @@ from benchmarks._harness import OURS, Options
 from benchmarks._limit import TRAINING, Flops
 from benchmarks._models import MODELS, new_model
 
-SIZES = {"small": 16, "135M": 3}
-SHORT_PAIR = 500
+SIZES = {"small": 16, "135M": 8}
 ROLES = {"system": "system", "human": "user", "gpt": "assistant"}
 
 
 def main(options: Options) -> None:
-    records = json.loads((options.data / "preference" / "dpo_sharegpt_en.json").read_bytes())
-    if options.model == "small":
-        records, what = shared.spread_over(records, SIZES["small"]), "ShareGPT pairs"
-    else:
-        sized = zip(records, lengths(records, options), strict=True)
-        records = [record for record, size in sized if sum(size[1:]) <= SHORT_PAIR][: SIZES[options.model]]
-        what = "short ShareGPT pairs"
-    # Both libraries drop a pair whose prompt fills max_length, so it is no work for either.
-    records = [
-        record for record, (prompt, *_) in zip(records, lengths(records, options), strict=True) if prompt < MAX_LENGTH
-    ]
+    records = chosen_records(options)
     trains = {OURS: partial(shared.train_ours, "DPO", options)}
     trains |= {f"TRL, batch size {size}": partial(with_trl, options, size) for size in shared.peer_batch_sizes(options)}
-    title = f"DPO of {MODELS[options.model]} on {len(records)} {what}"
+    title = f"DPO of {MODELS[options.model]} on {len(records)} ShareGPT pairs"
     shared.run(title, trains, records, *work(records, options), options)
+
+
+def chosen_records(options: Options) -> Records:
+    """From all over the file, among the pairs that fit. The libraries would cut or drop a longer one differently."""
+    records = json.loads((options.data / "preference" / "dpo_sharegpt_en.json").read_bytes())
+    sized = zip(records, lengths(records, options), strict=True)
+    return shared.spread_over([record for record, sizes in sized if max(sizes) < MAX_LENGTH], SIZES[options.model])
 
 
 def work(records: Records, options: Options) -> tuple[int, int]:
@@ -66,18 +62,16 @@ def lengths(records: Records, options: Options) -> list[list[int]]:
     ]
 
 
-def with_trl(options: Options, size: int, records: Records, epochs: int, folder: Path) -> tuple[float, float]:
+def with_trl(
+    options: Options, size: int, records: Records, epochs: int, folder: Path, precompute: bool = False
+) -> tuple[float, float]:
+    """If it is to `precompute` the reference's scores, it keeps no second model."""
     from datasets import Dataset
     from transformers import AutoTokenizer
     from trl import DPOConfig, DPOTrainer
 
-    arguments = DPOConfig(**shared.peer_arguments(options, epochs, folder, size), max_length=MAX_LENGTH)
+    settings = shared.peer_arguments(options, epochs, folder, size)
+    arguments = DPOConfig(**settings, max_length=MAX_LENGTH, precompute_ref_log_probs=precompute)
     rows, tokenizer = Dataset.from_list(as_text(records, options)), AutoTokenizer.from_pretrained(options.tokenizer)
-    trainer = DPOTrainer(
-        new_model(options.model, options.device),
-        new_model(options.model, options.device),
-        arguments,
-        train_dataset=rows,
-        processing_class=tokenizer,
-    )
-    return shared.train_peer(trainer, options)
+    models = shared.policy(options), None if precompute else shared.policy(options)
+    return shared.train_peer(DPOTrainer(*models, arguments, train_dataset=rows, processing_class=tokenizer), options)

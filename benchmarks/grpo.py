@@ -44,7 +44,7 @@ def main(options: Options) -> None:
     size = SIZES[options.model]
     records = questions(options)
     sides = {OURS: partial(ours, options, records)}
-    sides |= {f"TRL, batch size {count}": partial(with_trl, options, records, count) for count in (1, 2, 4, 8)}
+    sides |= {f"TRL, batch size {count}": partial(with_trl, options, records, count) for count in (1, 2, 4)}
     in_new_process(sides[OURS], options)
     shape = f"{size.prompts_a_step} x {GENERATIONS} completions of {size.completion_length} tokens"
     title = f"GRPO of {MODELS[options.model]}, {shape} a step"

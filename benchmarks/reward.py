@@ -1,6 +1,5 @@
 """One epoch of a reward model on ShareGPT pairs against TRL, from the same weights."""
 
-import json
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,18 +9,13 @@ from benchmarks._finetuning import MAX_LENGTH, Records
 from benchmarks._harness import OURS, Options
 from benchmarks._limit import TRAINING, Flops
 from benchmarks._models import MODELS, new_model
-from benchmarks.dpo import ROLES, lengths
+from benchmarks.dpo import ROLES, SIZES, chosen_records, lengths
 
-SIZES = {"small": 16, "135M": 8}
+__all__ = ["SIZES", "main"]
 
 
 def main(options: Options) -> None:
-    records = json.loads((options.data / "preference" / "dpo_sharegpt_en.json").read_bytes())
-    # TRL leaves out a pair that is too long, where we would cut it.
-    records = [
-        record for record, sizes in zip(records, lengths(records, options), strict=True) if max(sizes) < MAX_LENGTH
-    ]
-    records = shared.spread_over(records, SIZES[options.model])
+    records = chosen_records(options)
     trains = {OURS: partial(shared.train_ours, "Reward", options)}
     trains |= {f"TRL, batch size {size}": partial(with_trl, options, size) for size in shared.peer_batch_sizes(options)}
     title = f"A reward model from {MODELS[options.model]} on {len(records)} ShareGPT pairs"

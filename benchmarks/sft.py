@@ -10,27 +10,36 @@ from benchmarks import _finetuning as shared
 from benchmarks._finetuning import MAX_LENGTH, Records
 from benchmarks._harness import OURS, Options
 from benchmarks._limit import TRAINING, Flops
-from benchmarks._models import MODELS, new_model
+from benchmarks._models import LORA_RANK, MODELS, new_model
 
 SIZES = {"small": 48, "135M": 24}
 
 
 def main(options: Options) -> None:
-    trains = {OURS: partial(shared.train_ours, "SFT", options)}
+    records = chosen_records(options)
+    title = f"SFT of {MODELS[options.model]}{' with LoRA' * options.lora} on {len(records)} Alpaca records"
+    shared.run(title, sides(options), records, *work(records, options), options)
+
+
+def chosen_records(options: Options) -> Records:
+    return shared.spread_over(json.loads((options.data / "chat" / "alpaca_en.json").read_bytes()), SIZES[options.model])
+
+
+def sides(options: Options) -> dict[str, shared.Train]:
+    trains: dict[str, shared.Train] = {OURS: partial(shared.train_ours, "SFT", options)}
     for size in shared.peer_batch_sizes(options):
         trains[f"TRL, batch size {size}"] = partial(with_trl, options, size)
         trains[f"Trainer, batch size {size}"] = partial(with_trainer, options, size)
-    count = SIZES[options.model]
-    records = shared.spread_over(json.loads((options.data / "chat" / "alpaca_en.json").read_bytes()), count)
-    title = f"SFT of {MODELS[options.model]} on {count} Alpaca records"
-    shared.run(title, trains, records, *work(records, options), options)
+    return trains
 
 
 def work(records: Records, options: Options) -> tuple[int, int]:
     """Their tokens, and the useful FLOPs of an epoch."""
     labels, flops = [row["labels"] for row in tokenised(records, options)], Flops(new_model(options.model, "meta"))
-    useful = TRAINING * sum(flops.causal(len(row), len(row) - row.count(-100)) for row in labels)
-    return sum(map(len, labels)), useful
+    sizes = [(len(row), len(row) - row.count(-100)) for row in labels]
+    if options.lora:
+        return sum(map(len, labels)), sum(flops.training_with_lora(*size, LORA_RANK) for size in sizes)
+    return sum(map(len, labels)), TRAINING * sum(flops.causal(*size) for size in sizes)
 
 
 def tokenised(records: Records, options: Options) -> list[dict[str, Any]]:
@@ -57,7 +66,7 @@ def with_trl(options: Options, size: int, records: Records, epochs: int, folder:
     arguments = SFTConfig(**shared.peer_arguments(options, epochs, folder, size), max_length=MAX_LENGTH)
     rows, tokenizer = Dataset.from_list(tokenised(records, options)), AutoTokenizer.from_pretrained(options.tokenizer)
     return shared.train_peer(
-        SFTTrainer(new_model(options.model, options.device), arguments, train_dataset=rows, processing_class=tokenizer),
+        SFTTrainer(shared.policy(options), arguments, train_dataset=rows, processing_class=tokenizer),
         options,
     )
 
@@ -75,7 +84,7 @@ def with_trainer(
     )
 
     arguments = TrainingArguments(**shared.peer_arguments(options, epochs, folder, size) | settings)
-    model = new_model(options.model, options.device)
+    model = shared.policy(options)
     collator = DataCollatorForSeq2Seq(AutoTokenizer.from_pretrained(options.tokenizer))
     if options.device == "cuda" and options.bf16 and find_spec("flash_attn"):
         model.set_attn_implementation("flash_attention_2")

@@ -15,7 +15,7 @@ _COMMANDS = {
     "fit": ("run", "Start a run, or resume it."),
     "validate": ("run", "Compute a run's validation metrics."),
     "test": ("run", "Compute a run's test metrics."),
-    "init": ("init", "Write the shipped configs into a folder."),
+    "init": ("init", "Write the shipped configs into a folder, and one for your own data and model."),
     "inspect": ("inspect", "Read a config's data, and show what training would get."),
     "estimate": ("estimate", "Say how long a run is, how much memory it needs, and whether it fits a GPU."),
     "tokenizer": ("tokenizer", "Train a byte-level BPE on a sample of a config's data."),
@@ -27,6 +27,7 @@ _COMMANDS = {
     "transcribe": ("transcribe", "Turn speech into text with an exported recogniser."),
     "plot": ("plot", "Draw the curves of one or more runs, or write a page about them."),
 }
+_READS_CONFIGS = ("run", "inspect", "estimate", "tokenizer", "prepare")
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 
@@ -60,6 +61,8 @@ def _run(module: str, command: str, summary: str, arguments: Sequence[str]) -> N
     try:
         # The imports take long enough for a scheduler's notice to arrive, so the watch comes first.
         with closing(SignalWatch()) if command == "fit" else nullcontext():
+            if module in _READS_CONFIGS:
+                _check_spelling(arguments, has_own_options=module != "run")
             with loading_libraries():
                 loaded = import_module(f"{__name__}.{module}")
             loaded.main(command, summary, arguments)
@@ -71,3 +74,13 @@ def _run(module: str, command: str, summary: str, arguments: Sequence[str]) -> N
         fail(f"{error.filename or 'A file'} cannot be used: {error.strerror}.")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _check_spelling(arguments: Sequence[str], has_own_options: bool) -> None:
+    from lightning_llm.cli.spelling import check_spelling
+    from lightning_llm.data.secrets import redact
+
+    try:
+        check_spelling(arguments, has_own_options)
+    except UserError as error:
+        raise UserError(redact(str(error))) from None

@@ -15,7 +15,8 @@ from lightning import LightningDataModule, LightningModule
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lightning_llm.cli.mistakes import explain, task_classes
+from lightning_llm.cli.mistakes import explain
+from lightning_llm.cli.signatures import task_classes
 from lightning_llm.compat.jsonargparse import actions_of, keep_whole_numbers
 from lightning_llm.core.datamodule.task import TaskDataModule
 from lightning_llm.core.descriptions import ModelInfo

@@ -4,9 +4,8 @@ The configs and flags are gone through again, beside the options of the classes 
 judges each value, one at a time.
 """
 
-import inspect
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
 from pathlib import Path
@@ -14,18 +13,14 @@ from pkgutil import resolve_name
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-import yaml
-from jsonargparse import ArgumentError, ArgumentParser, get_loader
-from lightning import LightningDataModule, LightningModule, Trainer
+from jsonargparse import ArgumentError, ArgumentParser
 
-import lightning_llm
+from lightning_llm.cli import given as reading
+from lightning_llm.cli.spelling import class_hint, require_option, require_spec
 from lightning_llm.compat.jsonargparse import options_of
-from lightning_llm.data.formats import read_text
 from lightning_llm.errors import UserError, one_line, suggestion
 
-_SPEC_KEYS = ("class_path", "init_args", "dict_kwargs", "prior_init_args")
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}
-_SECTIONS = {"trainer": Trainer, "data": LightningDataModule, "model": LightningModule}
 
 
 def explain(error: ArgumentError, parser: ArgumentParser, arguments: Sequence[str], required: Sequence[str]) -> str:
@@ -33,7 +28,10 @@ def explain(error: ArgumentError, parser: ArgumentParser, arguments: Sequence[st
     checker, options = _Checker(), options_of(parser)
     try:
         with suppress(OSError):
-            for given in _settings_in(arguments):
+            for given in reading.settings_in(arguments):
+                if isinstance(given, str):
+                    hint = f" Did you mean --config {given}?" * Path(given).is_file()
+                    raise UserError(f"{given} follows no option.{hint}")
                 checker.check_options("", given, options)
             if missing := " or ".join(section for section in required if section not in checker.places):
                 return f"There is no {missing} section. Give --config FILE; `lightning-llm init DIR` writes some."
@@ -45,37 +43,6 @@ def explain(error: ArgumentError, parser: ArgumentParser, arguments: Sequence[st
     return one_line(cause)
 
 
-def task_classes(section: str) -> list[str]:
-    """What can be the `class_path` of `model` or of `data`."""
-    names = (name for name in dir(lightning_llm) if name.endswith("Module") and not name.startswith("Task"))
-    return [f"lightning_llm.{name}" for name in names if name.endswith("DataModule") == (section == "data")]
-
-
-def _settings_in(arguments: Sequence[str]) -> Iterator[Mapping[str, Any]]:
-    """Each config's content, and each flag as a mapping of one entry."""
-    rest = list(arguments)
-    while rest:
-        flag, has_value, value = rest.pop(0).partition("=")
-        if not flag.startswith("-"):
-            raise UserError(f"{flag} follows no option." + f" Did you mean --config {flag}?" * Path(flag).is_file())
-        if not has_value and rest and rest[0] != "-c" and not rest[0].startswith("--"):
-            value = rest.pop(0)
-        yield _read_config(Path(value)) if flag in ("-c", "--config") else {flag.lstrip("-"): value}
-
-
-def _read_config(path: Path) -> Mapping[str, Any]:
-    if not path.is_file():
-        raise FileNotFoundError(path)
-    try:
-        content = get_loader("yaml")(read_text(path))
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{line} is not valid YAML: {error.problem}.") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold sections such as model, data and trainer, but does not.")
-    return content
-
-
 class _Checker:
     """Raises at the first mistake under a dotted `place`. A class that a config names holds for the flags after it."""
 
@@ -84,17 +51,16 @@ class _Checker:
         self._classes: dict[str, Any] = {}
 
     def check_options(self, place: str, given: Mapping[str, Any], options: Mapping[str, Any]) -> None:
-        for name, value in _nested(given):
+        for name, value in reading.nested(given):
             if name in options:
                 self._check_value(f"{place}.{name}" if place else name, value, options[name])
-            elif name.rstrip("+").partition(":")[0] not in (*options, "help", "$schema"):
-                sentence = f"there is no option {name}.{_way_out(place, name, options)}"
-                raise UserError(f"{place}: {sentence}" if place else sentence)
+            else:
+                require_option(place, name, options)
 
     def _check_value(self, place: str, value: Any, hint: Any) -> None:
         """`hint` is a type, or the options of a group such as `trainer`."""
         self.places.add(place)
-        loaded = _loaded(value)
+        loaded = reading.loaded(value)
         kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
         lists = [get_args(kind)[0] for kind in kinds if get_origin(kind) is list]
         bases = [kind for kind in kinds if isinstance(kind, type) and kind.__module__ not in sys.stdlib_module_names]
@@ -109,14 +75,12 @@ class _Checker:
             _refuse_value(place, loaded, kinds)
 
     def _check_class(self, place: str, given: Any, base: type) -> None:
-        spec = dict(_nested(given)) if isinstance(given, dict) else {"class_path": given}
-        for key in spec.keys() - _SPEC_KEYS if "class_path" in spec else ():
-            hint = suggestion(str(key), _SPEC_KEYS) or " A class's options go under its init_args."
-            raise UserError(f"{place} takes class_path and init_args, but has {key}.{hint}")
+        spec = dict(reading.nested(given)) if isinstance(given, dict) else {"class_path": given}
+        require_spec(place, spec)
         if (path := spec.get("class_path")) and not Path(str(path)).is_file():
             self._classes[place] = _import_class(place, str(path), base)
         chosen = self._classes.get(place, base if is_dataclass(base) else None)
-        arguments = spec.get("init_args", {key: spec[key] for key in spec if key not in _SPEC_KEYS})
+        arguments = spec.get("init_args", {key: spec[key] for key in spec if key not in reading.SPEC_KEYS})
         if isinstance(chosen, type) and isinstance(arguments, dict):
             (parser := ArgumentParser()).add_class_arguments(chosen, fail_untyped=False)
             self.check_options(place, arguments, options_of(parser))
@@ -129,17 +93,7 @@ def _import_class(place: str, path: str, base: type) -> Any:
     except UserError:
         raise
     except (ImportError, AttributeError, ValueError) as error:
-        ours = [each.rpartition(".")[2] for each in task_classes(place)] if place in ("model", "data") else []
-        hint = suggestion(path.rpartition(".")[2], ours).replace("mean ", "mean lightning_llm.")
-        raise UserError(f"{place}: class_path {path} cannot be used: {error}.{hint}") from error
-
-
-def _way_out(place: str, name: str, options: Mapping[str, Any]) -> str:
-    """The other section that has an option of this name, or else the nearest name here."""
-    for section in (section for section in _SECTIONS if section != place.partition(".")[0]):
-        if any(name in inspect.signature(each).parameters for each in _family(_SECTIONS[section])):
-            return f" It belongs under {section}."
-    return suggestion(name, [*options, "init_args"])
+        raise UserError(f"{place}: class_path {path} cannot be used: {error}.{class_hint(place, path)}") from error
 
 
 def _refuse_value(place: str, value: Any, kinds: Sequence[Any]) -> None:
@@ -159,20 +113,6 @@ def _is_accepted(value: Any, hint: Any) -> bool:
         parser.parse_object({"value": value})
         return True
     return False
-
-
-def _nested(given: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
-    """The entries, with `{"a.b": 1}` read as `{"a": {"b": 1}}`."""
-    for key, value in given.items():
-        name, _, rest = str(key).partition(".")
-        yield name, {rest: value} if rest else value
-
-
-def _loaded(value: Any) -> Any:
-    """A flag's text is YAML too."""
-    with suppress(yaml.YAMLError):
-        return get_loader("yaml")(value) if isinstance(value, str) else value
-    return value
 
 
 def _family(base: type[Any]) -> list[type]:

@@ -20,7 +20,9 @@ def trains_rows(module: nn.Module) -> bool:
 def is_plain_lora(module: Any) -> bool:
     """Whether `module` is a linear layer with one LoRA that only adds its product. DoRA also rescales the result."""
     is_lora = (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
-    return is_lora and len(module.lora_A) == 1 and not (module.lora_variant or module.merged or module.disable_adapters)
+    if not is_lora or module.lora_variant or module.merged or module.disable_adapters:
+        return False
+    return len(module.lora_A) == 1 and all(name in module.active_adapters for name in module.lora_A)
 
 
 def active_part(module: Any) -> Any:

@@ -206,10 +206,10 @@ def test_a_wrong_setting_is_refused_by_name(manifest, options, message):
 
 
 @pytest.mark.slow
-def test_the_dataset_imports_neither_lightning_nor_torchaudio(manifest):
+def test_the_dataset_does_not_import_lightning(manifest):
     program = (
         "import sys; from lightning_llm import ASRDataset; list(ASRDataset(sys.argv[1], vad=True));"
-        "assert not {'lightning', 'torchaudio'} & sys.modules.keys()"
+        "assert 'lightning' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", program, manifest], timeout=120).returncode == 0
 

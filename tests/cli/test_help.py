@@ -9,7 +9,7 @@ import pytest
 from lightning_llm import TaskDataModule
 from lightning_llm.cli import _COMMANDS, main
 from lightning_llm.cli.config import Config
-from lightning_llm.cli.mistakes import task_classes
+from lightning_llm.cli.signatures import task_classes
 
 CLASSES = [["fit", f"--{section}.help", path] for section in ("model", "data") for path in task_classes(section)]
 SOURCE = ["fit", "--data.help", "lightning_llm.SFTDataModule", "--data.train.help", "lightning_llm.Source"]

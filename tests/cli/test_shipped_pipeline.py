@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_llm.cli import main
 from lightning_llm.cli.init import shipped_configs
+from lightning_llm.demos import models as demo_models
 from lightning_llm.demos.data import sums
 from lightning_llm.text.tokenization.tokenizer import load_tokenizer
 from tests.harness.promises import metrics, report
@@ -115,6 +116,8 @@ def test_an_offline_config_runs_by_itself(loopback_only, monkeypatch, is_whole, 
     """A `reach` below zero is a ceiling."""
     if not is_whole:
         monkeypatch.setattr("lightning_llm.demos.models._MOST_STEPS", 40)
+        # The novice must still stop before the expert, or the two would be one model.
+        monkeypatch.setitem(demo_models._LOSSES, "demo://novice", 1.8)
     last = metrics(fit(f"{config}.yaml", *([] if is_whole else ["--trainer.max_steps=4"])))[-1]
     print(f"\n{config}: {last}")
     assert math.copysign(1, reach) * last[f"val/{metric}"] >= (reach if is_whole else -math.inf)

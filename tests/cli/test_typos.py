@@ -1,13 +1,24 @@
 """A mistake in a config is one line with a way out, and comes before any model or data is touched."""
 
 import copy
+import inspect
+import subprocess
+import sys
 from functools import reduce
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import Literal, get_args, get_origin
 
 import pytest
 import yaml
+from jsonargparse import ArgumentParser
+from lightning import Trainer
 
+from lightning_llm import UserError
 from lightning_llm.cli import main
+from lightning_llm.cli.signatures import public_options, task_classes, trainer_options
+from lightning_llm.cli.spelling import check_spelling
+from lightning_llm.compat.jsonargparse import options_of
 from tests.harness.tiny import LLAMA
 
 # Neither the data nor the tokenizer exists, so whatever touched them first would give another message.
@@ -96,3 +107,49 @@ def test_a_file_that_is_no_config(refusal):
 
 def test_a_refused_value_shows_no_password(refusal):
     assert "hunter2" not in refusal("-c", "config.yaml", "--data.max_length", "https://me:hunter2@example.org/a")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("fit --model.learning_rat 1", "Did you mean learning_rate?"),
+        ("fit --model.schedule cosin", "Did you mean cosine?"),
+        ("fit --model.max_length 8", "It belongs under data."),
+        ("fit --model lightning_llm.SFTModul", "Did you mean lightning_llm.SFTModule?"),
+        ("fit --save_evry 1", "Did you mean save_every?"),
+        ("estimate --devices 8 --trainer.max_step 1", "Did you mean max_steps?"),
+        ("inspect --json --data.train {path:\ta,wieght:\t1}", "Did you mean weight?"),
+    ],
+)
+def test_a_misspelt_name_is_reported_before_torch_is_imported(tmp_path, arguments, message):
+    (path := tmp_path / "config.yaml").write_text(yaml.safe_dump(CONFIG))
+    command, *flags = (word.replace("\t", " ") for word in arguments.split(" "))
+    program = "import sys\nfrom lightning_llm.cli import main\ntry: main()\nfinally: print('torch' in sys.modules)"
+    ended = subprocess.run(
+        [sys.executable, "-c", program, command, "-c", path, *flags], capture_output=True, text=True, timeout=100
+    )
+    assert message in ended.stderr
+    assert (ended.returncode, ended.stdout) == (1, "False\n")
+
+
+@pytest.mark.parametrize("path", [*task_classes("model"), *task_classes("data"), "lightning_llm.Source"])
+def test_the_options_read_from_the_source_are_those_of_the_parser(path):
+    (parser := ArgumentParser()).add_class_arguments(resolve_name(path), fail_untyped=False)
+    parsed, read = options_of(parser), public_options(path.rpartition(".")[2])
+    assert read.keys() == parsed.keys()
+    for name, choices in read.items():
+        hint = parsed[name]
+        kinds = [hint] if get_origin(hint) is Literal else [each for each in get_args(hint) if each is not type(None)]
+        assert not choices or [get_args(kind) for kind in kinds] == [choices], name
+
+
+def test_the_trainers_options_are_read_from_its_source():
+    assert list(trainer_options()) == list(inspect.signature(Trainer).parameters)
+
+
+def test_the_options_of_a_class_of_ones_own_are_left_to_the_parser(tmp_path):
+    (path := tmp_path / "config.yaml").write_text(yaml.safe_dump(CONFIG))
+    own = ["-c", str(path), "--model", "mine.Task", "--model.penalty", "1", "--compare", "a", "b"]
+    check_spelling(own, has_own_options=True)
+    with pytest.raises(UserError, match="no option penalty"):
+        check_spelling(own[:2] + own[4:], has_own_options=True)

@@ -36,7 +36,7 @@ def write_stand_ins(folder):
     for name in LANGUAGE_MODELS:
         saved_model(folder / name)
     SFTModule(str(folder / LANGUAGE_MODELS[0])).export(folder / "my-model")
-    _image_text_model(folder / SMOLVLM)
+    write_image_text_model(folder / SMOLVLM)
     models.whisper(folder / "openai/whisper-tiny")
     models.ctc(folder / "facebook/wav2vec2-base-960h")
     for name in ("corpus/a.jsonl", "corpus/web/a.jsonl", "corpus/code/a.jsonl", "corpus/poems/a.jsonl"):
@@ -55,7 +55,7 @@ def write_stand_ins(folder):
     write_jsonl(folder / "problems.jsonl", list(sums())[:110])
     for name in ("photo.jpg", "cat.jpg"):
         Image.new("RGB", (32, 32), "red").save(folder / name)
-    _clips(folder)
+    write_clips(folder)
     write_task(folder).rename(folder / "my_task.yaml")
 
 
@@ -65,7 +65,7 @@ def remote_files():
     return {"sample/10BT/0.parquet": file.getvalue()}
 
 
-def _image_text_model(folder):
+def write_image_text_model(folder):
     tokenizer, size = load_tokenizer("bytes"), {"longest_edge": 32}
     images = Idefics3ImageProcessor(size=size, max_image_size=size)
     processor = Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=tokenizer.chat_template)
@@ -75,7 +75,7 @@ def _image_text_model(folder):
     assert AutoProcessor.from_pretrained(folder).image_seq_len == 4
 
 
-def _clips(folder):
+def write_clips(folder):
     for name in ("clip.wav", "audio/0001.flac", "fsdd/recordings/7_theo_0.wav", "fsdd/recordings/7_theo_9.wav"):
         write_audio(folder / name, speak("open the door", 0))
     clips = [{"audio_path": f"audio/{number}.wav", "transcription": "go"} for number in range(105)]

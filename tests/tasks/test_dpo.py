@@ -205,3 +205,15 @@ def test_a_finished_run_stands_for_its_export_as_model_and_as_reference(tmp_path
     check_same_weights(module.model.state_dict(), new_model().state_dict(), 0)
     run.fit(module, DPODataModule(write_jsonl(tmp_path / "pairs.jsonl", pairs(2))))
     assert float(run.callback_metrics["train/loss"]) == pytest.approx(math.log(2))
+
+
+@pytest.mark.parametrize("loss_type", ["sigmoid", "hinge", "ipo", "ipo_sum", "simpo", "orpo"])
+def test_a_pair_alone_in_its_micro_batch_gets_the_gradient_that_it_has_among_others(tmp_path, path, loss_type):
+    reference = {} if loss_type in ("simpo", "orpo") else {"ref_model": saved_model(tmp_path / "reference", seed=1)}
+    module = DPOModule(new_model(), loss_type=loss_type, beta=BETA, **reference)
+    data, weights = DPODataModule(path, tokenizer="bytes"), list(module.model.parameters())
+    records = [data.encode(record) for record in RECORDS]
+    alone = sum(module.compute_loss(data.collate([record]))["loss"] for record in records)
+    together = module.compute_loss(data.collate(records))["loss"]
+    for own, expected in zip(*(torch.autograd.grad(loss, weights) for loss in (alone, together)), strict=True):
+        assert (own - expected).norm() <= 1e-4 * expected.norm()

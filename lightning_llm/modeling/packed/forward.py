@@ -15,6 +15,7 @@ from lightning_llm.compat.peft import merging_override, trains_rows
 from lightning_llm.compat.transformers import ATTENTION_ATTRIBUTE, CHECKPOINT_ATTRIBUTE
 from lightning_llm.modeling import lockstep
 from lightning_llm.modeling.packed.attention import IMPLEMENTATION, PackedMask, current_mask
+from lightning_llm.modeling.packed.blocks import faster_forward
 from lightning_llm.modeling.packed.mixers import Separation, Unpadded, mixers_of
 from lightning_llm.modeling.precision import holds_experts, is_rotary, with_right_products, without_cudnn_attention
 from lightning_llm.modeling.state import overridden
@@ -25,7 +26,7 @@ _Change = tuple[object, str, Any]
 
 
 class Runner:
-    """Switches a model to packed attention and compiled blocks for one call.
+    """Switches a model to packed attention, and to faster or compiled blocks, for one call.
 
     Nothing stays on the model, so it saves, copies and generates as if we had never touched it. With `states`, the
     `logits` of its output are the last layer's states instead.
@@ -40,6 +41,7 @@ class Runner:
         self._configs = list({id(config): config for config in found if isinstance(config, PreTrainedConfig)}.values())
         self._imprecise = [module for module in self._modules if holds_experts(module) or is_rotary(module)]
         self._tables = [module for module in self._modules if trains_rows(module)]
+        self._replaceable = [module for module in self._modules if faster_forward(module)]
         self._compiled: _Forwards = {}
         self.mixers = mixers_of(model.get_decoder())
 
@@ -63,7 +65,7 @@ class Runner:
 
     def __call__(self, inputs: dict[str, Any], mask: PackedMask | None = None) -> Any:
         """The model's output: with packed attention if `mask` is given, else with its own."""
-        forwards = self._precise() | self._compiled
+        forwards = self._precise() | (self._compiled or self._faster())
         if mask is None:
             with self._switched(None, forwards):
                 return self._call(**inputs, use_cache=False, return_dict=True)
@@ -100,6 +102,9 @@ class Runner:
         """Switch the model for direct calls. Its blocks stay uncompiled, as they are not made for those shapes."""
         forwards = [(module, "forward", forward) for module, forward in self._precise().items()]
         return self.attending(implementation, forwards)
+
+    def _faster(self) -> _Forwards:
+        return {module: forward for module in self._replaceable if (forward := faster_forward(module))}
 
     def _precise(self) -> _Forwards:
         return {module: partial(with_right_products, module.forward) for module in self._imprecise}

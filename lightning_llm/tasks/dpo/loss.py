@@ -33,6 +33,14 @@ class PreferenceLoss:
     def needs_reference(self) -> bool:
         return self.loss_type not in ("simpo", "orpo")
 
+    def slopes(self, chosen: int, rejected: int) -> Tensor | None:
+        """For one pair with so many labels: what the gradient at its labels is a multiple of, if that is known."""
+        if self.nll_loss_coef or self.loss_type == "orpo" or not (chosen and rejected):
+            return None
+        lengths = torch.tensor([chosen, rejected])
+        of_sides = torch.tensor([1.0, -1.0]) / (lengths if self.loss_type in ("ipo", "simpo") else 1)
+        return of_sides.repeat_interleave(lengths)
+
     def __call__(self, policy: Tensor, reference: Tensor | None, lengths: Tensor) -> dict[str, Tensor]:
         """The loss of each pair and its metrics, all of shape [pairs]. `lengths` counts each answer's tokens."""
         lengths = lengths.clamp_min(1)

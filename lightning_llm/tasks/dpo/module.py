@@ -3,13 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from lightning_llm.compat.jsonargparse import Unpack
 from lightning_llm.core.module.metrics import ByRecord, Sums, by_record
 from lightning_llm.core.module.task import TaskModule
 from lightning_llm.core.options import ModuleOptions
+from lightning_llm.data.dataset import IGNORE
 from lightning_llm.errors import UserError
+from lightning_llm.modeling.packed.segments import row_of
 from lightning_llm.tasks.dpo.loss import LossType, PreferenceLoss
 from lightning_llm.tasks.dpo.reference_scores import ReferenceScores
 
@@ -62,10 +65,17 @@ class DPOModule(TaskModule):
             raise UserError("DPOModule needs batches of pairs. Give it a DPODataModule.")
         # The reference goes first, so that its buffers never add to the policy's activations.
         reference = self._scores.of(batch, self.device) if self._loss.needs_reference else None
-        policy = self.packed.log_probs(batch)
+        policy = self.packed.log_probs(batch, slopes=self._slopes(batch))
         of_pairs = self._loss(policy.of_sequences.view(-1, 2), reference, policy.counts.view(-1, 2))
         sums = {name: values.sum() for name, values in of_pairs.items()} | {"targets": len(batch["shared"]) // 2}
         return ByRecord(sums, lambda: {"loss": of_pairs["loss"], "margin": of_pairs["rewards/margins"]} | of_pairs)
+
+    def _slopes(self, batch: Any) -> Tensor | None:
+        """A pair that has its micro-batch to itself, as a long one does, needs only one pass of the head."""
+        _, _, labels, lengths = row_of(batch)
+        if len(lengths) != 2:
+            return None
+        return self._loss.slopes(*(int((side[1:] != IGNORE).sum()) for side in labels[0].split(list(lengths))))
 
     def on_train_epoch_end(self) -> None:
         self._scores.share(self.trainer.world_size)
