@@ -11,7 +11,7 @@ from importlib.metadata import version
 
 from lightning_llm.errors import UserError, suggestion
 
-_COMMANDS = {
+COMMANDS = {
     "fit": ("run", "Start a run, or resume it."),
     "validate": ("run", "Compute a run's validation metrics."),
     "test": ("run", "Compute a run's test metrics."),
@@ -42,12 +42,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     asks_version = any(argument.startswith("--v") for argument in arguments[:1])
     parser.add_argument("--version", action="version", version=version("lightning-llm") if asks_version else "")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (_, summary) in _COMMANDS.items():
+    for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
-    if arguments and not arguments[0].startswith("-") and arguments[0] not in _COMMANDS:
-        parser.error(f"there is no command {arguments[0]}.{suggestion(arguments[0], _COMMANDS)} See --help.")
+    if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
+        parser.error(f"there is no command {arguments[0]}.{suggestion(arguments[0], COMMANDS)} See --help.")
     command = parser.parse_args(arguments[:1] or ["--help"]).command
-    module, summary = _COMMANDS[command]
+    module, summary = COMMANDS[command]
     if isinstance(sys.stdout, io.TextIOWrapper):
         # The locale's encoding may lack a character of the data.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lightning_llm import TaskDataModule
-from lightning_llm.cli import _COMMANDS, main
+from lightning_llm.cli import COMMANDS, main
 from lightning_llm.cli.config import Config
 from lightning_llm.cli.signatures import task_classes
 
@@ -38,7 +38,7 @@ def options_without_help(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--help"], *([command, "--help"] for command in _COMMANDS), *CLASSES, SOURCE], ids=" ".join
+    "arguments", [["--help"], *([command, "--help"] for command in COMMANDS), *CLASSES, SOURCE], ids=" ".join
 )
 def test_every_option_has_help_text(arguments, options_without_help, capsys):
     assert options_without_help(arguments) == []

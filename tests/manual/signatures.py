@@ -1,14 +1,10 @@
 """The public signatures and flags, against which the manual's tables and commands are checked."""
 
-import argparse
 import inspect
-from importlib import import_module
-from unittest import mock
-
-import jsonargparse
 
 import lightning_llm
-from lightning_llm.cli import _COMMANDS
+from docs.hooks import parser_of
+from lightning_llm.cli import COMMANDS
 
 REQUIRED = "required"
 
@@ -18,7 +14,7 @@ def current():
     found = {}
     for name in lightning_llm.__all__:
         found |= _callables(name, getattr(lightning_llm, name))
-    return found | {f"lightning-llm {command}": _flags(command) for command in _COMMANDS}
+    return found | {f"lightning-llm {command}": _flags(command) for command in COMMANDS}
 
 
 def _callables(name, public):
@@ -58,27 +54,6 @@ def _parameters(function, skipped, by_position=True):
             default = REQUIRED if parameter.default is parameter.empty else repr(parameter.default)
             found[parameter.name] = f"{way}, {default}"
     return found
-
-
-class _Parsing(Exception):
-    """Carries a command's parser out of its `main`."""
-
-
-def parser_of(command):
-    def stop(parser, *_, **__):
-        raise _Parsing(parser)
-
-    module, summary = _COMMANDS[command]
-    with (
-        mock.patch.object(argparse.ArgumentParser, "parse_args", stop),
-        mock.patch.object(jsonargparse.ArgumentParser, "parse_args", stop),
-        mock.patch("lightning_llm.cli.terminal.logging"),
-    ):
-        try:
-            import_module(f"lightning_llm.cli.{module}").main(command, summary, [])
-        except _Parsing as parsing:
-            return parsing.args[0]
-    raise AssertionError(f"{command} parses no arguments")
 
 
 def _flags(command):

@@ -43,6 +43,7 @@ def write_stand_ins(folder):
         write_jsonl(folder / name, documents(RECORDS, seed=name))
     (folder / "notes.txt").write_bytes("第一段。\n\n第二段。\n".encode("gb18030"))
     write_jsonl(folder / "chats/a.jsonl", conversations(RECORDS))
+    write_jsonl(folder / "chats.jsonl", conversations(RECORDS))
     write_jsonl(folder / "conversations.jsonl", conversations(60))
     write_jsonl(folder / "pairs/a.jsonl", pairs(RECORDS))
     write_jsonl(folder / "reviews.jsonl", labelled(RECORDS))

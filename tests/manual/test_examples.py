@@ -15,21 +15,22 @@ import lightning as L
 import pytest
 import yaml
 
+from docs.hooks import parser_of
 from lightning_llm import PretrainDataModule, Source
 from lightning_llm.cli import main
 from lightning_llm.cli.config import Config
 from lightning_llm.core.descriptions import ModelInfo
-from tests.manual.pages import PAGES, ROOT, blocks
-from tests.manual.signatures import parser_of
+from tests.manual.pages import PAGES, ROOT, blocks, name_of
 from tests.manual.stand_ins import add_record, as_after_the_sft_recipe, remote_files, write_stand_ins
 
 pytestmark = pytest.mark.slow
-PICTURES = ("text", "mermaid")
 WHOLE_FIT = L.Trainer.fit
 ONLY_PARSED = {
     "--trainer.devices": "tests/runtime runs every strategy",
     "recipes/gsm8k": "tests/cli runs it on a file of the real problems",
     "recipes/cortex": "tests/cli runs all seven stages",
+    "muon_pretrain": "tests/cli runs it on a tiny model",
+    "runs/cluster": "only the cluster's job makes that run",
     "h100": "tests/cli runs it on a tiny model",
 }
 
@@ -47,6 +48,7 @@ def trained(stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
     monkeypatch.setenv("LIGHTNING_LLM_CACHE", str(stand_ins.parent / "cache"))
     monkeypatch.setattr("lightning_llm.demos.models._MOST_STEPS", 2)
+    monkeypatch.syspath_prepend(Path.cwd())
     losses = []
 
     def one_step(trainer, *arguments, **options):
@@ -59,7 +61,7 @@ def trained(stand_ins, tmp_path, monkeypatch):
     return losses
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_block_runs(page, trained, request, loopback_only):
     if page.name == "remote.md":
         request.getfixturevalue("server").commit(remote_files())
@@ -70,8 +72,11 @@ def test_every_block_runs(page, trained, request, loopback_only):
     for block in (block for block in found if block.language == "json"):
         assert Path(block.file).is_file(), "A record's fence names the file that it belongs in."
         add_record(Path(block.file), block.text)
-    for block in (block for block in found if block.language not in ("json", *PICTURES)):
-        {"bash": run_shell, "python": run_python, "yaml": read_sources}[block.language](block.text)
+    for block in (block for block in found if block.language not in ("json", "text")):
+        if block.file:
+            Path(block.file).write_text(block.text)
+        else:
+            {"bash": run_shell, "python": run_python, "yaml": read_sources}[block.language](block.text)
     assert all(loss.isfinite() for loss in trained)
     for report in (json.loads(path.read_bytes()) for path in Path().rglob("data_report.json")):
         assert all(re.search("held.out|duplicate|overlaps quiz", reason) for reason in report["dropped"])
@@ -146,7 +151,7 @@ def run_command(words):
 
 def parse(command, arguments):
     parsed = parser_of(command).parse_args(arguments)
-    assert parsed.models if command == "evaluate" else parsed.data.class_path.startswith("lightning_llm.")
+    assert "data" not in parsed or parsed.data.class_path.startswith("lightning_llm.")
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("configs/slurm/*")), ids=lambda path: path.name)

@@ -3,6 +3,8 @@
 import ast
 import inspect
 import re
+import subprocess
+import sys
 import tomllib
 from functools import cache
 from importlib import import_module
@@ -11,11 +13,11 @@ import lightning as L
 import pytest
 
 import lightning_llm
-from lightning_llm.cli import _COMMANDS
-from tests.manual.pages import PAGES, ROOT, anchors, code_in, links, prose, tables
+from lightning_llm.cli import COMMANDS
+from tests.manual.pages import PAGES, ROOT, anchors, code_in, links, name_of, prose, tables
 from tests.manual.signatures import current
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
 interface = cache(current)
 WORDS = {"on": True, "off": False, "none": None}
 CLASSES = [name for name in lightning_llm.__all__ if name.endswith("Module")]
@@ -27,13 +29,14 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
         assert target.exists(), link
-        assert not anchor or anchor in anchors(target), link
+        assert not anchor or anchor in anchors(target) or target.parent.name == "reference", link
 
 
 @each_page
 def test_every_file_of_the_project_that_is_named_exists(page):
-    for name in re.findall(r"(?<![\w/])(?:configs|tests|notebooks)/[\w/.*-]*[\w/]", page.read_text()):
-        assert list(ROOT.glob(name.rstrip("/"))), name
+    for name in re.findall(r"(?<![\w/])(?:configs|tests|notebooks|examples)/[\w/.*-]*[\w/]", page.read_text()):
+        # `init` writes those that begin with my_.
+        assert list(ROOT.glob(name.rstrip("/"))) or name.startswith("configs/my_"), name
 
 
 @each_page
@@ -41,11 +44,11 @@ def test_no_command_hides_from_the_tests_in_an_indented_block(page):
     assert not re.findall(r"^ {4}(?:lightning-llm|make|pip|import|from) .*", prose(page), re.MULTILINE)
 
 
-def test_the_readme_lists_every_page_notebook_and_extra():
-    readme = PAGES[0]
-    assert {*PAGES[1:], *ROOT.glob("notebooks/*.ipynb")} <= {ROOT / link for link in links(readme)}
+def test_the_readme_lists_every_page_and_notebook_and_the_introduction_every_extra():
+    readme, *pages = (page for page in PAGES if page.parent.name != "reference")
+    assert {*pages, *ROOT.glob("notebooks/*.ipynb")} <= {ROOT / link for link in links(readme)}
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert extras.keys() - {"dev"} <= set(code_in(prose(readme)))
+    assert extras.keys() - {"dev"} <= set(code_in(prose(ROOT / "docs" / "index.md")))
 
 
 def stated(cell, count):
@@ -79,14 +82,18 @@ def test_a_table_of_options_has_the_names_and_defaults_of_the_signature_in_its_h
                 assert default in ("None", "varies") or ast.literal_eval(default) == value, (owner, names[number])
 
 
-def test_every_public_name_option_and_flag_is_in_the_manual():
-    pages = [page for page in PAGES if page.name != "migrating.md"]
-    named = {word for page in pages for code in code_in(prose(page)) for word in re.findall(r"[\w-]+", code)}
+@pytest.mark.slow
+def test_the_site_builds_and_its_reference_explains_every_public_name_option_and_flag(tmp_path):
+    build = [sys.executable, "-m", "mkdocs", "build", "--strict", "--quiet", f"--site-dir={tmp_path}"]
+    subprocess.run(build, cwd=ROOT, check=True, timeout=250)
+    pages = "".join(page.read_text() for page in (tmp_path / "reference").glob("*.html"))
+    # An option with its description, a flag in a table, or a heading.
+    named = set(re.findall(r'(?:<b><code>|<code>(?=--)| id="(?:lightning_llm\.)?)([\w-]+)', pages))
     classes = {name: options for name, options in interface().items() if name[0].isupper() and "." not in name}
     commands = [options for name, options in interface().items() if name.startswith("lightning-llm")]
-    wanted = {*lightning_llm.__all__, *_COMMANDS, *(option for options in classes.values() for option in options)}
+    wanted = {*lightning_llm.__all__, *COMMANDS, *(option for options in classes.values() for option in options)}
     wanted |= {flag for flags in commands for flag in flags if flag.startswith("--")}
-    assert wanted - named - {"--trainer", "--model", "--data"} == set()
+    assert wanted - named - {"--trainer"} == set()
 
 
 def parameters(function):
