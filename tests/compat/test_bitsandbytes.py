@@ -1,10 +1,14 @@
 """What `compat/bitsandbytes.py` relies on."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
 
 from lightning_llm.modeling.loading.quantization import library
+from tests.harness.tiny import LLAMA
 
 compat = library()
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -51,3 +55,17 @@ def test_a_group_chooses_the_bits_of_its_moments(device):
     sum(weights).sum().backward()
     optimizer.step()
     assert [optimizer.state[weight]["state2"].dtype for weight in weights] == [torch.uint8, torch.float32]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["lora=True", "quantize='4bit'"])
+def test_no_kernel_is_fetched_from_the_hub(setting):
+    """bitsandbytes asks for one as it is imported, but only on a CPU with bfloat16."""
+    program = f"""
+import kernels, sys
+kernels.get_kernel = lambda *_, **__: sys.exit("A kernel was asked for.")
+from lightning_llm import SFTModule
+SFTModule(model_config={LLAMA}, {setting}).model
+assert "bitsandbytes" in sys.modules and sys.modules["kernels"] is kernels
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=200)

@@ -21,7 +21,7 @@ from lightning_llm.data.sources.remote.once import asking_hub_once
 from lightning_llm.errors import UserError, import_extra, one_line, require_choice, suggestion
 from lightning_llm.modeling.loading.exports import notes_of
 from lightning_llm.modeling.loading.pretrained import HUB_OPTIONS
-from lightning_llm.modeling.loading.quantization import Quantization
+from lightning_llm.modeling.loading.quantization import Quantization, import_without_download
 from lightning_llm.modeling.loading.vocabulary import separate_head_bias
 from lightning_llm.modeling.state import seeded
 
@@ -98,6 +98,7 @@ def add_adapter(model: Any, settings: Mapping[str, Any], new_tokens: range, head
             **settings,
             "modules_to_save": [*head, *(settings.get("modules_to_save") or ())],
         }
+    import_without_download()
     try:
         return _peft().get_peft_model(model, _peft().LoraConfig(**defaults | dict(settings)))
     except (ValueError, TypeError) as error:
@@ -171,6 +172,7 @@ def load_adapter(model: Any, adapter: SavedAdapter, settings: Mapping[str, Any] 
                 f"lora: {name} is {value}, but the adapter in {adapter.folder} has {saved}. "
                 "Set lora to true to go on with that adapter, or start from its merged export."
             )
+    import_without_download()
     try:
         config = _peft().PeftConfig.from_pretrained(adapter.folder)
         config.base_model_name_or_path = adapter.base

@@ -6,7 +6,9 @@ a vision tower stay as they are.
 
 import logging
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import Any, Literal
@@ -55,10 +57,28 @@ def shape_of(weight: Any) -> torch.Size:
 
 def library() -> Any:
     """`compat.bitsandbytes`, which only the extra `quantize` can import."""
-    # On some CPUs the import asks for a package of kernels, for a product that is never used here.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    import_without_download()
     import_extra("bitsandbytes", "quantize", "A quantised model or optimiser")
     return import_module("lightning_llm.compat.bitsandbytes")
+
+
+def import_without_download() -> None:
+    """Import bitsandbytes, if it is installed, before peft or transformers does.
+
+    On a CPU with bfloat16, its import would download a kernel from the Hub and load it, for a product that is never
+    used here. It does without if the package `kernels` seems to be missing.
+    """
+    if "bitsandbytes" in sys.modules:
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    modules: dict[str, Any] = sys.modules
+    kernels, modules["kernels"] = modules.get("kernels"), None
+    try:
+        with suppress(ImportError):
+            import_module("bitsandbytes")
+    finally:
+        del modules["kernels"]
+        modules.update({"kernels": kernels} if kernels else {})
 
 
 def quantize(model: PreTrainedModel, kind: Quantization, trained: Sequence[str] = ()) -> None:
