@@ -11,8 +11,8 @@ from pathlib import Path
 from benchmarks._harness import Options
 from benchmarks._models import MODELS
 
-# The table of docs/performance.md. The first two use both cores.
-TABLE = ("packing", "speech", "startup", "pretraining", "sft", "lora", "dpo", "reward", "grpo", "masked", "memory")
+# The table of docs/performance.md. The last two use both cores.
+TABLE = ("sft", "dpo", "lora", "pretraining", "masked", "reward", "grpo", "startup", "memory", "packing", "speech")
 
 
 def main() -> None:
