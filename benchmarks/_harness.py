@@ -62,7 +62,11 @@ Results = dict[str, list[Result]]
 
 
 class StepClock:
-    """The time from the first `tick` to the last."""
+    """The time from the first `tick` to the last.
+
+    On a CPU it leaves out the kernel's time. Nearly all of that goes into the first touch of memory, which a long run
+    pays once, and whose price on a virtual machine varies tenfold from one process to the next.
+    """
 
     def __init__(self, device: str) -> None:
         self._device = device
@@ -73,7 +77,7 @@ class StepClock:
             import torch
 
             torch.cuda.synchronize()
-        self._ticks.append(time.perf_counter())
+        self._ticks.append(time.perf_counter() - (os.times().system if self._device == "cpu" else 0))
 
     @property
     def ticks(self) -> int:

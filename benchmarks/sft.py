@@ -1,6 +1,7 @@
 """SFT on Alpaca records against TRL and transformers' `Trainer`, with the same labels from the same weights."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,10 +14,15 @@ from benchmarks._limit import TRAINING, Flops
 from benchmarks._models import LORA_RANK, MODELS, new_model
 
 SIZES = {"small": 48, "135M": 24}
+CPU_BATCH_TOKENS = 512
 
 
 def main(options: Options) -> None:
     records = chosen_records(options)
+    if options.device == "cpu":
+        # As for the peers, a larger batch gains nothing there.
+        longest = max(len(row["input_ids"]) for row in tokenised(records, options))
+        options = replace(options, batch_tokens=max(CPU_BATCH_TOKENS, longest))
     title = f"SFT of {MODELS[options.model]}{' with LoRA' * options.lora} on {len(records)} Alpaca records"
     shared.run(title, sides(options), records, *work(records, options), options)
 

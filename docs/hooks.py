@@ -52,15 +52,16 @@ def parser_of(command: str) -> Any:
 
 
 def _section(command: str) -> str:
+    """The options that all commands with a config share are listed under `fit` alone."""
     actions = parser_of(command)._actions
-    has_config = any(action.dest == "config" for action in actions)
-    hidden = ("trainer", "model", "data") if has_config else ()
-    rows = [
-        _row(action, has_config)
-        for action in actions
-        if not _OF_A_CONFIG.match(action.dest) and action.dest not in hidden
-    ]
-    return "\n".join([f"## {command}", "", COMMANDS[command][1], "", "| Option | Meaning |", "|---|---|", *rows, ""])
+    has_config, shared = any(action.dest == "config" for action in actions), []
+    if has_config:
+        shared = ["trainer", "model", "data"] if command == "fit" else [each.dest for each in parser_of("fit")._actions]
+    rows = [_row(each, has_config) for each in actions if not _OF_A_CONFIG.match(each.dest) and each.dest not in shared]
+    summary = COMMANDS[command][1] + " It takes the options of [`fit`](#fit)." * (has_config and command != "fit")
+    return "\n".join(
+        [f"## {command}", "", summary, "", *(["| Option | Meaning |", "|---|---|", *rows] if rows else []), ""]
+    )
 
 
 def _row(action: argparse.Action, has_config: bool) -> str:

@@ -105,6 +105,8 @@ class Config(LightningCLI):
         keep_whole_numbers(parser)
         for section, group in (parser.groups or {}).items():
             group.title = _SECTIONS.get(section, group.title)
+        for action in (action for action in actions_of(parser) if action.dest == "seed_everything"):
+            action.help = "Decides the weights that are drawn. The data has a seed of its own. Default: 0."
         for action in (action for action in actions_of(parser) if action.dest in ("model", "data")):
             action.help = (
                 f"A class_path with its init_args: {', '.join(task_classes(action.dest))}, or your own. "

@@ -39,7 +39,7 @@ class RunFolder(Checkpoint):
     Args:
         save_every: Optimiser steps between checkpoints.
         validate_every: Optimiser steps between validations. Default: the Trainer's own rule, at each epoch's end.
-        keep_checkpoints: How many of the latest checkpoints to keep. `None` keeps all.
+        keep_checkpoints: How many of the latest checkpoints to keep. `None`, or `null` in a config, keeps all.
         monitor: The metric of validation that `best/` follows.
         monitor_mode: Whether its `min` or its `max` is best. Default: `min` for a loss or an error rate, else `max`.
     """
