@@ -74,6 +74,7 @@ def _estimate(config: Config) -> tuple[dict[str, Any], str]:
     return {
         "steps": workload.steps,
         "tokens": workload.tokens,
+        "epochs": workload.steps and workload.steps / workload.steps_an_epoch,
         "all_data_read": workload.is_counted,
         "parameters": cost.traced.parameters,
         "trained_parameters": cost.traced.trained_parameters,
@@ -134,13 +135,14 @@ def _tables(found: Mapping[str, Any], unit: str) -> Iterator[Table]:
     about = "" if found["all_data_read"] else "about "
     counts = [(name, found[key]) for name, key in (("steps", "steps"), (unit, "tokens"))]
     rows: list[list[Cell]] = [[name, "no end" if count is None else f"{about}{count:,}"] for name, count in counts]
-    rows += [["parameters", f"{found['parameters']:,}"], ["of which train", f"{found['trained_parameters']:,}"]]
-    sizes = {"cache for all the data": "cache_bytes", "least cache_limit": "least_cache_bytes"}
+    rows += [["epochs", f"{about}{found['epochs']:,.2f}"]] if found["epochs"] else []
+    rows += [["parameters", f"{found['parameters']:,}"], ["trainable parameters", f"{found['trained_parameters']:,}"]]
+    sizes = {"cache for all the data": "cache_bytes", "smallest cache_limit allowed": "least_cache_bytes"}
     rows += [[name, format_size(found[key])] for name, key in (sizes | {"one checkpoint": "checkpoint_bytes"}).items()]
     yield Table(["the run", ""], "lr", rows)
     peak = found["peak_memory_bytes"]
     rows = [[name, format_size(size), Bar(size / peak) if size else ""] for name, size in found["memory_bytes"].items()]
-    title = f"memory of a device, in {found['precision']}"
+    title = f"a device's memory at its peak, in {found['precision'].replace('32-true', 'float32')}"
     yield Table([title, "", ""], "lrl", [*rows, ["peak", format_size(peak), ""]], list(_verdict(found)))
 
 
@@ -148,10 +150,11 @@ def _verdict(found: Mapping[str, Any]) -> Iterator[str]:
     if found["fits"] is None:
         yield "This is on a CPU. To see whether it fits a GPU, name one with --gpu."
         return
-    room = f"{found['gpu']}, where tensors can take {format_size(found['usable_memory_bytes'])}"
+    room = f"{found['gpu']} ({format_size(found['usable_memory_bytes'])} usable)"
     yield f"It fits {room}." if found["fits"] else f"It does not fit {room}."
     if found["seconds"] is not None:
-        yield f"At an MFU of {found['mfu']:.0%} it takes {_duration(found['seconds'])} on {found['devices']:,} of them."
+        devices = f"{found['devices']:,} x {found['gpu']}"
+        yield f"It takes about {_duration(found['seconds'])} on {devices}, at {found['mfu']:.0%} of the peak speed."
     if change := found["change"]:
         yield f"It would fit, in {format_size(change['peak_memory_bytes'])}, with: {' '.join(change['arguments'])}"
     elif not found["fits"]:

@@ -32,6 +32,7 @@ TASKS = {
     "classification": Task("ClassificationModule", "ClassificationDataModule", epochs=3),
     "asr": Task("ASRModule", "ASRDataModule", epochs=3),
 }
+_FEW_HELD_OUT = 10
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
@@ -72,7 +73,7 @@ def _copy_shipped(folder: Path) -> None:
         elif not target.is_file() or target.read_bytes() != source.read_bytes():
             print(printable(f"Kept your {target}"))
     if written:
-        print(printable(f"Wrote {written} shipped files into {folder}."))
+        print(printable(f"Copied {written} example configs and scripts into {folder}."))
 
 
 def _write_own(options: argparse.Namespace, folder: Path) -> str:
@@ -86,6 +87,8 @@ def _write_own(options: argparse.Namespace, folder: Path) -> str:
     with _writing(target := folder / "configs" / f"{name}.yaml"):
         target.write_text(config.text(name), encoding="utf-8")
     print(printable(f"Wrote {target}, which trains {TASKS[config.task].module}."))
+    if config.held_out < _FEW_HELD_OUT:
+        print(f"It validates on only {config.held_out} record(s), so the validation metrics will say little.")
     if config.others:
         print(f"The records would also suit --task {' or '.join(config.others)}.")
     return f"configs/{name}.yaml"

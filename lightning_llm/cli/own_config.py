@@ -21,11 +21,11 @@ from lightning_llm.text.fields import folded
 # Parameters from which a model trains with LoRA, and with gradient checkpointing too.
 _LARGE, _LARGER = 500e6, 2e9
 _MOST_HELD_OUT, _HELD_OUT_SHARE = 200, 0.05
-_MOST_BATCHES_PER_STEP, _WANTED_STEPS = 16, 100
+_MOST_BATCHES_PER_STEP, _WANTED_STEPS, _EPOCHS_OF_LITTLE_DATA = 16, 100, 3
 
 
 class OwnConfig:
-    """`task` is the chosen one, and `others` would read the records too."""
+    """`task` is the chosen one, `others` would read the records too, and `held_out` is the size of validation."""
 
     def __init__(self, options: Namespace, folder: Path) -> None:
         self._folder, self._options = folder, options
@@ -38,23 +38,25 @@ class OwnConfig:
         # Without a task that suits, the usual one is tried, and its error says what the records lack.
         self.task: str = options.task or next(iter(suiting), "sft" if "sft" in model.tasks else model.tasks[0])
         self._is_answered = "sft" in suiting or bool(self._answers())
-        self.others = [task for task in suiting if task != self.task and (task != "grpo" or self._is_answered)]
+        self.others = [task for task in suiting if task != self.task and (task != "grpo" or self._answers())]
         self._shows_images = model.sees_images and self.task == "sft" and "sft" not in suiting
-        self._stats, self._batch_size = self._first_window()
+        stats, batch_size = self._first_window()
+        self.held_out = min(int(stats.records_kept * _HELD_OUT_SHARE), _MOST_HELD_OUT)
+        self._batches = stats.tokens // batch_size
 
     def text(self, name: str) -> str:
         """As YAML, with a run folder of this name. Paths inside the config's folder are relative to it."""
-        task, held_out = TASKS[self.task], min(int(self._stats.records_kept * _HELD_OUT_SHARE), _MOST_HELD_OUT)
-        batches = task.epochs * self._stats.tokens // (self._batch_size * _WANTED_STEPS)
-        data = self._data_settings(self._from_folder) | {"val_size": held_out or None}
-        data["batches_per_step"] = min(max(batches, 1), _MOST_BATCHES_PER_STEP)
+        task = TASKS[self.task]
+        epochs = _EPOCHS_OF_LITTLE_DATA if self._batches < _WANTED_STEPS else task.epochs
+        data = self._data_settings(self._from_folder) | {"val_size": self.held_out or None}
+        data["batches_per_step"] = min(max(epochs * self._batches // _WANTED_STEPS, 1), _MOST_BATCHES_PER_STEP)
         config = {
             "model": {
                 "class_path": f"lightning_llm.{task.module}",
                 "init_args": self._model_settings(self._from_folder),
             },
             "data": {"class_path": f"lightning_llm.{task.data}", "init_args": data},
-            "trainer": {"default_root_dir": f"runs/{name}", "max_epochs": task.epochs, "gradient_clip_val": 1.0},
+            "trainer": {"default_root_dir": f"runs/{name}", "max_epochs": epochs, "gradient_clip_val": 1.0},
             "save_every": 100,
             "validate_every": 100,
         }

@@ -1,6 +1,5 @@
 """Which tasks suit a user's model and records. The tasks' own DataModules judge a sample, in any of their shapes."""
 
-from collections.abc import Mapping
 from itertools import islice
 from pathlib import PurePath
 from tempfile import TemporaryDirectory
@@ -86,9 +85,9 @@ def sample_of(source: Source) -> list[Any]:
     return [value.tolist() if hasattr(value, "tolist") else value for value in whole]
 
 
-def suiting_tasks(model: Model, sample: list[Any], columns: Mapping[str, Any] | None) -> list[str]:
+def suiting_tasks(model: Model, sample: list[Any], columns: dict[str, Any] | None) -> list[str]:
     """Those that can train on most of the sample, the likeliest first."""
-    found = [task for task in model.tasks if _reads(task, model, Source(sample, columns=columns and dict(columns)))]
+    found = [task for task in model.tasks if _reads(task, model, Source(sample, columns=columns))]
     names = {name for record in sample if isinstance(record, dict) for name in folded(record)}
     is_labelled = bool(_LABELS & {*names, *(columns or {}).values()})
     return sorted(found, key=lambda task: task == "classification" and not is_labelled)

@@ -18,7 +18,9 @@ from lightning.pytorch.plugins import Precision
 from torch.multiprocessing.spawn import ProcessRaisedException
 
 from lightning_llm.cli.config import Config
-from lightning_llm.console import say
+from lightning_llm.cli.tables import show
+from lightning_llm.console import is_first_rank, say
+from lightning_llm.core.datamodule.tables import Table
 from lightning_llm.data.secrets import without_secrets
 from lightning_llm.errors import UserError
 from lightning_llm.runtime.callbacks.journal import write_text
@@ -32,7 +34,9 @@ from lightning_llm.runtime.strategies.folder import is_whole, read_meta
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
-    execute(command, summary, arguments)
+    results = execute(command, summary, arguments)
+    if results and is_first_rank():
+        show(Table(["metric", ""], "lr", [[name, f"{value:.6g}"] for each in results for name, value in each.items()]))
 
 
 def execute(command: str, summary: str, arguments: Sequence[str]) -> Any:
@@ -45,7 +49,8 @@ def execute(command: str, summary: str, arguments: Sequence[str]) -> Any:
     if command != "fit" and checkpoint is None and not Checkpoints(Path(trainer.default_root_dir)).by_step():
         say(f"{trainer.default_root_dir} holds no checkpoint, so this is the model before training.")
     try:
-        return getattr(trainer, command)(built.model, datamodule=built.data, ckpt_path=checkpoint)
+        quiet = {"verbose": False} if command in ("validate", "test") else {}
+        return getattr(trainer, command)(built.model, datamodule=built.data, ckpt_path=checkpoint, **quiet)
     except MisconfigurationException as error:
         raise UserError(str(error)) from error
     except ProcessRaisedException as error:

@@ -11,7 +11,8 @@ from typing import Any
 from lightning_llm.cli.terminal import loading_libraries
 from lightning_llm.errors import UserError
 
-_LONGEST_TEXT = 60
+_LONGEST_TEXT = 600
+_WIDEST_COLUMN, _MOST_COLUMNS = 30, 5
 
 
 def main(command: str, summary: str, arguments: Sequence[str]) -> None:
@@ -65,8 +66,17 @@ def _worst(lines: Sequence[Mapping[str, Any]], count: int) -> Any:
         for name in (worst[0] if worst else ())
         if name not in ("file", "line", "byte", "targets", "scores") and "/" not in name
     ]
+    is_wide = any(len(_shown(line[name])) > _WIDEST_COLUMN for line in worst for name in names)
+    if is_wide or len(names) > _MOST_COLUMNS:
+        return Table(["worst records", ""], "ll", [[place_of(line), _as_lines(line, names)] for line in worst])
     rows = [[place_of(line), *(_shown(line[name]) for name in names)] for line in worst]
     return Table(["worst records", *names], "l" + "".join("lr"[not isinstance(worst[0][n], str)] for n in names), rows)
+
+
+def _as_lines(line: Mapping[str, Any], names: Sequence[str]) -> str:
+    """For what would not fit a terminal as columns: the numbers together, and then each text by itself."""
+    numbers = ", ".join(f"{name} {_shown(line[name])}" for name in names if not isinstance(line[name], str))
+    return "\n".join([numbers, *(f"{name}: {_shown(line[name])}" for name in names if isinstance(line[name], str)), ""])
 
 
 def _shown(value: Any) -> str:

@@ -59,7 +59,7 @@ def _check_task(section: str, given: Any, classes: dict[str, Options]) -> None:
         package, _, name = (path := str(spec["class_path"])).rpartition(".")
         if path in task_classes(section):
             classes[section] = public_options(name)
-        elif package == "lightning_llm" and name not in lightning_llm.__all__:
+        elif package == "lightning_llm" and name not in dir(lightning_llm):
             raise UserError(f"{section}: lightning_llm has no class {name}.{class_hint(section, path)}")
     arguments = loaded(spec.get("init_args", {key: spec[key] for key in spec if key not in SPEC_KEYS}))
     if section in classes and isinstance(arguments, dict):

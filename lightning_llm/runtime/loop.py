@@ -1,6 +1,7 @@
 """How long a run is, in optimiser steps, and whether it has ended."""
 
 import math
+from collections.abc import Iterator
 
 from lightning import Trainer
 
@@ -25,12 +26,27 @@ def limit_to_whole_steps(trainer: Trainer) -> None:
 
 
 def steps_in_run(trainer: Trainer, step: Step | None, steps_taken: int) -> float | None:
-    """The steps that `max_tokens` will take, else `max_steps`, else those of the epochs, judged by the steps so far."""
+    """What a schedule runs over: the steps that `max_tokens` will take, else `max_steps`, else those of the epochs."""
+    return next(_ends(trainer, step, steps_taken), None)
+
+
+def last_step(trainer: Trainer, step: Step | None, steps_taken: int) -> float | None:
+    """Where the first of those three will end the run."""
+    return min(_ends(trainer, step, steps_taken), default=None)
+
+
+def _ends(trainer: Trainer, step: Step | None, steps_taken: int) -> Iterator[float]:
     budget = getattr(trainer.lightning_module, "token_budget", None)
     if isinstance(budget, TokenBudget) and (steps := budget.steps_in_run(steps_taken)) is not None:
-        return steps
+        yield steps
     if trainer.max_steps >= 0:
-        return trainer.max_steps
+        yield trainer.max_steps
+    if (steps := _steps_of_epochs(trainer, step, steps_taken)) is not None:
+        yield steps
+
+
+def _steps_of_epochs(trainer: Trainer, step: Step | None, steps_taken: int) -> float | None:
+    """Judged by the steps so far."""
     if trainer.max_epochs is None or trainer.max_epochs < 0:
         return None
     if step is not None:

@@ -146,3 +146,14 @@ def test_a_model_that_cannot_be_used_is_refused(init, capsys, model, option, mes
     with pytest.raises(SystemExit):
         init(TEXTS, model, option)
     assert message in capsys.readouterr().err
+
+
+def test_the_worst_clips_are_shown_with_their_whole_texts(init, tmp_path, capsys):
+    write_clips(tmp_path)
+    models.ctc(tmp_path / "ctc")
+    init("clips.jsonl", tmp_path / "ctc")
+    capsys.readouterr()
+    main(["score", "work/runs/my_asr", "clips.jsonl", "--worst=1"])
+    shown = capsys.readouterr().out
+    assert "clips.jsonl:" in shown
+    assert "reference: go" in shown.lower()

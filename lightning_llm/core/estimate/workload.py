@@ -29,6 +29,7 @@ class Workload:
     steps: int | None
     """None if the run has no end."""
     tokens: int | None
+    steps_an_epoch: int
     is_counted: bool
     """Whether all the data was read. If not, the counts come from a sample."""
     prepared_bytes: int
@@ -60,9 +61,9 @@ def workload_of(data: TaskDataModule, step_size: int, accumulation: int, length:
             break
     if not tokens:
         raise UserError("No record of train is left to train on. `lightning-llm inspect` says why.")
-    steps, total = _of_run(tokens, round(len(tokens) / done), length)
+    steps, total = _of_run(tokens, epoch := round(len(tokens) / done), length)
     sizes = prepared_size(ordering, corpus.preparer), cache_needed(ordering, corpus.preparer)
-    return Workload(steps, total, is_counted, *sizes, first, worst)
+    return Workload(steps, total, epoch, is_counted, *sizes, first, worst)
 
 
 def _of_run(tokens: list[int], steps_an_epoch: int, length: Length) -> tuple[int | None, int | None]:

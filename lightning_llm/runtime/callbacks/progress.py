@@ -40,7 +40,7 @@ class StepProgressBar(ProgressBar):
         if not self._enabled or not just_stepped(trainer):
             return
         step = trainer.global_step
-        total = loop.steps_in_run(trainer, step_of(batch), step)
+        total = loop.last_step(trainer, step_of(batch), step)
         total = total and max(total, step)
         done = step / total if total else None
         status = [f"step {step:,}/{total:,.0f}" if total else f"step {step:,}"]

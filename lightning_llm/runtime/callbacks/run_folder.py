@@ -241,7 +241,7 @@ class RunFolder(Checkpoint):
         if trainer.is_global_zero:
             self._samples.append(trainer.global_step, samples)
             for sample in samples[:1]:
-                say("Sample: " + " -> ".join(json.dumps(part, ensure_ascii=False) for part in sample.values()))
+                say(f"Sample: {_described(sample)}")
 
     def _update_report(self, trainer: Trainer, news: dict[str, Any]) -> None:
         if trainer.is_global_zero and not news.items() <= self._report.items():
@@ -285,6 +285,14 @@ class RunFolder(Checkpoint):
             "val_tokens": total(self._validation_stats).tokens,
             "val_content": f"{self._validation_content % 2**64:016x}",
         }
+
+
+def _described(sample: dict[str, Any]) -> str:
+    """An input and its output need no names."""
+    parts = {name: json.dumps(part, ensure_ascii=False) for name, part in sample.items()}
+    return (
+        " -> ".join(parts.values()) if len(parts) <= 2 else "  ".join(f"{name} {part}" for name, part in parts.items())
+    )
 
 
 def _has_validation(trainer: Trainer) -> bool:

@@ -14,3 +14,13 @@ def test_only_a_long_evaluation_shows_its_progress(tmp_path, monkeypatch, capsys
     shown = trainer(tmp_path, enable_progress_bar=True, callbacks=[StepProgressBar()])
     getattr(shown, stage)(PretrainModule(model_config=LLAMA), data)
     assert (f"{title}  batch 2\n" in capsys.readouterr().err) == is_long
+
+
+@pytest.mark.parametrize(
+    ("max_tokens", "limits"), [("2B", {"max_steps": 2, "max_epochs": -1}), (None, {"max_steps": 500, "max_epochs": 1})]
+)
+def test_the_total_is_that_of_the_limit_which_comes_first(tmp_path, capsys, max_tokens, limits):
+    data = PretrainDataModule(write_jsonl(tmp_path / "a.jsonl", documents(8)), max_length=64, batch_tokens=128)
+    run = trainer(tmp_path, callbacks=[StepProgressBar()], enable_progress_bar=True, **limits)
+    run.fit(PretrainModule(model_config=LLAMA, max_tokens=max_tokens), data)
+    assert f"100%  step {run.global_step}/{run.global_step} " in capsys.readouterr().err
