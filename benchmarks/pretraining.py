@@ -1,7 +1,6 @@
 """Pretraining steps against transformers' `Trainer`, on the same blocks from the same weights."""
 
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ class Size(NamedTuple):
 
 
 SIZES = {"small": Size(512, 8, 3), "135M": Size(128, 8, 2)}
-DATA: dict[str, Any] = {"shuffle": False, "isolate_documents": False}
+DATA: dict[str, Any] = {"shuffle": False, "dedup": False}
 
 
 def main(options: Options) -> None:
@@ -43,13 +42,26 @@ def flops_a_token(options: Options, size: Size) -> float:
     return TRAINING * Flops(new_model(options.model, "meta")).causal(size.length, size.length - 1) / size.length
 
 
+def blocks_of(options: Options, size: Size) -> Any:
+    """The start of the text as full blocks, [blocks, length], so that no side pads or packs."""
+    import torch
+
+    from lightning_llm import PackedTextDataset
+
+    wanted, rows = size.steps * size.blocks_a_step * size.length, []
+    for row in PackedTextDataset(options.data / "text" / "en", options.tokenizer, max_length=size.length, **DATA):
+        rows.append(row["input_ids"][0])
+        if sum(map(len, rows)) >= wanted:
+            break
+    return torch.cat(rows)[:wanted].view(-1, size.length)
+
+
 def ours(options: Options, size: Size, blocks: int, folder: Path, **settings: Any) -> Result:
     from lightning_llm import PretrainDataModule, PretrainModule
 
     budget = {"batch_tokens": blocks * size.length, "batches_per_step": size.blocks_a_step // blocks}
-    data = PretrainDataModule(
-        options.data / "text" / "en", tokenizer=options.tokenizer, max_length=size.length, **DATA, **budget
-    )
+    records = [{"input_ids": block.tolist()} for block in blocks_of(options, size)]
+    data = PretrainDataModule(records, tokenizer=options.tokenizer, max_length=size.length, **DATA, **budget)
     module = PretrainModule(new_model(options.model, options.device), learning_rate=LEARNING_RATE, **settings)
     seconds, metrics = time_steps(module, data, size.steps, options, folder)
     return Result(seconds, size.timed_tokens, metrics["loss"])
@@ -59,14 +71,11 @@ def peer(options: Options, size: Size, blocks: int, folder: Path, **settings: An
     """Its blocks are ready in memory."""
     from transformers import Trainer, TrainingArguments
 
-    from lightning_llm import PackedTextDataset
-
-    rows = PackedTextDataset(
-        options.data / "text" / "en", options.tokenizer, max_length=size.length, batch_tokens=size.length, **DATA
-    )
-    ids = [row["input_ids"][0] for row in islice(rows, size.steps * size.blocks_a_step)]
     arguments = TrainingArguments(**peer_arguments(options, folder, blocks, size.blocks_a_step), **settings)
-    arguments.max_steps, records = size.steps, [{"input_ids": block, "labels": block} for block in ids]
+    arguments.max_steps, records = (
+        size.steps,
+        [{"input_ids": block, "labels": block} for block in blocks_of(options, size)],
+    )
     seconds, metrics = time_peer_steps(
         Trainer(new_model(options.model, options.device), arguments, None, records), options
     )

@@ -12,11 +12,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM, ModernBertConfig, ModernBertForMaskedLM
 
-from benchmarks import _harness
+from benchmarks import _harness, pretraining
 from benchmarks._harness import OURS, Options, Result, compare, require_same
 from benchmarks._limit import Flops
 from benchmarks._models import TINY_LLAMA
 from benchmarks.gpu.report import Report
+from tests.harness.tiny import documents, ids_of, write_jsonl
 
 LENGTH = 20
 
@@ -86,3 +87,11 @@ def test_the_gpu_check_passes_at_a_tiny_size(tmp_path):
     subprocess.run(command, check=True, timeout=1500)
     summary = json.loads((tmp_path / "report.json").read_text())["summary"]
     assert {task for task in summary if summary[task]["times_the_peer"]} == {"pretraining", "sft", "dpo", "grpo"}
+
+
+def test_both_sides_of_pretraining_get_full_blocks_from_short_documents(tmp_path):
+    texts = documents(60)
+    write_jsonl(tmp_path / "text/en/a.jsonl", texts)
+    blocks = pretraining.blocks_of(Options(tmp_path, tmp_path, 1, "cpu", "tiny", "bytes"), pretraining.Size(64, 4, 2))
+    assert blocks.shape == (8, 64)
+    assert blocks.flatten().tolist() == [token for text in texts for token in ids_of(text)][: 8 * 64]
