@@ -14,9 +14,10 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from lightning_llm.compat.peft import is_plain_lora, lora_factors
+from lightning_llm.compat.peft import is_plain_lora, lora_factors, rows_of, trains_rows
 from lightning_llm.compat.torch import is_checkpointing
 from lightning_llm.modeling import lockstep
+from lightning_llm.modeling.transfer import send
 
 
 def faster_forward(module: Any) -> Callable[..., Tensor] | None:
@@ -28,8 +29,12 @@ def faster_forward(module: Any) -> Callable[..., Tensor] | None:
     if _has_forward_of(module, LlamaMLP):
         return partial(_gated_feed_forward, module)
     # ZeRO-3 gathers a layer's weights only when that layer is called.
-    if is_plain_lora(module) and type(module.base_layer) is nn.Linear and not lockstep.is_sharded(module):
+    if lockstep.is_sharded(module):
+        return None
+    if is_plain_lora(module) and type(module.base_layer) is nn.Linear:
         return partial(_with_lora, module)
+    if trains_rows(module) and not (module.merged or module.disable_adapters):
+        return partial(_with_trained_rows, module)
     return None
 
 
@@ -109,3 +114,18 @@ def _with_lora(layer: Any, x: Tensor) -> Tensor:
     else:
         output = (output + functional.linear(states, up)).to(output.dtype)
     return output.view(*x.shape[:-1], output.shape[-1])
+
+
+def _with_trained_rows(layer: Any, x: Tensor) -> Tensor:
+    """peft copies the whole table to put a few rows into it, and the backward pass then fills one of that size too."""
+    table, (rows, values) = layer.base_layer, rows_of(layer, layer.active_adapters)
+    is_lookup = type(table) is nn.Embedding and table.max_norm is None and not table.scale_grad_by_freq
+    if not (is_lookup and rows and x.numel()):
+        # Beside the fused head, the model's own is given no position.
+        output: Tensor = type(layer).forward(layer, x) if x.numel() else table(x)
+        return output
+    numbers = torch.full((table.num_embeddings,), -1).index_copy_(0, torch.tensor(rows), torch.arange(len(rows)))
+    slots = send(numbers, x.device)[x]
+    padding = rows.index(table.padding_idx) if table.padding_idx in rows else None
+    trained = functional.embedding(slots.clamp_min(0), torch.cat(values).to(table.weight), padding)
+    return torch.where(slots[..., None] >= 0, trained, table(x))

@@ -9,12 +9,13 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from lightning_llm.modeling.packed import forward
 from lightning_llm.modeling.packed.blocks import faster_forward
 from lightning_llm.modeling.packed.model import CausalLM
+from tests.modeling.conftest import with_trained_rows
 
 
 def with_varied_weights(model):
     """Norms start at one and adapters at zero, which would hide a weight that is left out."""
     for name, weight in model.named_parameters():
-        if "norm" in name or "lora_B" in name:
+        if "norm" in name or "lora_B" in name or "tokens_delta" in name:
             weight.data.normal_(0.5 if "norm" in name else 0, 0.2)
     return model
 
@@ -31,6 +32,7 @@ def gradients(model, loss):
         ("gemma2", {}, None),
         ("llama", {}, {"target_modules": "all-linear"}),
         ("llama", {}, {"target_modules": ["q_proj", "gate_proj"]}),
+        ("qwen3", {"pad_token_id": 40}, {"target_modules": ["q_proj"], "trainable_token_indices": list(range(9, 49))}),
         ("llama", {"mlp_bias": True}, {"target_modules": ["up_proj", "down_proj"], "lora_bias": True}),
     ],
 )
@@ -78,3 +80,11 @@ def test_a_third_less_is_stored_and_no_product_is_repeated(tiny, row, monkeypatc
     own_stored, own_flops = cost()
     assert flops == own_flops
     assert stored < 0.7 * own_stored
+
+
+def test_a_few_trained_rows_cost_no_copy_of_their_table(tiny, row):
+    path = CausalLM(with_trained_rows(tiny("qwen3", vocab_size=50_000)))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        path.loss(row()).total.backward()
+    copies = [event for event in profile.events() if event.name == "aten::index_copy"]
+    assert [event.input_shapes for event in copies if event.input_shapes[0] == [50_000, 32]] == []
