@@ -1,4 +1,5 @@
 import gc
+import json
 import re
 import subprocess
 import sys
@@ -23,18 +24,18 @@ def private_memory(batch):
     return len(batch["mel"]), sum(map(int, ANONYMOUS.findall(Path("/proc/self/smaps").read_text()))) / 1000
 
 
-@pytest.fixture
-def frozen_imports():
-    """Else a full collection copies the objects of torch and transformers at some moment, whatever the data."""
+def print_epoch(manifest):
+    # One rank of eight draws its batches from all over the manifest, in an eighth of the time.
+    dataset = ASRDataset(manifest, world_size=8, batch_frames=4000, window_size="4GB")
+    # Else a full collection copies the objects of torch and transformers at some moment, whatever the data.
     gc.freeze()
-    yield
-    gc.unfreeze()
+    print(json.dumps(list(DataLoader(dataset, batch_size=None, num_workers=1, collate_fn=private_memory))))
 
 
 @pytest.mark.acceptance
 @pytest.mark.timeout(1800)
 @pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="reads Linux's account of memory")
-def test_a_workers_private_memory_stays_flat_over_a_manifest_of_a_million_lines(tmp_path, frozen_imports):
+def test_a_workers_private_memory_stays_flat_over_a_manifest_of_a_million_lines(tmp_path):
     write_audio(tmp_path / "long.wav", np.random.default_rng(0).normal(0, 0.1, 101 * RATE))
     with (tmp_path / "manifest.jsonl").open("w") as file:
         for n in range(LINES):
@@ -42,9 +43,10 @@ def test_a_workers_private_memory_stays_flat_over_a_manifest_of_a_million_lines(
     # In another process: a page that this one frees after the fork would pass into the worker's account.
     prepare = "import sys, lightning_llm; lightning_llm.ASRDataset(sys.argv[1], batch_frames=4000, window_size='4GB')"
     subprocess.run([sys.executable, "-c", prepare, tmp_path / "manifest.jsonl"], check=True)
-    # One rank of eight draws its batches from all over the manifest, in an eighth of the time.
-    dataset = ASRDataset(tmp_path / "manifest.jsonl", world_size=8, batch_frames=4000, window_size="4GB")
-    clips, memory = np.array(list(DataLoader(dataset, batch_size=None, num_workers=1, collate_fn=private_memory))).T
+    # And in a new one: a worker that is forked from this process would write into the holes that other tests left.
+    read = "import sys; from tests.audio.test_memory import print_epoch; print_epoch(sys.argv[1])"
+    epoch = subprocess.check_output([sys.executable, "-c", read, tmp_path / "manifest.jsonl"], timeout=900)
+    clips, memory = np.array(json.loads(epoch)).T
     tenths = [float(np.median(part)) for part in np.array_split(memory, 10)]
     print(f"{clips.sum():,.0f} clips; private MB in each tenth of the epoch: {[round(size) for size in tenths]}")
     assert clips.sum() == pytest.approx(LINES / 8, rel=0.03)

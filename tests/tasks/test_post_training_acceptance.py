@@ -105,7 +105,7 @@ def test_a_tiny_model_learns_to_call_the_calculator_and_gains_20_points(tmp_path
     data = llm.SFTDataModule(
         list(lessons(train, seed)), tokenizer=tokenizer, max_length=128, batch_tokens=1024, seed=seed
     )
-    trainer(tmp_path, max_steps=700, gradient_clip_val=1.0).fit(warm, data)
+    trainer(tmp_path, max_steps=1200, gradient_clip_val=1.0).fit(warm, data)
     ways = {"greedy": {"do_sample": False}, "sampled": {"do_sample": True, "top_k": 0}}
     before = {way: accuracy(warm.model, tokenizer, held_out, **options) for way, options in ways.items()}
 
@@ -119,7 +119,7 @@ def test_a_tiny_model_learns_to_call_the_calculator_and_gains_20_points(tmp_path
         warm.model, reward_funcs=llm.numeric_answer_reward, schedule="linear", warmup_steps=3, **settings
     )
     data = llm.GRPODataModule(train, tokenizer=tokenizer, max_length=32, batch_tokens=8 * (20 + 8 * 80), seed=seed)
-    trainer(tmp_path, max_steps=80, gradient_clip_val=1.0).fit(module, data)
+    trainer(tmp_path, max_steps=40, gradient_clip_val=1.0).fit(module, data)
     after = {way: accuracy(module.model, tokenizer, held_out, **options) for way, options in ways.items()}
     print(f"\nSeed {seed}, (accuracy, share that calls): {before} after SFT, {after} after GRPO")
     assert all(after[way][0] >= before[way][0] + 0.2 for way in ways)
