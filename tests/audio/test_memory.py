@@ -24,12 +24,19 @@ def private_memory(batch):
     return len(batch["mel"]), sum(map(int, ANONYMOUS.findall(Path("/proc/self/smaps").read_text()))) / 1000
 
 
+def rebuild_interned_strings(worker):
+    """pathlib interns its parts, so Python would rebuild that table, of some 10 MB, at some moment of any epoch."""
+    for number in range(500_000):
+        sys.intern(f"part{number}")
+
+
 def print_epoch(manifest):
     # One rank of eight draws its batches from all over the manifest, in an eighth of the time.
     dataset = ASRDataset(manifest, world_size=8, batch_frames=4000, window_size="4GB")
     # Else a full collection copies the objects of torch and transformers at some moment, whatever the data.
     gc.freeze()
-    print(json.dumps(list(DataLoader(dataset, batch_size=None, num_workers=1, collate_fn=private_memory))))
+    worker = {"num_workers": 1, "worker_init_fn": rebuild_interned_strings, "collate_fn": private_memory}
+    print(json.dumps(list(DataLoader(dataset, batch_size=None, **worker))))
 
 
 @pytest.mark.acceptance
