@@ -34,6 +34,7 @@ TEXT_TASKS = [
     "export runs/sft exported",
     "generate exported --prompt=1+1 --max_new_tokens=2",
 ]
+MATH = "--model.model=runs/sft/model --model.reward_funcs=[lightning_llm.math_answer_reward]"
 NEEDS_AN_EXTRA = [
     ("speech", "fit -c configs/asr.yaml"),
     ("speech", "transcribe runs/sft a.wav"),
@@ -41,6 +42,7 @@ NEEDS_AN_EXTRA = [
     ("lora", "fit -c configs/sft.yaml --model.lora=true"),
     ("quantize", "fit -c configs/sft.yaml --model.optimizer=adamw_8bit"),
     ("evaluate", "evaluate runs/sft --tasks=piqa"),
+    ("math", f"fit -c configs/grpo.yaml {MATH} --trainer.default_root_dir=runs/math"),
     ("plot", "plot runs/sft"),
     ("s3", "inspect -c configs/sft.yaml --data.train=s3://bucket/a.jsonl"),
     ("modelscope", "inspect -c configs/sft.yaml --data.train=ms://owner/name/a.jsonl"),
@@ -89,6 +91,8 @@ def check_commands(python, folder):
     for extra, command in NEEDS_AN_EXTRA:
         code, said = results[command]
         assert code == 1
+        # A reward function is first called once the data has been read.
+        said = said.partition("\n")[2] if extra == "math" else said
         assert re.fullmatch(rf'Error: [^;\n]* Install the extra: pip install "lightning-llm\[{extra}\]"\n', said), said
     return Path(home)
 

@@ -116,6 +116,7 @@ def test_an_offline_config_runs_by_itself(loopback_only, monkeypatch, is_whole, 
     """A `reach` below zero is a ceiling."""
     if not is_whole:
         monkeypatch.setattr("lightning_llm.demos.models._MOST_STEPS", 40)
+    if not is_whole and config == "distill_on_policy":
         # The novice must still stop before the expert, or the two would be one model.
         monkeypatch.setitem(demo_models._LOSSES, "demo://novice", 1.8)
     last = metrics(fit(f"{config}.yaml", *([] if is_whole else ["--trainer.max_steps=4"])))[-1]

@@ -78,6 +78,7 @@ def test_any_strategy_validates_any_checkpoint(runs_of, finished, strategy, rank
     output = succeed(["validate", *runs.command(finished[0], overlay(strategy))[1:]], ranks)
     found = float(re.search(r"val/loss\D+(\d\.\d+)", output)[1])
     assert found == pytest.approx(metrics(runs.unbroken)[-1]["val/loss"], abs=1e-4)
+    assert "sync_dist" not in output
 
 
 def test_a_finished_run_says_so_and_exports_again(runs_of, finished, tmp_path):

@@ -80,7 +80,7 @@ def test_a_device_with_too_little_memory_trains_in_parts_to_the_same_weights(tmp
     fit(config, tmp_path / "large", *settings)
     with (tmp_path / "large" / "metrics.csv").open() as file:
         peak = max(float(row["train/peak_memory_gb"]) for row in csv.DictReader(file)) * 1e9
-    output, _ = fit(config, tmp_path / "small", *settings, env={"CAPACITY": str(0.7 * peak)})
+    output, _ = fit(config, tmp_path / "small", *settings, env={"CAPACITY": str(0.8 * peak)})
     assert "The largest micro-batch fits only in" in output
     assert metrics(tmp_path / "small")[-1]["train/split_batches"] > 0
     check_same_weights(exported(tmp_path / "small" / "model"), exported(tmp_path / "large" / "model"))

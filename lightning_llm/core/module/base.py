@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from lightning import Callback, LightningModule
+from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -337,7 +338,7 @@ class BaseModule(LightningModule):
             self._history.note_metrics(metrics)
         for name, value in metrics.items():
             # The values are the same on every rank. Taking their maximum says so to Lightning, and changes nothing.
-            synced = self.trainer.world_size > 1 and not self.trainer.training
+            synced = isinstance(self.trainer.strategy, ParallelStrategy) and not self.trainer.training
             shown = name in ("train/loss", "val/loss")
             # Lightning would put a plain number on the device, and each of its readers would wait for it.
             logged = float(value) if synced else torch.tensor(float(value))

@@ -116,6 +116,8 @@ def _call(function: RewardFunction, arguments: dict[str, Any]) -> Any:
             return asyncio.run_coroutine_threadsafe(result, _event_loop(os.getpid())).result()
         return result
     except Exception as error:  # It is the user's code.
+        if isinstance(error, UserError) and isinstance(error.__cause__, ImportError):
+            raise  # An extra is missing, which is no fault of these records.
         frame = traceback.extract_tb(error.__traceback__)[-1]
         raise _Fault(f"it raised {type(error).__name__} at {frame.filename}:{frame.lineno}: {error}") from error
 
