@@ -102,9 +102,9 @@ def test_a_tiny_model_learns_to_call_the_calculator_and_gains_20_points(tmp_path
     warm = llm.SFTModule(
         model_config=CONFIG | {"initializer_range": 0.06}, learning_rate=3e-3, schedule="wsd", decay_share=0.3
     )
-    data = llm.SFTDataModule(
-        list(lessons(train, seed)), tokenizer=tokenizer, max_length=128, batch_tokens=1024, seed=seed
-    )
+    # Each product comes eight times. With the same few calls in every epoch, the model would learn those by heart.
+    shown = list(lessons(train * 8, seed))
+    data = llm.SFTDataModule(shown, tokenizer=tokenizer, max_length=128, batch_tokens=1024, seed=seed, dedup=False)
     trainer(tmp_path, max_steps=1200, gradient_clip_val=1.0).fit(warm, data)
     ways = {"greedy": {"do_sample": False}, "sampled": {"do_sample": True, "top_k": 0}}
     before = {way: accuracy(warm.model, tokenizer, held_out, **options) for way, options in ways.items()}
