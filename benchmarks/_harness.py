@@ -11,7 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ class Options:
     repeats: int
     device: str
     model: str
+    _: KW_ONLY
     tokenizer: str = CHAT_TOKENIZER
     bf16: bool = False
     lora: bool = False

@@ -7,6 +7,7 @@ import platform
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
@@ -66,8 +67,8 @@ def _prepared(scratch: Path, device: str, model: str) -> Options:
     sizes, vocabulary = speed.SIZES[model], DRAWN[model]["vocab_size"]
     data.write_tokenizer(scratch / "tokenizer", vocabulary)
     data.write_records(scratch / "data", vocabulary, 2 * sizes.blocks.timed_tokens, sizes.records)
-    given = str(scratch / "tokenizer"), True, sizes.batch_tokens, sizes.records_a_step
-    return Options(scratch / "data", scratch, 1, device, model, *given)
+    options = Options(scratch / "data", scratch, 1, device, model, tokenizer=str(scratch / "tokenizer"), bf16=True)
+    return replace(options, batch_tokens=sizes.batch_tokens, records_a_step=sizes.records_a_step)
 
 
 def _versions() -> dict[str, Any]:
