@@ -92,6 +92,7 @@ def test_the_gpu_check_passes_at_a_tiny_size(tmp_path):
 def test_both_sides_of_pretraining_get_full_blocks_from_short_documents(tmp_path):
     texts = documents(60)
     write_jsonl(tmp_path / "text/en/a.jsonl", texts)
-    blocks = pretraining.blocks_of(Options(tmp_path, tmp_path, 1, "cpu", "tiny", "bytes"), pretraining.Size(64, 4, 2))
+    options = Options(tmp_path, tmp_path, 1, "cpu", "tiny", tokenizer="bytes")
+    blocks = pretraining.blocks_of(options, pretraining.Size(64, 4, 2))
     assert blocks.shape == (8, 64)
     assert blocks.flatten().tolist() == [token for text in texts for token in ids_of(text)][: 8 * 64]
